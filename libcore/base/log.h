@@ -1,0 +1,17 @@
+/* One line to stderr for each event at or above COVEY_LOG. */
+#ifndef COVEY_BASE_LOG_H
+#define COVEY_BASE_LOG_H
+
+#include "base/error.h"
+
+typedef enum covey_log_level {
+    COVEY_LOG_OFF,
+    COVEY_LOG_ERROR,
+    COVEY_LOG_WARN, /* the default; it includes fallbacks that cost speed */
+    COVEY_LOG_INFO,
+    COVEY_LOG_DEBUG
+} covey_log_level;
+
+void covey_log(covey_log_level level, const char *format, ...) COVEY_PRINTF(2, 3);
+
+#endif

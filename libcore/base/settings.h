@@ -1,0 +1,35 @@
+/* The COVEY_* settings. All are declared in the table in settings.c. */
+#ifndef COVEY_BASE_SETTINGS_H
+#define COVEY_BASE_SETTINGS_H
+
+#include <stdbool.h>
+
+#include "covey.h"
+
+typedef enum covey_gpu_wait { COVEY_GPU_WAIT_AUTO, COVEY_GPU_WAIT_SPIN, COVEY_GPU_WAIT_YIELD } covey_gpu_wait;
+typedef enum covey_simd { COVEY_SIMD_AUTO, COVEY_SIMD_PORTABLE, COVEY_SIMD_AVX2, COVEY_SIMD_AVX512 } covey_simd;
+
+#define COVEY_SETTING_TEXT 1024
+
+/* A field is named as its setting, without the prefix. "Agreed" ones must be equal on all ranks. */
+typedef struct covey_settings {
+    uint64_t timeout;         /* nanoseconds, or COVEY_NEVER */
+    uint64_t connect_timeout; /* nanoseconds, or COVEY_NEVER */
+    int log;                  /* a covey_log_level */
+    int simd;                 /* a covey_simd: the widest instructions to use */
+    int max_blocks;           /* 0 lets Covey choose */
+    int gpu_wait;             /* agreed; a covey_gpu_wait */
+    bool peer_access;         /* agreed; off stages GPU data through pinned host memory */
+    uint64_t gpu_staging;     /* agreed; bytes of staging that a GPU's ranks keep in use together, 0 to follow its L2 */
+    uint64_t gpu_small_limit; /* agreed; the most bytes a rank sends with flags in the data, 0 to let Covey choose */
+    uint64_t first_sequence;  /* agreed; where sequence counters start, to test their wrap */
+    char runtime_dir[COVEY_SETTING_TEXT];    /* where local sockets live; empty for the abstract namespace */
+    char cache_dir[COVEY_SETTING_TEXT];      /* the writable kernel cache; empty for the user's cache directory */
+    char cache_path[COVEY_SETTING_TEXT];     /* read-only kernel caches, separated by colons */
+    char cuda_library_path[COVEY_SETTING_TEXT]; /* searched first for CUDA's libraries, separated by colons */
+} covey_settings;
+
+/* Reads the environment as it is now. A bad value is refused by name. */
+covey_status covey_settings_read(covey_settings *settings);
+
+#endif

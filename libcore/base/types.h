@@ -1,0 +1,13 @@
+/* Facts about element types that covey.h does not export. */
+#ifndef COVEY_BASE_TYPES_H
+#define COVEY_BASE_TYPES_H
+
+#include "base/type_table.h"
+#include "covey.h"
+
+enum covey_type_class covey_type_class_of(covey_type type);
+
+/* The type of a complex type's parts; any other type is its own. */
+covey_type covey_type_real(covey_type type);
+
+#endif

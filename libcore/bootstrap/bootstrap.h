@@ -1,0 +1,37 @@
+/* Rendezvous: how ranks that know nothing of each other come to share one piece of memory. */
+#ifndef COVEY_BOOTSTRAP_BOOTSTRAP_H
+#define COVEY_BOOTSTRAP_BOOTSTRAP_H
+
+#include "base/settings.h"
+#include "covey.h"
+
+/* Where to meet. Plain data, made quickly and without waiting for a peer (the callback's own wait aside). */
+typedef struct covey_rendezvous {
+    int rank;
+    int size;
+    uint8_t place[512]; /* private to bootstrap/ */
+} covey_rendezvous;
+
+covey_status covey_bootstrap_unique_id(covey_unique_id *id);
+
+covey_status covey_rendezvous_from_id(const covey_unique_id *id, int rank, int size, covey_rendezvous *rendezvous);
+covey_status covey_rendezvous_from_address(const char *address, int rank, int size, covey_rendezvous *rendezvous);
+covey_status covey_rendezvous_from_environment(covey_rendezvous *rendezvous);
+covey_status covey_rendezvous_from_callback(covey_all_gather_callback all_gather, void *context, int rank, int size,
+                                            covey_rendezvous *rendezvous);
+
+typedef struct covey_join {
+    const covey_settings *settings;
+    uint64_t timeout;    /* nanoseconds */
+    size_t shared_bytes; /* the size of the memory; all ranks compute the same from rendezvous.size */
+    /* Polled at least every 50 ms. Any status but COVEY_OK, with the thread's error set, ends the join. */
+    covey_status (*poll)(void *context);
+    void *context;
+} covey_join;
+
+/* Returns once all ranks have arrived and agree on size, version and the agreed settings, with an adopted descriptor
+ * of the same zeroed shared memory on each. Otherwise it fails on all that arrived, naming the ranks at fault.
+ * Either way, no socket or thread of it remains. */
+covey_status covey_bootstrap_join(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor);
+
+#endif

@@ -1,0 +1,34 @@
+/* The two engines. A batch is one call, or those calls of a group that share a communicator and a kind of memory, in
+ * the order made; it may mix collectives and messages. The engine copies whatever it needs after returning. */
+#ifndef COVEY_COLLECTIVE_ENGINE_H
+#define COVEY_COLLECTIVE_ENGINE_H
+
+#include "collective/operation.h"
+#include "comm/comm.h"
+
+extern const covey_module_ops covey_host_module;
+extern const covey_module_ops covey_gpu_module;
+
+/* With no request, returns when the batch is done. With one, adds parts to it and never waits for a peer. */
+covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
+
+/* With no request, orders the batch on its streams. With one, adds parts to it, starts after what the streams hold now,
+ * and never waits for a peer. */
+covey_status covey_gpu_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
+
+/* Gives this rank its GPU, if it has none yet, without waiting for a peer. Another GPU than before is a bad argument. */
+covey_status covey_gpu_attach(covey_comm *comm, int ordinal);
+
+/* After attach: waits until every rank has its GPU. It is what a GPU window needs first. */
+covey_status covey_gpu_connect_all(covey_comm *comm);
+
+/* Makes later replays of this rank's graphs see the communicator's failure at once. Called from the user's thread when
+ * abort or check has found one. */
+void covey_gpu_note_failure(covey_comm *comm);
+
+/* The built-in kernels, as covey.h exposes them. */
+const char *covey_gpu_kernel_name(int index);
+covey_status covey_gpu_kernel_precompile(const char *name, int arch, const char *directory);
+covey_status covey_gpu_kernel_write_ptx(const char *name, int arch, const char *path);
+
+#endif

@@ -1,0 +1,50 @@
+/* One checked call, as api/ hands it to the host engine or the GPU engine. */
+#ifndef COVEY_COLLECTIVE_OPERATION_H
+#define COVEY_COLLECTIVE_OPERATION_H
+
+#include <stdbool.h>
+
+#include "comm/signature.h"
+#include "covey.h"
+
+typedef struct covey_operation {
+    covey_verb verb;
+    covey_type type; /* as passed, so perhaps complex */
+    covey_op op;     /* 0 unless the verb reduces */
+    int root;        /* or a message's peer; else 0 */
+    int64_t tag;
+    const void *input; /* NULL if this rank does not use it */
+    void *output;      /* likewise */
+    uint64_t input_bytes, output_bytes; /* the whole of each buffer; 0 if unused */
+    uint64_t count;                     /* as passed; 0 if uneven */
+    const uint64_t *counts;             /* NULL if even; for all-to-all, the counts sent */
+    const uint64_t *recv_counts;        /* for an uneven all-to-all only */
+    uint64_t scalar;                    /* COVEY_PREMUL_SUM's element, in the low bytes... */
+    const void *gpu_scalar;             /* ...unless this is set */
+    uint64_t timeout;                   /* nanoseconds or COVEY_NEVER, with the default applied */
+
+    bool on_gpu;
+    bool copy_engine; /* set only for collectives that move data and do not reduce */
+    int device;       /* where the buffers are, or COVEY_DEVICE_AUTO if they do not tell */
+    int max_blocks;   /* with the communicator's applied; 0 lets the engine choose */
+    void *stream;
+    void *launch_event;
+} covey_operation;
+
+static inline bool covey_verb_reduces(covey_verb verb)
+{
+    return verb <= COVEY_VERB_REDUCE_SCATTER;
+}
+
+static inline bool covey_verb_is_message(covey_verb verb)
+{
+    return verb == COVEY_VERB_SEND || verb == COVEY_VERB_RECV;
+}
+
+/* The signature of `count` collectives that run under one sequence number. */
+covey_signature covey_operation_signature(const covey_operation *operations, int count, int size);
+
+/* A deep copy, counts included, in one block for free(). NULL if memory ran out. */
+covey_operation *covey_operation_copy(const covey_operation *operations, int count, int size);
+
+#endif

@@ -1,0 +1,31 @@
+/* Numbered calls on the host: each rank publishes what it is doing in a fixed slot, which slow waits inspect. */
+#ifndef COVEY_COMM_CALL_H
+#define COVEY_COMM_CALL_H
+
+#include "comm/comm.h"
+#include "comm/signature.h"
+
+extern const covey_module_ops covey_calls_module;
+
+const char *covey_verb_name(covey_verb verb);
+uint64_t covey_signature_hash(const covey_signature *signature);
+
+/* Sets the thread's error to a mismatch that gives each side's arguments and blames the minority. `signatures` has one
+ * entry for each rank, NULL where it is unknown. `number` counts calls from 1. */
+covey_status covey_signature_mismatch(const covey_comm *comm, uint64_t number, const covey_signature *const *signatures);
+
+/* Notes an uncaptured GPU collective, so that a rank which made a host call in its place gets a mismatch. */
+void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature);
+
+#define COVEY_EXCHANGE_MAX_BYTES 1024
+
+/* A small blocking all-gather for control traffic, numbered and checked like any host collective. It runs after this
+ * rank's earlier host collectives. `timeout` is in nanoseconds. With no bytes it is a barrier. */
+covey_status covey_call_exchange(covey_comm *comm, const covey_signature *signature, uint64_t timeout, const void *mine,
+                                 size_t bytes, void *all);
+
+/* Wakes every rank that sleeps in a host wait, so that it looks at the communicator's health. Safe from any thread, at
+ * any time after the shared memory is mapped. */
+void covey_call_wake_all(covey_comm *comm);
+
+#endif

@@ -1,0 +1,34 @@
+/* A communicator's failure, and the monitor thread that looks for one. The first failure on any rank becomes every
+ * rank's, with the same text, and stays. */
+#ifndef COVEY_COMM_HEALTH_H
+#define COVEY_COMM_HEALTH_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "base/error.h"
+#include "covey.h"
+
+/* Non-zero once the communicator has failed. It lies in shared memory, and hot paths may keep the pointer. */
+const _Atomic uint32_t *covey_health_word(const covey_comm *comm);
+
+/* COVEY_OK, or the failure, which it also makes the thread's error. */
+covey_status covey_health_check(covey_comm *comm);
+
+/* Fails the communicator with the thread's error, unless `status` is COVEY_OK or it has already failed, and wakes every
+ * rank. Returns as covey_health_check. Use: return covey_health_fail(comm, covey_fail_ranks(...)). */
+covey_status covey_health_fail(covey_comm *comm, covey_status status);
+
+/* Whether that rank has closed in good order. That is a failure only for a wait that needs it. A rank whose process
+ * ends without closing fails the communicator, unless it left through exit() with no call unfinished: that counts as
+ * closed. */
+bool covey_health_has_closed(const covey_comm *comm, int rank);
+
+/* Polls covey_config.interrupt, if this is not one of Covey's threads, and then checks. */
+covey_status covey_health_poll(covey_comm *comm);
+
+/* The monitor calls `watch` about ten times a second, and at once after a failure on this rank, until the modules
+ * close. It must neither block nor call CUDA. It returns whether this rank has a call unfinished. */
+covey_status covey_health_watch(covey_comm *comm, bool (*watch)(void *context), void *context);
+
+#endif

@@ -1,0 +1,23 @@
+/* A request is the sum of its parts, one for each piece of work that an engine took on. */
+#ifndef COVEY_COMM_REQUEST_H
+#define COVEY_COMM_REQUEST_H
+
+#include "covey.h"
+#include "cuda/device.h"
+
+typedef struct covey_part covey_part;
+
+/* The caller adds parts through the engines, and only then hands the request to anyone. With no part it is done. */
+covey_status covey_request_create(covey_request **request);
+
+/* The part must then get exactly one of the two calls below, from any thread, before its module has closed. */
+covey_status covey_request_add(covey_request *request, covey_comm *comm, covey_part **part);
+
+/* The work is done. A failure is taken from the calling thread's error. */
+void covey_part_finish(covey_part *part, covey_status status);
+
+/* The work is on the GPU, and is done when `event` fires; its outcome is then the communicator's health. The part takes
+ * over the event. If `captured`, the event belongs to a graph capture: it can be ordered on, but not waited for. */
+void covey_part_launched(covey_part *part, covey_cuda_device *device, CUevent event, bool captured);
+
+#endif

@@ -1,0 +1,37 @@
+/* What a rank asked for, in the form that ranks compare. GPU kernels include this too, so it includes nothing. */
+#ifndef COVEY_COMM_SIGNATURE_H
+#define COVEY_COMM_SIGNATURE_H
+
+/* X(ENUM suffix, name) */
+#define COVEY_VERBS(X)                  \
+    X(ALL_REDUCE, "all_reduce")         \
+    X(REDUCE, "reduce")                 \
+    X(REDUCE_SCATTER, "reduce_scatter") \
+    X(BROADCAST, "broadcast")           \
+    X(ALL_GATHER, "all_gather")         \
+    X(ALL_TO_ALL, "all_to_all")         \
+    X(GATHER, "gather")                 \
+    X(SCATTER, "scatter")               \
+    X(BARRIER, "barrier")               \
+    X(SEND, "send")                     \
+    X(RECV, "recv")                     \
+    X(SPLIT, "split")                   \
+    X(WINDOW_CREATE, "window")          \
+    X(WINDOW_FREE, "window_free")
+
+#define COVEY_VERB_ENUM(suffix, name) COVEY_VERB_##suffix,
+typedef enum covey_verb { COVEY_VERBS(COVEY_VERB_ENUM) COVEY_VERB_COUNT } covey_verb;
+#undef COVEY_VERB_ENUM
+
+enum covey_signature_flag { COVEY_SIGNATURE_GPU = 1, COVEY_SIGNATURE_UNEVEN = 2, COVEY_SIGNATURE_COPY_ENGINE = 4 };
+
+/* Two calls agree if all 24 bytes are equal. Fields that a verb lacks are 0. */
+typedef struct covey_signature {
+    unsigned long long count; /* as passed; the sum of uneven counts; 0 for an uneven all-to-all */
+    unsigned long long rest;  /* a hash of the uneven counts, and of the calls fused after this one */
+    unsigned short root;
+    unsigned short fused; /* how many calls of a group follow this one under the same sequence number */
+    unsigned char verb, type, op, flags;
+} covey_signature;
+
+#endif

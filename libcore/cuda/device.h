@@ -1,0 +1,64 @@
+/* GPUs and their contexts. */
+#ifndef COVEY_CUDA_DEVICE_H
+#define COVEY_CUDA_DEVICE_H
+
+#include <stdbool.h>
+
+#include "cuda/driver.h"
+
+#define COVEY_CUDA_MAX_REACHABLE 72
+
+/* Plain data that a rank publishes, so that every rank can draw the same conclusions about any pair. */
+typedef struct covey_cuda_identity {
+    uint64_t gpu;     /* a hash of the UUID; MIG instances of one card differ */
+    uint64_t process; /* covey_process_id */
+    uint64_t context; /* the CUcontext, which means something within `process` only */
+    int32_t arch;     /* 90 for sm_90 */
+    int32_t multiprocessors;
+    uint64_t l2_bytes;
+    bool under_mps;
+    bool can_share;   /* it can export and import memory at all */
+    int32_t reachable_count;
+    uint64_t reachable[COVEY_CUDA_MAX_REACHABLE]; /* other GPUs that it can load from and store to, visible or not */
+} covey_cuda_identity;
+
+/* One for each context that Covey uses in this process, counted by reference. */
+typedef struct covey_cuda_device {
+    int ordinal;
+    CUdevice handle;
+    CUcontext context;
+    covey_cuda_identity identity;
+} covey_cuda_device;
+
+/* Takes the thread's current context if it is on this GPU, and otherwise the primary one. */
+covey_status covey_cuda_device_acquire(int ordinal, covey_cuda_device **device);
+void covey_cuda_device_retain(covey_cuda_device *device);
+void covey_cuda_device_release(covey_cuda_device *device);
+
+/* Whether each of the two can map the other's memory. It is symmetric. */
+bool covey_cuda_can_map(const covey_cuda_identity *a, const covey_cuda_identity *b);
+
+typedef struct covey_cuda_scope {
+    bool pushed;
+    bool relaxed;
+    CUstreamCaptureMode mode;
+} covey_cuda_scope;
+
+/* Makes the device's context current until leave; it costs one driver call if it already is. The relaxed form also
+ * allows allocating, loading and synchronising while some stream is being captured. */
+covey_status covey_cuda_enter(const covey_cuda_device *device, covey_cuda_scope *scope);
+covey_status covey_cuda_enter_relaxed(const covey_cuda_device *device, covey_cuda_scope *scope);
+void covey_cuda_leave(const covey_cuda_scope *scope);
+
+typedef enum covey_pointer_kind {
+    COVEY_POINTER_PAGEABLE,
+    COVEY_POINTER_PINNED,
+    COVEY_POINTER_MANAGED,
+    COVEY_POINTER_DEVICE
+} covey_pointer_kind;
+
+/* What a pointer is, and for the last two kinds on which GPU. It never loads or initialises the driver: in a process
+ * that has not, everything is pageable, and the answer takes nanoseconds. */
+covey_pointer_kind covey_cuda_pointer_kind(const void *pointer, int *ordinal);
+
+#endif

@@ -1,0 +1,30 @@
+/* Turns embedded kernel source into machine code: NVRTC makes LTO-IR of the kernel and of the device library, and
+ * nvJitLink links the two. Results are cached on disk by content. None of this needs a GPU or the driver. */
+#ifndef COVEY_CUDA_JIT_H
+#define COVEY_CUDA_JIT_H
+
+#include "base/settings.h"
+#include "covey.h"
+
+typedef struct covey_jit_job {
+    const char *name;           /* for cache files and errors: letters, digits and underscores */
+    const char *source;         /* an embedded file, by its base name: "collectives.cu" */
+    const char *const *defines; /* "NAME=value", until NULL */
+    int arch;
+    int max_registers;          /* a thread's; 0 for no limit */
+} covey_jit_job;
+
+typedef struct covey_jit_image {
+    void *bytes; /* from malloc */
+    size_t size;
+} covey_jit_image;
+
+/* Gives a cubin, from a cache if one has it; a hit loads no compiler. Safe from many threads and processes at once, of
+ * which only one compiles. With `directory` set, that is the only cache, and failing to write it is an error. */
+covey_status covey_jit_build(const covey_settings *settings, const covey_jit_job *job, const char *directory,
+                             covey_jit_image *image);
+
+/* Gives the linked PTX, uncached. */
+covey_status covey_jit_build_ptx(const covey_settings *settings, const covey_jit_job *job, covey_jit_image *image);
+
+#endif

@@ -1,0 +1,385 @@
+/* Covey: collective communication on GPU and host memory.
+ *
+ * This header is the stable C ABI and its reference.
+ *
+ * Conventions
+ *   - A function that can fail returns a covey_status, and covey_error_message() then describes the failure.
+ *   - A struct starts with its own size. Initialise it with its _INIT macro; later releases only append fields.
+ *     A NULL config or options pointer means the defaults.
+ *   - Counts are in elements. Times are in seconds; 0 means "the default" and INFINITY means "never".
+ *   - "Collective" means that all ranks make the call, in the same order and with the same grouping.
+ *   - One thread at a time uses a communicator. The queries, covey_comm_check, covey_comm_abort and the request
+ *     functions may be called from any thread at any time.
+ */
+#ifndef COVEY_H
+#define COVEY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define COVEY_VERSION_MAJOR 0
+#define COVEY_VERSION_MINOR 1
+#define COVEY_VERSION_PATCH 0
+
+/* The loaded library's version, as major * 10000 + minor * 100 + patch. */
+int covey_version(void);
+
+/* ---- Errors ---------------------------------------------------------------------------------------------------- */
+
+typedef enum covey_status {
+    COVEY_OK = 0,
+    COVEY_IN_PROGRESS = 1,       /* no error: a request, or a non-blocking creation, has not finished */
+    COVEY_ERROR_ARGUMENT = 2,    /* refused before anything was sent; the communicator stays usable */
+    COVEY_ERROR_STATE = 3,       /* not allowed now: in a group, in a capture, in a forked child */
+    COVEY_ERROR_MISMATCH = 4,    /* ranks disagree */
+    COVEY_ERROR_TIMEOUT = 5,     /* a deadline passed */
+    COVEY_ERROR_PEER_LOST = 6,   /* a rank died, or closed while it was needed */
+    COVEY_ERROR_ABORTED = 7,     /* a rank called covey_comm_abort, or was interrupted */
+    COVEY_ERROR_DEADLOCK = 8,    /* messages wait for each other in a cycle */
+    COVEY_ERROR_INTERRUPTED = 9, /* covey_config.interrupt ended the wait */
+    COVEY_ERROR_UNAVAILABLE = 10, /* this machine lacks something: a GPU, a driver, a compiler */
+    COVEY_ERROR_MEMORY = 11,
+    COVEY_ERROR_SYSTEM = 12,
+    COVEY_ERROR_CUDA = 13
+} covey_status;
+
+const char *covey_status_name(covey_status status);
+
+/* What the last failed call on this thread reported. Valid until this thread's next failed call. */
+const char *covey_error_message(void);
+
+/* Stores up to `capacity` of the ranks that the last failed call on this thread blamed, and returns how many it did. */
+int covey_error_ranks(int *ranks, int capacity);
+
+/* ---- Types and ops --------------------------------------------------------------------------------------------- */
+
+typedef enum covey_type {
+    COVEY_BOOL = 0,
+    COVEY_INT8 = 1,
+    COVEY_UINT8 = 2,
+    COVEY_INT16 = 3,
+    COVEY_UINT16 = 4,
+    COVEY_INT32 = 5,
+    COVEY_UINT32 = 6,
+    COVEY_INT64 = 7,
+    COVEY_UINT64 = 8,
+    COVEY_FLOAT8_E4M3 = 9, /* the "fn" form: no infinity, and overflow gives NaN */
+    COVEY_FLOAT8_E5M2 = 10,
+    COVEY_FLOAT16 = 11,
+    COVEY_BFLOAT16 = 12,
+    COVEY_FLOAT32 = 13,
+    COVEY_FLOAT64 = 14,
+    COVEY_COMPLEX64 = 15,
+    COVEY_COMPLEX128 = 16
+} covey_type;
+
+/* A reduction starts from rank 0's element and combines the others in rank order. Floats of 8 and 16 bits are
+ * combined in float32 and rounded once, to nearest even, without saturation. Nothing is contracted or flushed to zero,
+ * and a NaN result is the type's positive quiet NaN. Integers wrap. Any non-zero bool is true, and results are 0 or 1.
+ */
+typedef enum covey_op {
+    COVEY_SUM = 0,        /* all types; "or" on bool */
+    COVEY_PRODUCT = 1,    /* all but complex; "and" on bool */
+    COVEY_MIN = 2,        /* all but complex; NaN wins, and -0 is below +0 */
+    COVEY_MAX = 3,        /* as min */
+    COVEY_AVG = 4,        /* all but bool: the sum, divided by the ranks. Integers round toward zero, and below 64 bits
+                             their sum does not wrap */
+    COVEY_PREMUL_SUM = 5, /* integers and real floats: each rank's input times that rank's covey_options.scalar */
+    COVEY_AND = 6,        /* bool and integers */
+    COVEY_OR = 7,
+    COVEY_XOR = 8
+} covey_op;
+
+/* For a value that is no type or op, the size is 0 and the name is NULL. */
+size_t covey_type_size(covey_type type);
+const char *covey_type_name(covey_type type);
+const char *covey_op_name(covey_op op);
+int covey_op_supports(covey_op op, covey_type type);
+
+/* ---- Communicators --------------------------------------------------------------------------------------------- */
+
+typedef struct covey_comm covey_comm;
+
+#define COVEY_DEVICE_AUTO (-1) /* as a communicator's device: the GPU that holds the first GPU buffer it is given */
+#define COVEY_DEVICE_HOST (-2) /* as a place to allocate: host memory */
+
+typedef enum covey_config_flag {
+    /* Creation returns COVEY_IN_PROGRESS and a handle at once. covey_comm_check tells when it is ready, any call that
+     * needs the peers waits until then, and covey_comm_abort cancels it. */
+    COVEY_CONFIG_NONBLOCKING = 1,
+    /* For covey_comm_split: take 2 MiB of GPU memory, and borrow the parent's staging whenever that is free. */
+    COVEY_CONFIG_SHARE = 2,
+    /* Every call behaves as with COVEY_CALL_COPY_ENGINE. */
+    COVEY_CONFIG_COPY_ENGINE = 4
+} covey_config_flag;
+
+typedef struct covey_config {
+    size_t size;
+    double timeout;         /* for calls; the default is COVEY_TIMEOUT, or 10 minutes */
+    double connect_timeout; /* for creation; the default is COVEY_CONNECT_TIMEOUT, or 10 minutes */
+    const char *name;       /* for errors and logs; copied */
+    /* Polled several times a second by a thread that waits inside a call. A non-zero result aborts the communicator,
+     * and the call returns COVEY_ERROR_INTERRUPTED. Covey's own threads never call it. */
+    int (*interrupt)(void *context);
+    void *interrupt_context;
+    int32_t device;     /* a CUDA ordinal, or COVEY_DEVICE_AUTO */
+    int32_t max_blocks; /* the most thread blocks a kernel may use; 0 lets Covey choose */
+    uint64_t flags;     /* covey_config_flag bits */
+} covey_config;
+
+#define COVEY_CONFIG_INIT {sizeof(covey_config), 0, 0, NULL, NULL, NULL, COVEY_DEVICE_AUTO, 0, 0}
+
+#define COVEY_UNIQUE_ID_BYTES 128
+
+/* Names a communicator that is about to exist, and holds its secret. Copy it to the ranks by any private means. */
+typedef struct covey_unique_id {
+    uint8_t bytes[COVEY_UNIQUE_ID_BYTES];
+} covey_unique_id;
+
+covey_status covey_unique_id_create(covey_unique_id *id);
+
+/* Each way to create a communicator is collective, and stores NULL in *comm if it fails. */
+covey_status covey_comm_create(const covey_unique_id *id, int rank, int size, const covey_config *config,
+                               covey_comm **comm);
+
+/* By address: "host:port" or "[ipv6]:port". Rank 0 listens until all have joined. */
+covey_status covey_comm_connect(const char *address, int rank, int size, const covey_config *config, covey_comm **comm);
+
+/* From the launcher's environment. The innermost wins: covey run, torchrun, mpirun, srun. With none, one rank alone. */
+covey_status covey_comm_create_from_environment(const covey_config *config, covey_comm **comm);
+
+/* Gathers `bytes` from each rank into `all`, in rank order, and returns 0 on success. */
+typedef int (*covey_all_gather_callback)(void *context, const void *mine, void *all, size_t bytes);
+
+/* Through the caller's own all-gather, which runs on the calling thread before this returns. */
+covey_status covey_comm_create_from_callback(covey_all_gather_callback all_gather, void *context, int rank, int size,
+                                             const covey_config *config, covey_comm **comm);
+
+/* All `size` ranks at once, in this process. `devices` gives each rank's device, or is NULL for config's. A thread
+ * that drives several ranks puts their calls in a group, or asks for requests. */
+covey_status covey_comm_create_all(int size, const int *devices, const covey_config *config, covey_comm **comms);
+
+#define COVEY_COLOR_NONE (-1)
+
+/* Collective. Ranks of one color form a communicator, ordered by key and then by rank; COVEY_COLOR_NONE gives NULL.
+ * What `config` leaves at its default is inherited. Parent and child may be closed in either order. */
+covey_status covey_comm_split(covey_comm *comm, int color, int key, const covey_config *config, covey_comm **child);
+
+int covey_comm_rank(const covey_comm *comm);
+int covey_comm_size(const covey_comm *comm);
+int covey_comm_local_rank(const covey_comm *comm); /* among the ranks on this host */
+int covey_comm_local_size(const covey_comm *comm);
+int covey_comm_device(const covey_comm *comm); /* COVEY_DEVICE_AUTO until it is known */
+const char *covey_comm_name(const covey_comm *comm);
+
+/* Never waits. Returns COVEY_OK, COVEY_IN_PROGRESS during creation, or the failure, which is sticky. */
+covey_status covey_comm_check(covey_comm *comm);
+
+/* Waits for all calls made so far, on host and GPU, and then checks. Replays of a graph are not calls: synchronise
+ * their stream first. */
+covey_status covey_comm_synchronize(covey_comm *comm);
+
+/* Fails the communicator on all ranks, and ends every wait on it, on host and GPU. It must still be closed. */
+covey_status covey_comm_abort(covey_comm *comm);
+
+/* Waits for this rank's calls, then frees the communicator, its windows and its registrations, even if it returns an
+ * error. It does not wait for the other ranks to close. A failure that was already reported is not returned again.
+ * Graphs that captured the communicator must not be replayed afterwards. */
+covey_status covey_comm_close(covey_comm *comm);
+
+/* ---- Options of a call ----------------------------------------------------------------------------------------- */
+
+typedef struct covey_request covey_request;
+
+typedef enum covey_memory {
+    COVEY_MEMORY_AUTO = 0, /* found from the pointers; a call that has none is a host call */
+    COVEY_MEMORY_HOST = 1,
+    COVEY_MEMORY_GPU = 2 /* device, managed or pinned memory */
+} covey_memory;
+
+typedef enum covey_call_flag {
+    /* A collective that only moves data uses the GPU's copy engines and no SM. All ranks must ask for it, and they meet
+     * on the host before the call returns. Reductions and messages ignore it. */
+    COVEY_CALL_COPY_ENGINE = 1
+} covey_call_flag;
+
+/* A call on host memory returns when it is done. A call on GPU memory is ordered on `stream`, and can be captured in a
+ * CUDA graph. All ranks use the same kind of memory in a call. */
+typedef struct covey_options {
+    size_t size;
+    void *stream; /* a CUstream or cudaStream_t; NULL is the default stream */
+    /* If set, the call returns at once and stores a request here. The work progresses by itself; on the GPU it starts
+     * after what `stream` holds now, and does not hold that stream up. */
+    covey_request **request;
+    /* For COVEY_PREMUL_SUM: one element of the call's type. In host memory it is read now, in GPU memory when the call
+     * runs. */
+    const void *scalar;
+    void *launch_event; /* a CUevent, made without timing, that fires once the call's thread blocks have all started */
+    double timeout;     /* the default is the communicator's */
+    int32_t memory;     /* a covey_memory */
+    int32_t max_blocks; /* the default is the communicator's */
+    uint64_t flags;     /* covey_call_flag bits */
+} covey_options;
+
+#define COVEY_OPTIONS_INIT {sizeof(covey_options), NULL, NULL, NULL, NULL, 0, COVEY_MEMORY_AUTO, 0, 0}
+
+/* ---- Collectives -----------------------------------------------------------------------------------------------
+ * Pointers need only be aligned to the element. A call is in place if its buffers overlap as its comment says; any
+ * other overlap is refused. A buffer that a rank does not use, or that is empty, may be NULL.
+ * The _uneven forms take one count for each rank, and the pieces lie back to back in rank order. Every rank passes the
+ * same counts, except to all-to-all. The arrays are read before the call returns.
+ */
+
+/* In place if input == output. */
+covey_status covey_all_reduce(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
+                              covey_op op, const covey_options *options);
+
+/* Only the root uses output. In place if input == output. */
+covey_status covey_reduce(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
+                          covey_op op, int root, const covey_options *options);
+
+/* Only the root uses input. In place if input == output. */
+covey_status covey_broadcast(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
+                             int root, const covey_options *options);
+
+/* Each rank gives `count` elements. In place if input is this rank's piece of output. */
+covey_status covey_all_gather(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
+                              const covey_options *options);
+covey_status covey_all_gather_uneven(covey_comm *comm, const void *input, void *output, const uint64_t *counts,
+                                     covey_type type, const covey_options *options);
+
+/* Each rank gets `count` elements. In place if output is this rank's piece of input. */
+covey_status covey_reduce_scatter(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
+                                  covey_op op, const covey_options *options);
+covey_status covey_reduce_scatter_uneven(covey_comm *comm, const void *input, void *output, const uint64_t *counts,
+                                         covey_type type, covey_op op, const covey_options *options);
+
+/* Each rank sends `count` elements to each. In place if input == output and the two arrays of counts are equal. */
+covey_status covey_all_to_all(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
+                              const covey_options *options);
+covey_status covey_all_to_all_uneven(covey_comm *comm, const void *input, const uint64_t *send_counts, void *output,
+                                     const uint64_t *recv_counts, covey_type type, const covey_options *options);
+
+/* Each rank gives `count` elements, and only the root uses output. In place if input is the root's piece of output. */
+covey_status covey_gather(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type, int root,
+                          const covey_options *options);
+covey_status covey_gather_uneven(covey_comm *comm, const void *input, void *output, const uint64_t *counts,
+                                 covey_type type, int root, const covey_options *options);
+
+/* Each rank gets `count` elements, and only the root uses input. In place if output is the root's piece of input. */
+covey_status covey_scatter(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type, int root,
+                           const covey_options *options);
+covey_status covey_scatter_uneven(covey_comm *comm, const void *input, void *output, const uint64_t *counts,
+                                  covey_type type, int root, const covey_options *options);
+
+/* A barrier of the hosts' threads, or with COVEY_MEMORY_GPU of the streams. */
+covey_status covey_barrier(covey_comm *comm, const covey_options *options);
+
+/* ---- Messages --------------------------------------------------------------------------------------------------
+ * A receive takes the oldest message from `peer` that has its tag, and their sizes in bytes must be equal. A small send
+ * finishes without waiting for its receive (docs/messages.md gives the sizes). `peer` may be the rank itself.
+ */
+
+covey_status covey_send(covey_comm *comm, const void *input, uint64_t count, covey_type type, int peer, int64_t tag,
+                        const covey_options *options);
+covey_status covey_recv(covey_comm *comm, void *output, uint64_t count, covey_type type, int peer, int64_t tag,
+                        const covey_options *options);
+
+/* ---- Groups ----------------------------------------------------------------------------------------------------
+ * Between begin and end, this thread's collectives and messages are checked and collected, on any communicators, and
+ * take no request of their own. The outermost end runs them together: none waits for another, none may read what
+ * another writes, and small ones share a launch.
+ */
+
+covey_status covey_group_begin(void);
+
+/* With `request` NULL this behaves like one call: it waits for host work, and orders GPU work on its streams. */
+covey_status covey_group_end(covey_request **request);
+
+/* Leaves the innermost group, and drops the calls made in it. */
+covey_status covey_group_cancel(void);
+
+/* ---- Requests -------------------------------------------------------------------------------------------------- */
+
+/* Never waits. Returns COVEY_IN_PROGRESS, or the outcome. */
+covey_status covey_request_test(covey_request *request);
+
+/* Blocks this thread until the work is done, on the GPU too. */
+covey_status covey_request_wait(covey_request *request);
+
+/* Makes `stream` wait for the request's GPU work. Blocks only for host work, and until GPU work has been launched. */
+covey_status covey_request_order(covey_request *request, void *stream);
+
+/* Calls `callback` once, when the work is done: now, or from one of Covey's threads. It must not block. */
+covey_status covey_request_notify(covey_request *request, void (*callback)(void *context), void *context);
+
+/* Frees the handle. Unfinished work goes on, and still needs its buffers. A request may outlive its communicator. */
+void covey_request_free(covey_request *request);
+
+/* ---- Windows and registered buffers ----------------------------------------------------------------------------
+ * Any pointer works in any call. Data inside a window or a registered buffer is read and written where it lies, with no
+ * staging copy. Registering memory that cannot be shared succeeds; the _is_shared query then gives 0, and calls stage.
+ */
+
+/* Memory that can always be shared, on a GPU or on COVEY_DEVICE_HOST. It starts zeroed. */
+covey_status covey_memory_allocate(int device, size_t bytes, void **memory);
+covey_status covey_memory_free(void *memory);
+
+typedef struct covey_window covey_window;
+
+/* Collective. Allocates zeroed memory on COVEY_DEVICE_HOST or on this rank's GPU. Sizes may differ between ranks. */
+covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, covey_window **window);
+
+/* Collective. Makes a window of the caller's memory, which must stay allocated until the window is freed. */
+covey_status covey_window_register(covey_comm *comm, void *memory, size_t bytes, covey_window **window);
+
+void *covey_window_local(const covey_window *window);
+size_t covey_window_bytes(const covey_window *window, int rank);
+void *covey_window_peer(const covey_window *window, int rank); /* NULL if loads and stores cannot reach that rank's */
+int covey_window_device(const covey_window *window);           /* a CUDA ordinal, or COVEY_DEVICE_HOST */
+int covey_window_is_shared(const covey_window *window);
+
+/* Collective. Waits for the communicator's calls first. The handle is freed even if the communicator has failed. */
+covey_status covey_window_free(covey_window *window);
+
+typedef struct covey_buffer covey_buffer;
+
+/* Not collective. The memory must stay allocated until it is deregistered. */
+covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer);
+int covey_buffer_is_shared(const covey_buffer *buffer);
+covey_status covey_buffer_deregister(covey_buffer *buffer);
+
+/* ---- Introspection and tools ----------------------------------------------------------------------------------- */
+
+/* The name of the algorithm that this rank chose for its latest call, or "". The string is static. */
+const char *covey_comm_last_algorithm(const covey_comm *comm);
+
+/* How many GPUs this process can use. Initialises the CUDA driver, but no context. With no usable driver it gives
+ * COVEY_ERROR_UNAVAILABLE, and the message says what to install. */
+covey_status covey_gpu_count(int *count);
+
+/* The names of the built-in kernels, from index 0 until NULL. */
+const char *covey_kernel_name(int index);
+
+/* Compiles a built-in kernel for `arch` (90 for sm_90) into `directory`, or with NULL into the writable cache.
+ * It needs NVRTC and nvJitLink, but no GPU and no driver. */
+covey_status covey_kernel_precompile(const char *name, int arch, const char *directory);
+
+/* Writes a built-in kernel's PTX, as it is after linking, to the file `path`. */
+covey_status covey_kernel_write_ptx(const char *name, int arch, const char *path);
+
+/* Adds a directory in which to look for NVRTC and nvJitLink, as the Python package does for NVIDIA's wheels. */
+covey_status covey_library_path_add(const char *directory);
+
+/* The settings, from index 0 until the result is 0. The strings are static, and any pointer may be NULL. */
+int covey_setting_describe(int index, const char **name, const char **default_value, const char **description);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
