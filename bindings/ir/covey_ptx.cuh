@@ -1,0 +1,74 @@
+/* Every instruction with which the device library synchronises. Peers may be other GPUs or the host, so all of them
+ * have system scope: GPU scope passes every test on one card, and is wrong on two. */
+#ifndef COVEY_PTX_CUH
+#define COVEY_PTX_CUH
+
+static __device__ __forceinline__ unsigned long long load_relaxed(const unsigned long long *word)
+{
+    unsigned long long value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+static __device__ __forceinline__ unsigned long long load_acquire(const unsigned long long *word)
+{
+    unsigned long long value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+static __device__ __forceinline__ void store_relaxed(unsigned long long *word, unsigned long long value)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+static __device__ __forceinline__ void store_release(unsigned long long *word, unsigned long long value)
+{
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+/* Two words in one 16-byte access. Each word is atomic by itself; the pair is not. */
+static __device__ __forceinline__ ulonglong2 load_pair_relaxed(const ulonglong2 *pair)
+{
+    ulonglong2 value;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.x), "=l"(value.y) : "l"(pair) : "memory");
+    return value;
+}
+
+static __device__ __forceinline__ void store_pair_relaxed(ulonglong2 *pair, ulonglong2 value)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(value.x), "l"(value.y) : "memory");
+}
+
+static __device__ __forceinline__ void fence_acquire_release()
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+/* Also orders an earlier store before a later load. */
+static __device__ __forceinline__ void fence_sequential()
+{
+    asm volatile("fence.sc.sys;" ::: "memory");
+}
+
+static __device__ __forceinline__ unsigned long long clock_nanoseconds()
+{
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+static __device__ __forceinline__ void sleep_nanoseconds(unsigned duration)
+{
+    asm volatile("nanosleep.u32 %0;" ::"r"(duration));
+}
+
+/* In a launch that may overlap the end of the kernel before it: waits for that kernel and its writes. */
+static __device__ __forceinline__ void wait_for_earlier_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#endif
