@@ -14,4 +14,10 @@ typedef enum covey_log_level {
 
 void covey_log(covey_log_level level, const char *format, ...) COVEY_PRINTF(2, 3);
 
+/* Until this is called, the level is the one that COVEY_LOG names. */
+void covey_log_set_level(covey_log_level level);
+
+/* The levels' names as COVEY_LOG spells them, and then NULL. */
+extern const char *const covey_log_level_names[];
+
 #endif

@@ -33,6 +33,14 @@ void covey_shared_memory_unmap(void *memory, size_t bytes);
 void covey_descriptor_adopt(int descriptor);
 void covey_descriptor_close(int descriptor);
 
+/* Adopts a new descriptor under a number above 2, so that output to a closed standard stream cannot land in it.
+ * Returns that number. It passes -1 through, and if it fails it closes the descriptor and gives -1 with errno set. */
+int covey_descriptor_take(int descriptor);
+
+/* No thread forks between these, so a descriptor can be made and adopted in one step. Never wait between them. */
+void covey_fork_block(void);
+void covey_fork_allow(void);
+
 /* Random, never 0, and different in a forked child: it tells processes apart where pids cannot. Cheap to call. */
 uint64_t covey_process_id(void);
 

@@ -23,13 +23,21 @@ typedef struct covey_settings {
     uint64_t gpu_staging;     /* agreed; bytes of staging that a GPU's ranks keep in use together, 0 to follow its L2 */
     uint64_t gpu_small_limit; /* agreed; the most bytes a rank sends with flags in the data, 0 to let Covey choose */
     uint64_t first_sequence;  /* agreed; where sequence counters start, to test their wrap */
-    char runtime_dir[COVEY_SETTING_TEXT];    /* where local sockets live; empty for the abstract namespace */
-    char cache_dir[COVEY_SETTING_TEXT];      /* the writable kernel cache; empty for the user's cache directory */
-    char cache_path[COVEY_SETTING_TEXT];     /* read-only kernel caches, separated by colons */
+    char runtime_dir[COVEY_SETTING_TEXT];       /* where local sockets live; empty for the abstract namespace */
+    char cache_dir[COVEY_SETTING_TEXT];         /* the writable kernel cache; empty for the user's cache directory */
+    char cache_path[COVEY_SETTING_TEXT];        /* read-only kernel caches, separated by colons */
     char cuda_library_path[COVEY_SETTING_TEXT]; /* searched first for CUDA's libraries, separated by colons */
 } covey_settings;
 
 /* Reads the environment as it is now. A bad value is refused by name. */
 covey_status covey_settings_read(covey_settings *settings);
+
+#define COVEY_SETTINGS_AGREED_MAX 24
+
+/* The agreed settings as numbers that ranks can compare, in the table's order. The rest of `values` is zeroed. */
+void covey_settings_agreed(const covey_settings *settings, uint64_t values[COVEY_SETTINGS_AGREED_MAX]);
+
+/* Writes one of those as a user would set it, such as "COVEY_PEER_ACCESS=off", and returns `text`. */
+const char *covey_settings_format_agreed(char *text, size_t capacity, int index, uint64_t value);
 
 #endif

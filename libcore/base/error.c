@@ -1,0 +1,193 @@
+#include "base/error.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A thread's record is allocated when it first fails. Thread-local storage of that size would be carved out of every
+ * thread's stack, and the destructor is libc's own, so that it outlives this library. */
+static pthread_key_t record_key;
+static bool has_record_key;
+static pthread_once_t record_key_once = PTHREAD_ONCE_INIT;
+static _Thread_local bool record_was_refused;
+
+static const covey_error no_error = {.status = COVEY_OK};
+static const covey_error no_memory = {.status = COVEY_ERROR_MEMORY, .message = "out of host memory"};
+
+static void create_record_key(void)
+{
+    has_record_key = pthread_key_create(&record_key, free) == 0;
+}
+
+static covey_error *existing_record(void)
+{
+    pthread_once(&record_key_once, create_record_key);
+    return has_record_key ? pthread_getspecific(record_key) : NULL;
+}
+
+static covey_error *writable_record(void)
+{
+    covey_error *record = existing_record();
+    if (record == NULL && has_record_key) {
+        record = calloc(1, sizeof *record);
+        if (record != NULL && pthread_setspecific(record_key, record) != 0) {
+            free(record);
+            record = NULL;
+        }
+    }
+    record_was_refused = record == NULL;
+    return record;
+}
+
+/* The ranks and the arguments may point into the record that this replaces. */
+COVEY_PRINTF(5, 0)
+static covey_status record_error(covey_status status, const int *ranks, int rank_count, const char *reason,
+                                 const char *format, va_list arguments)
+{
+    const int saved_errno = errno;
+    char message[sizeof no_error.message] = "";
+    vsnprintf(message, sizeof message, format, arguments);
+    if (reason != NULL) {
+        const size_t length = strlen(message);
+        snprintf(message + length, sizeof message - length, ": %s", reason);
+    }
+    covey_error *record = writable_record();
+    if (record != NULL) {
+        record->status = status;
+        record->rank_count = 0;
+        if (ranks != NULL && rank_count > 0) {
+            record->rank_count = rank_count < COVEY_ERROR_MAX_RANKS ? rank_count : COVEY_ERROR_MAX_RANKS;
+            memmove(record->ranks, ranks, (size_t)record->rank_count * sizeof *ranks);
+        }
+        memcpy(record->message, message, sizeof message);
+    }
+    errno = saved_errno;
+    return status;
+}
+
+covey_status covey_fail(covey_status status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    record_error(status, NULL, 0, NULL, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+covey_status covey_fail_ranks(covey_status status, const int *ranks, int rank_count, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    record_error(status, ranks, rank_count, NULL, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+covey_status covey_fail_errno(const char *format, ...)
+{
+    const int number = errno;
+    const covey_status status = number == ENOMEM ? COVEY_ERROR_MEMORY : COVEY_ERROR_SYSTEM;
+    char text[128];
+    const char *reason = number == EMFILE ? "Too many open files; raise the limit with `ulimit -n`"
+                                          : strerror_r(number, text, sizeof text);
+    va_list arguments;
+    va_start(arguments, format);
+    record_error(status, NULL, 0, reason, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+covey_status covey_fail_memory(void)
+{
+    return covey_error_restore(&no_memory);
+}
+
+covey_status covey_error_restore(const covey_error *error)
+{
+    covey_error *record = writable_record();
+    if (record != NULL && record != error) {
+        /* Another process may have written it, so its bounds are made good here. */
+        *record = *error;
+        record->message[sizeof record->message - 1] = '\0';
+        if (record->rank_count < 0 || record->rank_count > COVEY_ERROR_MAX_RANKS) {
+            record->rank_count = 0;
+        }
+    }
+    return error->status;
+}
+
+const covey_error *covey_error_current(void)
+{
+    const covey_error *record = existing_record();
+    if (record != NULL) {
+        return record;
+    }
+    return record_was_refused ? &no_memory : &no_error;
+}
+
+const char *covey_error_message(void)
+{
+    return covey_error_current()->message;
+}
+
+int covey_error_ranks(int *ranks, int capacity)
+{
+    const covey_error *error = covey_error_current();
+    for (int index = 0; ranks != NULL && index < capacity && index < error->rank_count; index++) {
+        ranks[index] = error->ranks[index];
+    }
+    return error->rank_count;
+}
+
+const char *covey_format_ranks(char *text, size_t capacity, const int *ranks, int rank_count)
+{
+    static const char more[] = ", ...";
+    size_t length = (size_t)snprintf(text, capacity, rank_count <= 0 ? "no rank" : rank_count == 1 ? "rank" : "ranks");
+    for (int first = 0, last = 0; first < rank_count && length < capacity; first = last + 1) {
+        for (last = first; last + 1 < rank_count && ranks[last + 1] - 1 == ranks[last];) {
+            last++;
+        }
+        char run[32];
+        const char *separator = first == 0 ? " " : ", ";
+        const int run_length = first == last
+                                   ? snprintf(run, sizeof run, "%s%d", separator, ranks[first])
+                                   : snprintf(run, sizeof run, "%s%d-%d", separator, ranks[first], ranks[last]);
+        /* A number cut short would name another rank. */
+        if (length + (size_t)run_length + (last + 1 < rank_count ? sizeof more : 1) > capacity) {
+            snprintf(text + length, capacity - length, "%s", first == 0 ? more + 1 : more);
+            break;
+        }
+        memcpy(text + length, run, (size_t)run_length + 1);
+        length += (size_t)run_length;
+    }
+    return text;
+}
+
+const char *covey_status_name(covey_status status)
+{
+#define NAME(status) \
+    case status:     \
+        return #status
+    switch (status) {
+        NAME(COVEY_OK);
+        NAME(COVEY_IN_PROGRESS);
+        NAME(COVEY_ERROR_ARGUMENT);
+        NAME(COVEY_ERROR_STATE);
+        NAME(COVEY_ERROR_MISMATCH);
+        NAME(COVEY_ERROR_TIMEOUT);
+        NAME(COVEY_ERROR_PEER_LOST);
+        NAME(COVEY_ERROR_ABORTED);
+        NAME(COVEY_ERROR_DEADLOCK);
+        NAME(COVEY_ERROR_INTERRUPTED);
+        NAME(COVEY_ERROR_UNAVAILABLE);
+        NAME(COVEY_ERROR_MEMORY);
+        NAME(COVEY_ERROR_SYSTEM);
+        NAME(COVEY_ERROR_CUDA);
+    }
+#undef NAME
+    return "unknown status";
+}
