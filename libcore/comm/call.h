@@ -10,9 +10,21 @@ extern const covey_module_ops covey_calls_module;
 const char *covey_verb_name(covey_verb verb);
 uint64_t covey_signature_hash(const covey_signature *signature);
 
+/* Makes `first` also stand for `next`, which runs after it under the same sequence number. */
+void covey_signature_fuse(covey_signature *first, const covey_signature *next);
+
+/* One step of a hash. For a given `hash` it is one-to-one, so sequences that differ in one value never collide. */
+static inline uint64_t covey_hash_add(uint64_t hash, uint64_t value)
+{
+    hash = ((hash ^ value) + UINT64_C(0x9e3779b97f4a7c15)) * UINT64_C(0xd6e8feb86659fd93);
+    hash = (hash ^ (hash >> 32)) * UINT64_C(0xd6e8feb86659fd93);
+    return hash ^ (hash >> 29);
+}
+
 /* Sets the thread's error to a mismatch that gives each side's arguments and blames the minority. `signatures` has one
  * entry for each rank, NULL where it is unknown. `number` counts calls from 1. */
-covey_status covey_signature_mismatch(const covey_comm *comm, uint64_t number, const covey_signature *const *signatures);
+covey_status covey_signature_mismatch(const covey_comm *comm, uint64_t number,
+                                      const covey_signature *const *signatures);
 
 /* Notes an uncaptured GPU collective, so that a rank which made a host call in its place gets a mismatch. */
 void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature);
@@ -23,6 +35,11 @@ void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature);
  * rank's earlier host collectives. `timeout` is in nanoseconds. With no bytes it is a barrier. */
 covey_status covey_call_exchange(covey_comm *comm, const covey_signature *signature, uint64_t timeout, const void *mine,
                                  size_t bytes, void *all);
+
+/* The host engine, which lies above, orders exchanges among its collectives. It sets this when it opens. */
+typedef covey_status (*covey_exchanger)(covey_comm *comm, const covey_signature *signature, uint64_t timeout,
+                                        const void *mine, size_t bytes, void *all);
+void covey_call_set_exchanger(covey_comm *comm, covey_exchanger exchanger);
 
 /* Wakes every rank that sleeps in a host wait, so that it looks at the communicator's health. Safe from any thread, at
  * any time after the shared memory is mapped. */

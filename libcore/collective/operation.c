@@ -1,0 +1,69 @@
+#include "collective/operation.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "comm/call.h"
+
+static covey_signature signature_of(const covey_operation *operation, int size)
+{
+    covey_signature signature = {
+        .count = operation->count,
+        .root = (unsigned short)operation->root,
+        .verb = (unsigned char)operation->verb,
+        .type = (unsigned char)operation->type,
+        .op = (unsigned char)operation->op,
+        .flags = (unsigned char)((operation->on_gpu ? COVEY_SIGNATURE_GPU : 0) |
+                                 (operation->on_gpu && operation->copy_engine ? COVEY_SIGNATURE_COPY_ENGINE : 0) |
+                                 (operation->counts != NULL ? COVEY_SIGNATURE_UNEVEN : 0)),
+    };
+    /* The counts of an all-to-all differ by rank, so the engines compare them pair by pair. */
+    if (operation->counts == NULL || operation->verb == COVEY_VERB_ALL_TO_ALL) {
+        return signature;
+    }
+    for (int rank = 0; rank < size; rank++) {
+        signature.count += operation->counts[rank];
+        signature.rest = covey_hash_add(signature.rest, operation->counts[rank]);
+    }
+    return signature;
+}
+
+covey_signature covey_operation_signature(const covey_operation *operations, int count, int size)
+{
+    covey_signature signature = signature_of(&operations[0], size);
+    for (int index = 1; index < count; index++) {
+        const covey_signature next = signature_of(&operations[index], size);
+        covey_signature_fuse(&signature, &next);
+    }
+    return signature;
+}
+
+static const uint64_t *copy_counts(const uint64_t *counts, int size, uint64_t **space)
+{
+    if (counts == NULL) {
+        return NULL;
+    }
+    const uint64_t *copy = memcpy(*space, counts, (size_t)size * sizeof *counts);
+    *space += size;
+    return copy;
+}
+
+covey_operation *covey_operation_copy(const covey_operation *operations, int count, int size)
+{
+    size_t arrays = 0;
+    for (int index = 0; index < count; index++) {
+        arrays += (size_t)(operations[index].counts != NULL) + (size_t)(operations[index].recv_counts != NULL);
+    }
+    const size_t bytes = (size_t)count * sizeof *operations + arrays * (size_t)size * sizeof(uint64_t);
+    covey_operation *copy = malloc(bytes > 0 ? bytes : 1);
+    if (copy == NULL) {
+        return NULL;
+    }
+    uint64_t *space = (uint64_t *)(copy + count);
+    for (int index = 0; index < count; index++) {
+        copy[index] = operations[index];
+        copy[index].counts = copy_counts(operations[index].counts, size, &space);
+        copy[index].recv_counts = copy_counts(operations[index].recv_counts, size, &space);
+    }
+    return copy;
+}
