@@ -82,10 +82,11 @@ if(COVEY_LTO)
     include(CheckIPOSupported)
     check_ipo_supported(RESULT lto_supported LANGUAGES C)
     set_target_properties(covey_objects covey covey_static PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${lto_supported})
-    # The reductions are reached through a table, so it would gain them nothing.
-    file(GLOB cpu_sources libcore/cpu/*.c)
-    set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -fno-lto)
 endif()
+
+# The reduction loops are templates, which are slow in every way unless folded, and are reached only through a table.
+file(GLOB level_sources libcore/cpu/level_*.c)
+set_source_files_properties(${level_sources} PROPERTIES COMPILE_OPTIONS "-O2;-g0;-fno-lto")
 
 if(SKBUILD)
     set_target_properties(covey_static PROPERTIES EXCLUDE_FROM_ALL ON)

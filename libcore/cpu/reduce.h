@@ -16,7 +16,7 @@ typedef struct covey_reduction {
     int output_count;
     size_t count;            /* elements */
     const uint64_t *scalars; /* for COVEY_PREMUL_SUM: one element for each input, in the low bytes */
-    uint32_t streamed;       /* bit i: outputs[i] is not read soon, so it may bypass the cache; bit 31 covers the rest */
+    uint32_t streamed; /* bit i: outputs[i] is not read soon, so it may bypass the cache; bit 31 covers the rest */
 } covey_reduction;
 
 /* Stores that bypassed the cache are fenced before it returns. */
