@@ -5,6 +5,8 @@
 #include "base/settings.h"
 #include "covey.h"
 
+#define COVEY_BOOTSTRAP_MAX_RANKS 1024
+
 /* Where to meet. Plain data, made quickly and without waiting for a peer (the callback's own wait aside). */
 typedef struct covey_rendezvous {
     int rank;

@@ -1,0 +1,141 @@
+/* Rendezvous by "host:port". All ranks are on one host, so they meet on a local socket named after the port, and the
+ * network sees nothing. The address is still checked as listening on it would check it. */
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "base/parse.h"
+#include "bootstrap/place.h"
+
+#define HOST_BYTES 256
+
+typedef struct host_facts {
+    int lookup_error; /* from getaddrinfo, or 0 */
+    bool is_local;
+    bool port_is_taken;
+} host_facts;
+
+static bool split_address(const char *address, char host[HOST_BYTES], unsigned *port)
+{
+    const char *colon = strrchr(address, ':');
+    uint64_t number;
+    if (colon == NULL || !covey_parse_integer(colon + 1, &number) || number < 1 || number > UINT16_MAX) {
+        return false;
+    }
+    size_t length = (size_t)(colon - address);
+    const char *start = covey_parse_trim(address, &length);
+    const bool has_brackets = length >= 2 && start[0] == '[' && start[length - 1] == ']';
+    if (has_brackets) {
+        start++;
+        length -= 2;
+    }
+    if (length == 0 || length >= HOST_BYTES) {
+        return false;
+    }
+    memcpy(host, start, length);
+    host[length] = '\0';
+    *port = (unsigned)number;
+    return strpbrk(host, has_brackets ? "[]/ " : "[]/ :") == NULL;
+}
+
+/* These need no resolver, which may not know them or may take long to say so. */
+static bool is_own_name(const char *host)
+{
+    char name[HOST_BYTES] = "";
+    gethostname(name, sizeof name - 1);
+    return strcasecmp(host, "localhost") == 0 || strcasecmp(host, name) == 0;
+}
+
+/* By value, because the loopback interface may be down or lack one of the families. */
+static bool is_loopback_or_any(const struct addrinfo *entry)
+{
+    if (entry->ai_family == AF_INET) {
+        struct sockaddr_in address;
+        memcpy(&address, entry->ai_addr, sizeof address);
+        const uint32_t number = ntohl(address.sin_addr.s_addr);
+        return number == INADDR_ANY || number >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    }
+    struct sockaddr_in6 address;
+    memcpy(&address, entry->ai_addr, sizeof address);
+    return IN6_IS_ADDR_LOOPBACK(&address.sin6_addr) || IN6_IS_ADDR_UNSPECIFIED(&address.sin6_addr);
+}
+
+/* Returns 0 or an errno. The socket never listens or connects. */
+static int try_bind(const struct addrinfo *entry)
+{
+    covey_fork_block();
+    const int probe = socket(entry->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int result = errno;
+    if (probe >= 0) {
+        const int on = 1;
+        setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+        result = bind(probe, entry->ai_addr, entry->ai_addrlen) == 0 ? 0 : errno;
+        close(probe);
+    }
+    covey_fork_allow();
+    return result;
+}
+
+/* Port 0 asks only about the host. */
+static host_facts examine(const char *host, unsigned port)
+{
+    char service[16];
+    snprintf(service, sizeof service, "%u", port);
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *entries = NULL;
+    host_facts facts = {.lookup_error = getaddrinfo(is_own_name(host) ? NULL : host, service, &hints, &entries)};
+    if (facts.lookup_error != 0) {
+        return facts;
+    }
+    for (const struct addrinfo *entry = entries; entry != NULL; entry = entry->ai_next) {
+        const int result = try_bind(entry);
+        facts.is_local |= is_loopback_or_any(entry) || result == 0 || result == EADDRINUSE || result == EACCES;
+        facts.port_is_taken |= port != 0 && result == EADDRINUSE;
+    }
+    freeaddrinfo(entries);
+    return facts;
+}
+
+bool covey_host_is_distant(const char *host)
+{
+    const host_facts facts = examine(host, 0);
+    return facts.lookup_error == 0 && !facts.is_local;
+}
+
+covey_status covey_rendezvous_from_address(const char *address, int rank, int size, covey_rendezvous *rendezvous)
+{
+    char host[HOST_BYTES];
+    unsigned port;
+    if (address == NULL || !split_address(address, host, &port)) {
+        return covey_fail(COVEY_ERROR_ARGUMENT,
+                          "the address \"%.300s\" is not valid: expected host:port or [ipv6]:port, with a port from 1 "
+                          "to 65535",
+                          address != NULL ? address : "");
+    }
+    COVEY_TRY(covey_rendezvous_check_rank(rank, size));
+    const host_facts facts = examine(host, rank == 0 ? port : 0);
+    if (facts.lookup_error != 0) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "cannot resolve the host \"%s\": %s; for this host, use localhost:%u",
+                          host, gai_strerror(facts.lookup_error), port);
+    }
+    if (facts.port_is_taken) {
+        return covey_fail(COVEY_ERROR_SYSTEM, "rank 0 cannot use %s: the port is already in use; choose another",
+                          address);
+    }
+    /* The host is no part of the key, since ranks may spell it differently. */
+    char service[16];
+    snprintf(service, sizeof service, "%u", port);
+    covey_place place = {.key = covey_digest_with(covey_place_user_key("address"), service)};
+    snprintf(place.label, sizeof place.label, "at %.150s", address);
+    if (!facts.is_local) {
+        snprintf(place.distance, sizeof place.distance, "%.200s is not an address of rank %d's host", host, rank);
+    }
+    covey_rendezvous_store(rendezvous, &place, rank, size);
+    return COVEY_OK;
+}

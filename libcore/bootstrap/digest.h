@@ -1,0 +1,21 @@
+/* SHA-256, from which socket names and proofs are derived so that none of them reveals the secret or another. */
+#ifndef COVEY_BOOTSTRAP_DIGEST_H
+#define COVEY_BOOTSTRAP_DIGEST_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct covey_digest {
+    uint8_t bytes[32];
+} covey_digest;
+
+covey_digest covey_digest_of(const void *bytes, size_t count);
+
+/* A digest of both, where different pairs never give the same input. */
+covey_digest covey_digest_with(covey_digest key, const char *text);
+
+/* Takes the same time wherever they differ. */
+bool covey_digest_equal(const covey_digest *left, const covey_digest *right);
+
+#endif

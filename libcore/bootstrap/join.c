@@ -1,0 +1,189 @@
+/* Joining, and the side of it that connects to rank 0. The protocol is in wire.h. */
+#include <errno.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "bootstrap/meeting.h"
+#include "bootstrap/roster.h"
+
+/* How long a rank whose time is up waits for rank 0 to say who is missing. */
+#define VERDICT_PATIENCE COVEY_SECOND
+
+static const int rank_zero = 0;
+
+static double seconds_waited(const covey_meeting *meeting)
+{
+    return (double)(covey_now() - meeting->start) / (double)COVEY_SECOND;
+}
+
+static void say_farewell(int connection, covey_status status)
+{
+    const covey_farewell farewell = {(int32_t)status};
+    covey_socket_send(connection, &farewell, sizeof farewell, -1);
+}
+
+/* Takes over `received`. */
+static covey_status accept_verdict(const covey_answer *answer, int received, int *descriptor)
+{
+    if (answer->status == COVEY_OK) {
+        *descriptor = received;
+        errno = EMFILE;
+        return received >= 0 ? COVEY_OK : covey_fail_errno("cannot receive the communicator's memory from rank 0");
+    }
+    covey_descriptor_close(received);
+    const bool is_known = answer->status >= COVEY_ERROR_ARGUMENT && answer->status <= COVEY_ERROR_CUDA;
+    return covey_fail_ranks(is_known ? (covey_status)answer->status : COVEY_ERROR_MISMATCH, answer->ranks,
+                            answer->rank_count, "%.*s", (int)sizeof answer->message - 1, answer->message);
+}
+
+/* Gives COVEY_IN_PROGRESS if rank 0 dropped the connection before it admitted this rank. */
+static covey_status await_verdict(covey_meeting *meeting, int connection, int *descriptor)
+{
+    bool is_admitted = false;
+    bool is_overdue = false;
+    uint64_t deadline = meeting->deadline;
+    for (;;) {
+        covey_answer answer = {0};
+        int received;
+        const ssize_t length = covey_socket_receive(connection, &answer, sizeof answer, &received);
+        const bool is_genuine = length > 0 && covey_digest_equal(&answer.proof, &meeting->answer_proof);
+        if (is_genuine && answer.kind == COVEY_ANSWER_VERDICT) {
+            return accept_verdict(&answer, received, descriptor);
+        }
+        covey_descriptor_close(received);
+        if (is_genuine && !is_admitted) {
+            is_admitted = true;
+            continue;
+        }
+        if (length > 0) {
+            return covey_fail(COVEY_ERROR_SYSTEM, "what listens %s is not rank 0 of this communicator",
+                              meeting->place.label);
+        }
+        if (length == COVEY_SOCKET_CLOSED) {
+            return is_admitted ? covey_fail_ranks(COVEY_ERROR_PEER_LOST, &rank_zero, 1,
+                                                  "rank 0 died while the communicator was being created")
+                               : COVEY_IN_PROGRESS;
+        }
+        const covey_status polled = covey_meeting_poll(meeting);
+        if (polled != COVEY_OK) {
+            say_farewell(connection, COVEY_ERROR_ABORTED);
+            return polled;
+        }
+        const uint64_t now = covey_now();
+        if (now < deadline) {
+            covey_socket_wait(connection,
+                              deadline - now < COVEY_MEETING_POLL_PERIOD ? deadline - now : COVEY_MEETING_POLL_PERIOD);
+        } else if (!is_overdue) {
+            say_farewell(connection, COVEY_ERROR_TIMEOUT);
+            is_overdue = true;
+            deadline = covey_deadline(VERDICT_PATIENCE);
+        } else {
+            return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &rank_zero, 1,
+                                    "rank 0 listens %s, but did not answer within %.1f s: it may be stopped",
+                                    meeting->place.label, seconds_waited(meeting));
+        }
+    }
+}
+
+/* Gives COVEY_IN_PROGRESS if it is too early. A second rank 0 finds the name taken, and connects like any rank. */
+static covey_status attempt(covey_meeting *meeting, int *descriptor)
+{
+    const char *directory = meeting->join->settings->runtime_dir;
+    if (meeting->hello.rank == 0) {
+        covey_listener listener;
+        COVEY_TRY(covey_socket_listen(directory, meeting->place.key, &listener));
+        if (listener.socket >= 0) {
+            covey_socket_sweep(&listener);
+            return covey_reception_run(meeting, &listener, descriptor);
+        }
+    }
+    int connection;
+    COVEY_TRY(covey_socket_connect(directory, meeting->place.key, &connection));
+    covey_status status = COVEY_IN_PROGRESS;
+    if (connection >= 0 && covey_socket_send(connection, &meeting->hello, sizeof meeting->hello, -1)) {
+        status = await_verdict(meeting, connection, descriptor);
+    }
+    covey_descriptor_close(connection);
+    return status;
+}
+
+static covey_status fail_unmet(const covey_meeting *meeting)
+{
+    if (meeting->hello.rank == 0) {
+        return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &rank_zero, 1,
+                                "rank 0 could not listen %s within %.1f s: something else holds its socket's name",
+                                meeting->place.label, seconds_waited(meeting));
+    }
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &rank_zero, 1,
+                            "rank 0 did not arrive %s within %.1f s, or had already left: " COVEY_ABSENCE_ADVICE,
+                            meeting->place.label, seconds_waited(meeting));
+}
+
+static covey_status meet(covey_meeting *meeting, int *descriptor)
+{
+    for (;;) {
+        const covey_status status = attempt(meeting, descriptor);
+        if (status != COVEY_IN_PROGRESS) {
+            return status;
+        }
+        COVEY_TRY(covey_meeting_poll(meeting));
+        const uint64_t now = covey_now();
+        if (now >= meeting->deadline) {
+            return fail_unmet(meeting);
+        }
+        /* Nothing announces a new abstract socket. Pausing for a share of the wait so far adds little to a short wait,
+         * and lets a long one sleep. */
+        const uint64_t pause = COVEY_MILLISECOND / 20 + (now - meeting->start) / 32;
+        covey_sleep(pause < COVEY_MEETING_POLL_PERIOD ? pause : COVEY_MEETING_POLL_PERIOD);
+    }
+}
+
+static covey_status check_distance(const covey_meeting *meeting)
+{
+    if (meeting->place.distance[0] == '\0') {
+        return COVEY_OK;
+    }
+    if (meeting->join->settings->runtime_dir[0] == '\0') {
+        return covey_fail(COVEY_ERROR_UNAVAILABLE,
+                          "%s, and " COVEY_ONE_HOST_ONLY "; for containers on one host, share a COVEY_RUNTIME_DIR",
+                          meeting->place.distance);
+    }
+    covey_log(COVEY_LOG_INFO, "%s; trying COVEY_RUNTIME_DIR", meeting->place.distance);
+    return COVEY_OK;
+}
+
+covey_status covey_bootstrap_join(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor)
+{
+    *descriptor = -1;
+    COVEY_TRY(covey_rendezvous_check_rank(rendezvous->rank, rendezvous->size));
+    if (rendezvous->size == 1) {
+        return covey_shared_memory_create("covey", join->shared_bytes, descriptor);
+    }
+    covey_meeting meeting = {
+        .join = join,
+        .place = covey_rendezvous_place(rendezvous),
+        .hello = {.wire_version = COVEY_WIRE_VERSION,
+                  .library_version = (uint32_t)covey_version(),
+                  .rank = rendezvous->rank,
+                  .size = rendezvous->size,
+                  .shared_bytes = join->shared_bytes},
+        .start = covey_now(),
+        .deadline = covey_deadline(join->timeout),
+    };
+    meeting.hello.proof = covey_digest_with(meeting.place.key, COVEY_WIRE_HELLO_PROOF);
+    meeting.answer_proof = covey_digest_with(meeting.place.key, COVEY_WIRE_ANSWER_PROOF);
+    covey_settings_agreed(join->settings, meeting.hello.agreed);
+
+    covey_status status = check_distance(&meeting);
+    if (status == COVEY_OK) {
+        status = meet(&meeting, descriptor);
+    }
+    if (status != COVEY_OK) {
+        covey_environment_return_turn(meeting.place.turn);
+    }
+    if (status == COVEY_ERROR_TIMEOUT && meeting.place.distance[0] != '\0') {
+        const covey_error *error = covey_error_current();
+        covey_fail_ranks(status, error->ranks, error->rank_count, "%s (%s)", error->message, meeting.place.distance);
+    }
+    return status;
+}

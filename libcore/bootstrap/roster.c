@@ -1,0 +1,215 @@
+#include "bootstrap/roster.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+#define MAX_GROUPS_SHOWN 6
+
+/* What ranks must agree on. An earlier difference explains the later ones, so only the first is reported. */
+enum {
+    FACT_VERSION,
+    FACT_SIZE,
+    FACT_FIRST_SETTING,
+    FACT_BYTES = FACT_FIRST_SETTING + COVEY_SETTINGS_AGREED_MAX,
+    FACTS
+};
+
+typedef struct rank_set {
+    bool has[COVEY_BOOTSTRAP_MAX_RANKS];
+} rank_set;
+
+typedef struct rank_list {
+    int count;
+    int ranks[COVEY_BOOTSTRAP_MAX_RANKS];
+    char text[200];
+} rank_list;
+
+static void list_ranks(const rank_set *set, rank_list *list)
+{
+    list->count = 0;
+    for (int rank = 0; rank < COVEY_BOOTSTRAP_MAX_RANKS; rank++) {
+        if (set->has[rank]) {
+            list->ranks[list->count++] = rank;
+        }
+    }
+    covey_format_ranks(list->text, sizeof list->text, list->ranks, list->count);
+}
+
+static uint64_t fact_of(const covey_hello *hello, int fact)
+{
+    switch (fact) {
+    case FACT_VERSION:
+        return (uint64_t)hello->wire_version << 32 | hello->library_version;
+    case FACT_SIZE:
+        return (uint64_t)hello->size;
+    case FACT_BYTES:
+        return hello->shared_bytes;
+    default:
+        return hello->agreed[fact - FACT_FIRST_SETTING];
+    }
+}
+
+static void format_fact(char *text, size_t capacity, int fact, uint64_t value)
+{
+    const uint32_t version = (uint32_t)value;
+    if (fact == FACT_VERSION) {
+        snprintf(text, capacity, "Covey version %u.%u.%u (protocol %u)", version / 10000, version / 100 % 100,
+                 version % 100, (unsigned)(value >> 32));
+    } else if (fact == FACT_SIZE) {
+        snprintf(text, capacity, "size %" PRIu64, value);
+    } else if (fact == FACT_BYTES) {
+        snprintf(text, capacity, "a build of Covey that shares %" PRIu64 " bytes", value);
+    } else {
+        covey_settings_format_agreed(text, capacity, fact - FACT_FIRST_SETTING, value);
+    }
+}
+
+bool covey_roster_add(covey_roster *roster, const covey_hello *hello, int connection)
+{
+    if (hello->rank < 0 || hello->rank >= hello->size || hello->size > COVEY_BOOTSTRAP_MAX_RANKS ||
+        roster->count == COVEY_ROSTER_ROOM) {
+        return false;
+    }
+    roster->arrivals[roster->count++] = (covey_arrival){.hello = *hello, .connection = connection};
+    if (roster->claims[hello->rank]++ == 0) {
+        roster->distinct_ranks++;
+    } else {
+        roster->has_conflict = true;
+    }
+    if (hello->size > roster->largest_size) {
+        roster->largest_size = hello->size;
+    }
+    for (int fact = 0; fact < FACTS; fact++) {
+        roster->has_conflict |= fact_of(hello, fact) != fact_of(&roster->arrivals[0].hello, fact);
+    }
+    return true;
+}
+
+bool covey_roster_is_complete(const covey_roster *roster)
+{
+    return roster->distinct_ranks == roster->largest_size;
+}
+
+static covey_status judge_claims(const covey_roster *roster, const char *label)
+{
+    rank_set twice = {0};
+    for (int rank = 0; rank < roster->largest_size; rank++) {
+        twice.has[rank] = roster->claims[rank] > 1;
+    }
+    rank_list list;
+    list_ranks(&twice, &list);
+    if (list.count == 0) {
+        return COVEY_OK;
+    }
+    return covey_fail_ranks(COVEY_ERROR_MISMATCH, list.ranks, list.count,
+                            "%s %s claimed more than once %s: give each process its own rank, and each job its own id "
+                            "or port",
+                            list.text, list.count == 1 ? "was" : "were", label);
+}
+
+/* Blames all but the largest group, or among equals the one with the lowest rank. */
+static covey_status judge_fact(const covey_roster *roster, int fact)
+{
+    const covey_hello *hello_of[COVEY_BOOTSTRAP_MAX_RANKS] = {0};
+    for (int index = 0; index < roster->count; index++) {
+        hello_of[roster->arrivals[index].hello.rank] = &roster->arrivals[index].hello;
+    }
+    char groups[MAX_GROUPS_SHOWN * 300] = "";
+    int group_count = 0;
+    int most_members = 0;
+    uint64_t common_value = 0;
+    rank_list list;
+    for (int first = 0; first < roster->largest_size; first++) {
+        if (hello_of[first] == NULL) {
+            continue;
+        }
+        const uint64_t value = fact_of(hello_of[first], fact);
+        rank_set group = {0};
+        for (int rank = first; rank < roster->largest_size; rank++) {
+            group.has[rank] = hello_of[rank] != NULL && fact_of(hello_of[rank], fact) == value;
+            hello_of[rank] = group.has[rank] ? NULL : hello_of[rank];
+        }
+        list_ranks(&group, &list);
+        if (list.count > most_members) {
+            most_members = list.count;
+            common_value = value;
+        }
+        if (group_count++ < MAX_GROUPS_SHOWN) {
+            char text[80];
+            format_fact(text, sizeof text, fact, value);
+            const size_t length = strlen(groups);
+            snprintf(groups + length, sizeof groups - length, "%s%s %s %s", length > 0 ? ", " : "", list.text,
+                     list.count == 1 ? "has" : "have", text);
+        }
+    }
+    if (group_count == 1) {
+        return COVEY_OK;
+    }
+    rank_set blamed = {0};
+    for (int index = 0; index < roster->count; index++) {
+        blamed.has[roster->arrivals[index].hello.rank] = fact_of(&roster->arrivals[index].hello, fact) != common_value;
+    }
+    list_ranks(&blamed, &list);
+    return covey_fail_ranks(COVEY_ERROR_MISMATCH, list.ranks, list.count,
+                            "ranks disagree at creation: %s%s; it must be the same on all", groups,
+                            group_count > MAX_GROUPS_SHOWN ? ", ..." : "");
+}
+
+/* A rank that ran out of time is not at fault: those that it waited for are. */
+static covey_status judge_departures(const covey_roster *roster)
+{
+    rank_set died = {0};
+    rank_set cancelled = {0};
+    for (int index = 0; index < roster->count; index++) {
+        const covey_arrival *arrival = &roster->arrivals[index];
+        if (arrival->departure == COVEY_ERROR_PEER_LOST) {
+            died.has[arrival->hello.rank] = true;
+        } else if (arrival->departure != COVEY_OK && arrival->departure != COVEY_ERROR_TIMEOUT) {
+            cancelled.has[arrival->hello.rank] = true;
+        }
+    }
+    rank_list list;
+    list_ranks(&died, &list);
+    if (list.count > 0) {
+        return covey_fail_ranks(COVEY_ERROR_PEER_LOST, list.ranks, list.count,
+                                "%s died while the communicator was being created", list.text);
+    }
+    list_ranks(&cancelled, &list);
+    if (list.count > 0) {
+        return covey_fail_ranks(COVEY_ERROR_ABORTED, list.ranks, list.count,
+                                "%s aborted the creation of the communicator", list.text);
+    }
+    return COVEY_OK;
+}
+
+static covey_status judge_absences(const covey_roster *roster, const char *label, uint64_t waited)
+{
+    if (covey_roster_is_complete(roster)) {
+        return COVEY_OK;
+    }
+    rank_set absent = {0};
+    for (int rank = 0; rank < roster->largest_size; rank++) {
+        absent.has[rank] = roster->claims[rank] == 0;
+    }
+    rank_list list;
+    list_ranks(&absent, &list);
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, list.ranks, list.count,
+                            "%s of %d did not arrive %s within %.1f s: " COVEY_ABSENCE_ADVICE, list.text,
+                            roster->largest_size, label, (double)waited / (double)COVEY_SECOND);
+}
+
+covey_status covey_roster_judge(const covey_roster *roster, const char *label, uint64_t waited)
+{
+    if (roster->has_conflict) {
+        COVEY_TRY(judge_claims(roster, label));
+        for (int fact = 0; fact < FACTS; fact++) {
+            COVEY_TRY(judge_fact(roster, fact));
+        }
+    }
+    COVEY_TRY(judge_departures(roster));
+    return judge_absences(roster, label, waited);
+}
