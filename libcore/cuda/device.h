@@ -2,6 +2,7 @@
 #ifndef COVEY_CUDA_DEVICE_H
 #define COVEY_CUDA_DEVICE_H
 
+#include <pthread.h>
 #include <stdbool.h>
 
 #include "cuda/driver.h"
@@ -17,7 +18,7 @@ typedef struct covey_cuda_identity {
     int32_t multiprocessors;
     uint64_t l2_bytes;
     bool under_mps;
-    bool can_share;   /* it can export and import memory at all */
+    bool can_share; /* it can export and import memory at all */
     int32_t reachable_count;
     uint64_t reachable[COVEY_CUDA_MAX_REACHABLE]; /* other GPUs that it can load from and store to, visible or not */
 } covey_cuda_identity;
@@ -28,7 +29,20 @@ typedef struct covey_cuda_device {
     CUdevice handle;
     CUcontext context;
     covey_cuda_identity identity;
+
+    /* The rest belongs to cuda/. */
+    struct covey_cuda_device *next;
+    int references;
+    bool holds_primary;
+    pthread_mutex_t copy_lock; /* guards the stream and the bounce buffer */
+    CUstream copy_stream;
+    void *bounce; /* COVEY_CUDA_BOUNCE_BYTES, pinned */
 } covey_cuda_device;
+
+#define COVEY_CUDA_BOUNCE_BYTES ((size_t)256 << 10)
+
+/* What Covey's own memory on this GPU is created with. */
+CUmemAllocationProp covey_cuda_shareable_properties(const covey_cuda_device *device);
 
 /* Takes the thread's current context if it is on this GPU, and otherwise the primary one. */
 covey_status covey_cuda_device_acquire(int ordinal, covey_cuda_device **device);

@@ -314,7 +314,7 @@ typedef struct covey_cuda_driver {
 /* Valid once covey_cuda_load has succeeded, which holding a covey_cuda_device implies. */
 extern covey_cuda_driver covey_cuda;
 
-/* Loads and initialises the driver, and makes no context. After the first success it costs two loads. */
+/* Loads and initialises the driver, and makes no context. After the first success it costs one load. */
 covey_status covey_cuda_load(void);
 
 /* Whether anyone in this process has loaded the driver; if so covey_cuda is valid, but cuInit may not have run.

@@ -11,7 +11,7 @@ typedef struct covey_jit_job {
     const char *source;         /* an embedded file, by its base name: "collectives.cu" */
     const char *const *defines; /* "NAME=value", until NULL */
     int arch;
-    int max_registers;          /* a thread's; 0 for no limit */
+    int max_registers; /* a thread's; 0 for no limit */
 } covey_jit_job;
 
 typedef struct covey_jit_image {

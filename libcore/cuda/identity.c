@@ -1,0 +1,199 @@
+#include "cuda/identity.h"
+
+#include <ctype.h>
+#include <dlfcn.h>
+#include <glob.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/os.h"
+#include "cuda/digest.h"
+#include "cuda/library.h"
+
+#define OLDEST_ARCH 75
+#define MAX_GPUS (COVEY_CUDA_MAX_REACHABLE + 1)
+
+typedef struct nvml_table {
+    COVEY_NVML_FUNCTIONS(COVEY_NVML_MEMBER)
+} nvml_table;
+
+typedef struct gpu_list {
+    int count;
+    uint64_t gpus[MAX_GPUS];
+} gpu_list;
+
+static bool contains(const uint64_t *gpus, int count, uint64_t gpu)
+{
+    for (int i = 0; i < count; i++) {
+        if (gpus[i] == gpu) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void add_reachable(covey_cuda_identity *identity, uint64_t gpu)
+{
+    if (identity->reachable_count < COVEY_CUDA_MAX_REACHABLE) {
+        identity->reachable[identity->reachable_count++] = gpu;
+    }
+}
+
+static uint64_t hash_of(const CUuuid *uuid)
+{
+    const covey_digest digest = covey_digest_of(uuid->bytes, sizeof uuid->bytes);
+    uint64_t hash;
+    memcpy(&hash, digest.bytes, sizeof hash);
+    return hash;
+}
+
+/* NVML spells the same sixteen bytes as "GPU-" and hexadecimal digits with dashes. Gives 0 for a card under MIG. */
+static uint64_t nvml_gpu_at(const nvml_table *nvml, unsigned index, nvmlDevice_t *handle)
+{
+    char text[NVML_DEVICE_UUID_V2_BUFFER_SIZE] = "";
+    unsigned mode = 0;
+    unsigned pending = 0;
+    if (nvml->nvmlDeviceGetHandleByIndex(index, handle) != NVML_SUCCESS ||
+        nvml->nvmlDeviceGetUUID(*handle, text, sizeof text) != NVML_SUCCESS || strncmp(text, "GPU-", 4) != 0 ||
+        (nvml->nvmlDeviceGetMigMode(*handle, &mode, &pending) == NVML_SUCCESS && mode == NVML_DEVICE_MIG_ENABLE)) {
+        return 0;
+    }
+    CUuuid uuid;
+    const char *next = text + 4;
+    for (size_t i = 0; i < sizeof uuid.bytes; i++, next += 2) {
+        next += *next == '-';
+        if (!isxdigit((unsigned char)next[0]) || !isxdigit((unsigned char)next[1])) {
+            return 0;
+        }
+        uuid.bytes[i] = (char)strtoul((const char[]){next[0], next[1], '\0'}, NULL, 16);
+    }
+    return hash_of(&uuid);
+}
+
+static bool nvml_allows(const nvml_table *nvml, nvmlDevice_t from, nvmlDevice_t to, nvmlGpuP2PCapsIndex_t what)
+{
+    nvmlGpuP2PStatus_t status = NVML_P2P_STATUS_UNKNOWN;
+    return nvml->nvmlDeviceGetP2PStatus(from, to, what, &status) == NVML_SUCCESS && status == NVML_P2P_STATUS_OK;
+}
+
+static void ask_nvml(const nvml_table *nvml, const gpu_list *visible, covey_cuda_identity *identity)
+{
+    unsigned count = 0;
+    if (nvml->nvmlDeviceGetCount(&count) != NVML_SUCCESS) {
+        return;
+    }
+    count = count < MAX_GPUS ? count : MAX_GPUS;
+    nvmlDevice_t handles[MAX_GPUS] = {0};
+    uint64_t gpus[MAX_GPUS];
+    nvmlDevice_t mine = NULL; /* a MIG instance has a UUID of its own, so it is not found and reaches nothing */
+    for (unsigned i = 0; i < count; i++) {
+        gpus[i] = nvml_gpu_at(nvml, i, &handles[i]);
+        mine = gpus[i] == identity->gpu ? handles[i] : mine;
+    }
+    for (unsigned i = 0; mine && i < count; i++) {
+        if (gpus[i] && !contains(visible->gpus, visible->count, gpus[i]) &&
+            nvml_allows(nvml, mine, handles[i], NVML_P2P_CAPS_INDEX_READ) &&
+            nvml_allows(nvml, mine, handles[i], NVML_P2P_CAPS_INDEX_WRITE)) {
+            add_reachable(identity, gpus[i]);
+        }
+    }
+}
+
+/* Starting NVML is slow, so it is left alone unless it could know more than the driver. */
+static bool may_have_hidden_gpus(int visible_count)
+{
+    if (!getenv("CUDA_VISIBLE_DEVICES")) {
+        return false;
+    }
+    glob_t nodes;
+    if (glob("/dev/nvidia[0-9]*", GLOB_NOSORT, NULL, &nodes) != 0) {
+        return true;
+    }
+    const bool more = nodes.gl_pathc > (size_t)visible_count;
+    globfree(&nodes);
+    return more;
+}
+
+#define BIND(name, symbol, parameters) bound &= covey_library_bind(library, #symbol, (void *)&nvml.name);
+
+static covey_status add_hidden(const gpu_list *visible, covey_cuda_identity *identity)
+{
+    covey_settings settings;
+    COVEY_TRY(covey_settings_read(&settings));
+    /* It stays loaded, as NVML does not survive being unloaded in every release. */
+    void *library = covey_library_open(&settings, "libnvidia-ml.so.1");
+    nvml_table nvml;
+    bool bound = library != NULL;
+    if (bound) {
+        COVEY_NVML_FUNCTIONS(BIND)
+    }
+    if (!bound || nvml.nvmlInit() != NVML_SUCCESS) {
+        covey_log(COVEY_LOG_INFO, "without NVML (libnvidia-ml.so.1), GPUs outside CUDA_VISIBLE_DEVICES are not mapped");
+        return COVEY_OK;
+    }
+    ask_nvml(&nvml, visible, identity);
+    nvml.nvmlShutdown();
+    return COVEY_OK;
+}
+
+static covey_status find_reachable(CUdevice handle, covey_cuda_identity *identity)
+{
+    int count = 0;
+    COVEY_TRY(COVEY_CUDA(cuDeviceGetCount, &count));
+    gpu_list visible = {0};
+    for (int ordinal = 0; ordinal < count && ordinal < MAX_GPUS; ordinal++) {
+        CUdevice other;
+        CUuuid uuid;
+        COVEY_TRY(COVEY_CUDA(cuDeviceGet, &other, ordinal));
+        COVEY_TRY(COVEY_CUDA(cuDeviceGetUuid, &uuid, other));
+        visible.gpus[visible.count++] = hash_of(&uuid);
+        int can = 0;
+        if (other != handle && covey_cuda.cuDeviceCanAccessPeer(&can, handle, other) == CUDA_SUCCESS && can) {
+            add_reachable(identity, hash_of(&uuid));
+        }
+    }
+    return may_have_hidden_gpus(count) ? add_hidden(&visible, identity) : COVEY_OK;
+}
+
+covey_status covey_cuda_identify(int ordinal, CUdevice handle, covey_cuda_identity *identity)
+{
+    int major = 0;
+    int minor = 0;
+    int multiprocessors = 0;
+    int l2_bytes = 0;
+    int mps = 0;
+    CUuuid uuid;
+    COVEY_TRY(COVEY_CUDA(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
+    COVEY_TRY(COVEY_CUDA(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle));
+    COVEY_TRY(COVEY_CUDA(cuDeviceGetAttribute, &multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle));
+    COVEY_TRY(COVEY_CUDA(cuDeviceGetAttribute, &l2_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle));
+    COVEY_TRY(COVEY_CUDA(cuDeviceGetUuid, &uuid, handle));
+
+    memset(identity, 0, sizeof *identity); /* its padding is published too */
+    identity->gpu = hash_of(&uuid);
+    identity->process = covey_process_id();
+    identity->arch = major * 10 + minor;
+    identity->multiprocessors = multiprocessors;
+    identity->l2_bytes = (uint64_t)l2_bytes;
+    /* Early CUDA 12 drivers cannot tell, and waiting as if there were no MPS is always safe. */
+    identity->under_mps =
+        covey_cuda.cuDeviceGetAttribute(&mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, handle) == CUDA_SUCCESS && mps;
+    if (identity->arch < OLDEST_ARCH) {
+        return covey_fail(COVEY_ERROR_UNAVAILABLE, "GPU %d is sm_%d, and Covey needs sm_%d (Turing) or later", ordinal,
+                          identity->arch, OLDEST_ARCH);
+    }
+    return find_reachable(handle, identity);
+}
+
+bool covey_cuda_can_map(const covey_cuda_identity *a, const covey_cuda_identity *b)
+{
+    if (a->process == b->process && a->context == b->context) {
+        return true;
+    }
+    if (!a->can_share || !b->can_share) {
+        return false;
+    }
+    return a->gpu == b->gpu ||
+           (contains(a->reachable, a->reachable_count, b->gpu) && contains(b->reachable, b->reachable_count, a->gpu));
+}

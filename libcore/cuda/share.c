@@ -1,0 +1,323 @@
+/* Describes GPU memory to peers, and maps theirs.
+ *
+ * Within a process the owner's address is used as it is wherever that can work, which calls nothing that could wait for
+ * a kernel. Between processes, cuMem segments travel as descriptors and cudaMalloc's memory as an IPC handle. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "cuda/allocation.h"
+
+/* What covey_cuda_export.opaque holds. */
+typedef struct description {
+    uint64_t process;
+    uint64_t gpu;
+    uint64_t serial;     /* of Covey's allocation, or 0 */
+    CUcontext context;   /* that owns memory from cudaMalloc */
+    CUdeviceptr address; /* in the owner's process */
+    uint64_t offset;     /* from the start of the allocation, or of the first segment */
+    uint64_t has_handle;
+    CUipcMemHandle handle;
+    uint64_t segment_bytes[COVEY_CUDA_MAX_SEGMENTS];
+} description;
+
+_Static_assert(sizeof(description) <= sizeof((covey_cuda_export *)0)->opaque, "an export holds a description");
+
+/* One open IPC handle, for all mappings of it on one device. */
+typedef struct opened_handle {
+    struct opened_handle *next;
+    const covey_cuda_device *device;
+    CUipcMemHandle handle;
+    CUdeviceptr base;
+    int references;
+} opened_handle;
+
+struct covey_cuda_mapping {
+    covey_cuda_device *device;
+    covey_cuda_allocation *allocation;
+    opened_handle *opened;
+    CUdeviceptr reserved;
+    size_t reserved_bytes;
+    int segment_count; /* mapped so far */
+    size_t segment_bytes[COVEY_CUDA_MAX_SEGMENTS];
+};
+
+static pthread_mutex_t opened_lock = PTHREAD_MUTEX_INITIALIZER;
+static opened_handle *opened_handles;
+
+static covey_status fail_unshareable(const char *reason)
+{
+    return covey_fail(COVEY_ERROR_UNAVAILABLE, "this GPU memory cannot be shared: %s", reason);
+}
+
+static covey_status export_segment(CUdeviceptr address, int *descriptor)
+{
+    CUmemGenericAllocationHandle handle;
+    if (covey_cuda.cuMemRetainAllocationHandle(&handle, covey_cuda_pointer(address)) != CUDA_SUCCESS) {
+        return fail_unshareable("it comes neither from cudaMalloc nor from cuMemCreate");
+    }
+    CUmemAllocationProp properties = {0};
+    const bool exported = covey_cuda.cuMemGetAllocationPropertiesFromHandle(&properties, handle) == CUDA_SUCCESS &&
+                          properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                          (properties.requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) &&
+                          covey_cuda.cuMemExportToShareableHandle(
+                              descriptor, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0) == CUDA_SUCCESS;
+    covey_cuda.cuMemRelease(handle);
+    if (!exported) {
+        return fail_unshareable("the driver gives no file descriptor for it; create it on the GPU with "
+                                "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR");
+    }
+    fcntl(*descriptor, F_SETFD, FD_CLOEXEC);
+    covey_descriptor_adopt(*descriptor);
+    return COVEY_OK;
+}
+
+/* For memory that cuMemMap mapped, an address range is one mapping, however large the reservation around it. */
+static covey_status export_segments(description *range, size_t bytes, int32_t *count, int *descriptors)
+{
+    for (CUdeviceptr next = range->address; next - range->address < bytes; ++*count) {
+        if (*count == COVEY_CUDA_MAX_SEGMENTS) {
+            return fail_unshareable("it spans too many cuMem segments; allocate it in one piece");
+        }
+        CUdeviceptr base = 0;
+        size_t size = 0;
+        if (covey_cuda.cuMemGetAddressRange(&base, &size, next) != CUDA_SUCCESS || (*count > 0 && base != next)) {
+            return fail_unshareable("part of the range is not mapped");
+        }
+        COVEY_TRY(export_segment(base, &descriptors[*count]));
+        if (*count == 0) {
+            range->offset = next - base;
+        }
+        range->segment_bytes[*count] = size;
+        next = base + size;
+    }
+    return COVEY_OK;
+}
+
+static covey_status export_handle(description *range, size_t bytes)
+{
+    CUdeviceptr base = 0;
+    size_t size = 0;
+    COVEY_TRY(COVEY_CUDA(cuMemGetAddressRange, &base, &size, range->address));
+    range->offset = range->address - base;
+    if (bytes > size - range->offset) {
+        return fail_unshareable("the range runs past the end of its allocation");
+    }
+    range->has_handle = covey_cuda.cuIpcGetMemHandle(&range->handle, base) == CUDA_SUCCESS;
+    /* Covey's own memory still serves the ranks of this process. */
+    return range->has_handle || range->serial ? COVEY_OK : fail_unshareable("the driver gives no IPC handle for it");
+}
+
+static bool is_from_cumem(CUdeviceptr address)
+{
+    CUmemGenericAllocationHandle handle;
+    if (covey_cuda.cuMemRetainAllocationHandle(&handle, covey_cuda_pointer(address)) != CUDA_SUCCESS) {
+        return false;
+    }
+    covey_cuda.cuMemRelease(handle);
+    return true;
+}
+
+static covey_status describe(const covey_cuda_device *device, description *range, size_t bytes, int32_t *count,
+                             int *descriptors)
+{
+    int ordinal = -1;
+    const covey_pointer_kind kind = covey_cuda_pointer_kind(covey_cuda_pointer(range->address), &ordinal);
+    if (kind != COVEY_POINTER_DEVICE) {
+        return fail_unshareable(kind == COVEY_POINTER_MANAGED ? "it is managed memory" : "it lies on the host");
+    }
+    if (ordinal != device->ordinal) {
+        return fail_unshareable("it lies on another GPU than the communicator's");
+    }
+    CUmemoryPool pool = NULL;
+    unsigned legacy = 0;
+    CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_CONTEXT,
+                                        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
+    void *values[] = {(void *)&pool, (void *)&range->context, &legacy};
+    COVEY_TRY(COVEY_CUDA(cuPointerGetAttributes, 3, attributes, values, range->address));
+    if (pool) {
+        return fail_unshareable("it comes from a cudaMallocAsync pool");
+    }
+    if (!legacy && is_from_cumem(range->address)) {
+        return export_segments(range, bytes, count, descriptors);
+    }
+    return export_handle(range, bytes);
+}
+
+covey_status covey_cuda_export_range(covey_cuda_device *device, void *memory, size_t bytes, covey_cuda_export *exported,
+                                     int descriptors[COVEY_CUDA_MAX_SEGMENTS])
+{
+    memset(exported, 0, sizeof *exported);
+    description range = {.process = device->identity.process,
+                         .gpu = device->identity.gpu,
+                         .serial = covey_cuda_allocation_serial(memory, bytes),
+                         .address = (uintptr_t)memory};
+    covey_cuda_scope scope;
+    COVEY_TRY(covey_cuda_enter_relaxed(device, &scope));
+    const covey_status status = describe(device, &range, bytes ? bytes : 1, &exported->segment_count, descriptors);
+    covey_cuda_leave(&scope);
+    if (status != COVEY_OK) {
+        while (exported->segment_count > 0) {
+            covey_descriptor_close(descriptors[--exported->segment_count]);
+        }
+        return status;
+    }
+    memcpy(exported->opaque, &range, sizeof range);
+    return COVEY_OK;
+}
+
+static covey_status import_segments(covey_cuda_mapping *mapping, const description *range, int count,
+                                    const int *descriptors)
+{
+    for (int i = 0; i < count; i++) {
+        mapping->reserved_bytes += mapping->segment_bytes[i] = range->segment_bytes[i];
+    }
+    CUdeviceptr next = 0;
+    COVEY_TRY(COVEY_CUDA(cuMemAddressReserve, &next, mapping->reserved_bytes, 0, 0, 0));
+    mapping->reserved = next;
+    for (int i = 0; i < count; i++) {
+        CUmemGenericAllocationHandle handle;
+        /* The driver takes the descriptor's value in place of a pointer. */
+        COVEY_TRY(COVEY_CUDA(cuMemImportFromShareableHandle, &handle, covey_cuda_pointer((CUdeviceptr)descriptors[i]),
+                             CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+        const covey_status status = COVEY_CUDA(cuMemMap, next, mapping->segment_bytes[i], 0, handle, 0);
+        covey_cuda.cuMemRelease(handle); /* the mapping keeps the memory */
+        COVEY_TRY(status);
+        mapping->segment_count++;
+        next += mapping->segment_bytes[i];
+    }
+    return covey_cuda_admit_to_range(mapping->device, mapping->reserved, mapping->reserved_bytes);
+}
+
+static covey_status open_handle_locked(covey_cuda_mapping *mapping, const CUipcMemHandle *handle)
+{
+    for (opened_handle *opened = opened_handles; opened; opened = opened->next) {
+        if (opened->device == mapping->device && memcmp(&opened->handle, handle, sizeof *handle) == 0) {
+            opened->references++;
+            mapping->opened = opened;
+            return COVEY_OK;
+        }
+    }
+    opened_handle *opened = malloc(sizeof *opened);
+    if (!opened) {
+        return covey_fail_memory();
+    }
+    *opened = (opened_handle){.next = opened_handles, .device = mapping->device, .handle = *handle, .references = 1};
+    const CUresult result = covey_cuda.cuIpcOpenMemHandle(&opened->base, *handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    if (result != CUDA_SUCCESS) {
+        free(opened);
+        return covey_cuda_fail("cuIpcOpenMemHandle", result);
+    }
+    opened_handles = mapping->opened = opened;
+    return COVEY_OK;
+}
+
+static void close_handle(opened_handle *opened)
+{
+    pthread_mutex_lock(&opened_lock);
+    if (--opened->references == 0) {
+        opened_handle **link = &opened_handles;
+        while (*link != opened) {
+            link = &(*link)->next;
+        }
+        *link = opened->next;
+        covey_cuda.cuIpcCloseMemHandle(opened->base);
+        free(opened);
+    }
+    pthread_mutex_unlock(&opened_lock);
+}
+
+static covey_status reach(covey_cuda_mapping *mapping, const description *range, int count, const int *descriptors,
+                          CUdeviceptr *address)
+{
+    const covey_cuda_device *device = mapping->device;
+    *address = range->address;
+    if (range->process == device->identity.process) {
+        mapping->allocation = covey_cuda_allocation_retain(range->serial);
+        if (mapping->allocation) {
+            return covey_cuda_allocation_admit(mapping->allocation, device);
+        }
+        if (count == 0) {
+            return range->serial ? fail_unshareable("its owner has freed it")
+                                 : covey_cuda_admit_to_context(device, range->context);
+        }
+        if (!range->serial && range->gpu == device->identity.gpu) {
+            return COVEY_OK;
+        }
+    }
+    if (count > 0) {
+        COVEY_TRY(import_segments(mapping, range, count, descriptors));
+        *address = mapping->reserved + range->offset;
+        return COVEY_OK;
+    }
+    if (!range->has_handle) {
+        return fail_unshareable("its owner's driver cannot export memory to another process");
+    }
+    pthread_mutex_lock(&opened_lock);
+    const covey_status status = open_handle_locked(mapping, &range->handle);
+    pthread_mutex_unlock(&opened_lock);
+    if (mapping->opened) {
+        *address = mapping->opened->base + range->offset;
+    }
+    return status;
+}
+
+covey_status covey_cuda_map(covey_cuda_device *device, const covey_cuda_export *exported, const int *descriptors,
+                            covey_cuda_mapping **mapping, void **memory)
+{
+    *mapping = NULL;
+    *memory = NULL;
+    if (exported->segment_count < 0 || exported->segment_count > COVEY_CUDA_MAX_SEGMENTS) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "a peer described GPU memory of %d segments", exported->segment_count);
+    }
+    description range;
+    memcpy(&range, exported->opaque, sizeof range);
+    covey_cuda_mapping *made = calloc(1, sizeof *made);
+    if (!made) {
+        return covey_fail_memory();
+    }
+    covey_cuda_device_retain(device);
+    made->device = device;
+    CUdeviceptr address = 0;
+    covey_cuda_scope scope;
+    covey_status status = covey_cuda_enter_relaxed(device, &scope);
+    if (status == COVEY_OK) {
+        status = reach(made, &range, exported->segment_count, descriptors, &address);
+        covey_cuda_leave(&scope);
+    }
+    if (status != COVEY_OK) {
+        covey_cuda_unmap(made);
+        return status;
+    }
+    *mapping = made;
+    *memory = covey_cuda_pointer(address);
+    return COVEY_OK;
+}
+
+void covey_cuda_unmap(covey_cuda_mapping *mapping)
+{
+    if (!mapping || !covey_cuda_is_present()) {
+        return;
+    }
+    /* If the context is gone, the driver refuses the calls below, and the records are still freed. */
+    covey_cuda_scope scope;
+    (void)covey_cuda_enter_relaxed(mapping->device, &scope);
+    CUdeviceptr next = mapping->reserved;
+    for (int i = 0; i < mapping->segment_count; next += mapping->segment_bytes[i++]) {
+        covey_cuda.cuMemUnmap(next, mapping->segment_bytes[i]);
+    }
+    if (mapping->reserved) {
+        covey_cuda.cuMemAddressFree(mapping->reserved, mapping->reserved_bytes);
+    }
+    if (mapping->opened) {
+        close_handle(mapping->opened);
+    }
+    covey_cuda_leave(&scope);
+    if (mapping->allocation) {
+        covey_cuda_allocation_release(mapping->allocation);
+    }
+    covey_cuda_device_release(mapping->device);
+    free(mapping);
+}
