@@ -19,10 +19,13 @@ covey_status covey_health_check(covey_comm *comm);
  * rank. Returns as covey_health_check. Use: return covey_health_fail(comm, covey_fail_ranks(...)). */
 covey_status covey_health_fail(covey_comm *comm, covey_status status);
 
-/* Whether that rank has closed in good order. That is a failure only for a wait that needs it. A rank whose process
- * ends without closing fails the communicator, unless it left through exit() with no call unfinished: that counts as
- * closed. */
+/* Whether that rank is gone: it has closed, or its process has ended. That is a failure at once for a wait that needs
+ * it. A rank that closed, or left through exit() with no call unfinished, fails nothing else. Any other end also fails
+ * the communicator once the calls that were merely finishing have had their time; liveness.c gives the rule. */
 bool covey_health_has_closed(const covey_comm *comm, int rank);
+
+/* How such a rank went, as words to follow "rank 3 ". */
+const char *covey_health_departure(const covey_comm *comm, int rank);
 
 /* Polls covey_config.interrupt, if this is not one of Covey's threads, and then checks. */
 covey_status covey_health_poll(covey_comm *comm);

@@ -12,7 +12,8 @@ extern const covey_module_ops covey_regions_module;
 #define COVEY_REGION_OFFSET_BITS 52
 #define COVEY_REGION_LIMIT 1024
 
-/* The reference to `memory` if one region of that kind holds all `bytes`, or else 0. Takes nanoseconds, on any thread. */
+/* The reference to `memory` if one region of that kind holds all `bytes`, or else 0. Takes nanoseconds, on any thread.
+ */
 uint64_t covey_region_find(const covey_comm *comm, const void *memory, size_t bytes, covey_memory kind);
 
 /* Where that rank's reference lies in this process. `rank` may be this one. */

@@ -20,4 +20,10 @@ void covey_part_finish(covey_part *part, covey_status status);
  * over the event. If `captured`, the event belongs to a graph capture: it can be ordered on, but not waited for. */
 void covey_part_launched(covey_part *part, covey_cuda_device *device, CUevent event, bool captured);
 
+/* As covey_request_order, but `stream` waits only for the parts on `comm`. */
+covey_status covey_request_order_comm(covey_request *request, const covey_comm *comm, void *stream);
+
+/* Blocks until host work is done and GPU work has been launched. Returns the first failure among those. */
+covey_status covey_request_wait_launched(covey_request *request);
+
 #endif

@@ -346,6 +346,11 @@ int covey_window_is_shared(const covey_window *window);
 /* Collective. Waits for the communicator's calls first. The handle is freed even if the communicator has failed. */
 covey_status covey_window_free(covey_window *window);
 
+/* Keep a window's memory mapped beyond covey_window_free or covey_comm_close, for arrays that view it, until the last
+ * release. Any thread may call them, and they are not collective. Memory that a rank registered is still its own. */
+void covey_window_retain(covey_window *window);
+void covey_window_release(covey_window *window);
+
 typedef struct covey_buffer covey_buffer;
 
 /* Not collective. The memory must stay allocated until it is deregistered. */

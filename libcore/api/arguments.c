@@ -1,0 +1,43 @@
+#include "api/arguments.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/os.h"
+
+#define LARGEST_STRUCT 4096
+#define LONGEST_SECONDS 9e9 /* nearly 300 years, and below 2^63 nanoseconds */
+
+covey_status covey_read_struct(const char *function, const char *initializer, const void *given, void *known,
+                               size_t known_bytes)
+{
+    size_t bytes = 0;
+    memcpy(&bytes, given, sizeof bytes);
+    if (bytes < sizeof bytes || bytes > LARGEST_STRUCT || bytes % sizeof(int32_t) != 0) {
+        return COVEY_REFUSE("%s: a struct gives its size as %zu; initialise it with %s", function, bytes, initializer);
+    }
+    for (size_t at = known_bytes; at < bytes; at++) {
+        if (((const unsigned char *)given)[at] != 0) {
+            return COVEY_REFUSE("%s: a struct from a newer %s sets a field at byte %zu, which Covey %d.%d lacks; "
+                                "leave it 0, or upgrade the library",
+                                function, initializer, at, COVEY_VERSION_MAJOR, COVEY_VERSION_MINOR);
+        }
+    }
+    memcpy(known, given, bytes < known_bytes ? bytes : known_bytes);
+    return COVEY_OK;
+}
+
+covey_status covey_read_seconds(const char *function, const char *field, double seconds, uint64_t *nanoseconds)
+{
+    if (isnan(seconds) || seconds < 0) {
+        return COVEY_REFUSE("%s: %s is %g; pass seconds, 0 for the default, or INFINITY for none", function, field,
+                            seconds);
+    }
+    if (seconds >= LONGEST_SECONDS) {
+        *nanoseconds = COVEY_NEVER;
+    } else if (seconds > 0) {
+        const uint64_t rounded = (uint64_t)(seconds * (double)COVEY_SECOND + 0.5);
+        *nanoseconds = rounded > 0 ? rounded : 1;
+    }
+    return COVEY_OK;
+}

@@ -1,0 +1,253 @@
+/* Entry points that create, inspect and close communicators. */
+#include "api/arguments.h"
+#include "api/group.h"
+#include "collective/engine.h"
+#include "comm/call.h"
+#include "comm/health.h"
+#include "comm/lifecycle.h"
+#include "comm/region.h"
+
+#define KNOWN_FLAGS ((uint64_t)(COVEY_CONFIG_NONBLOCKING | COVEY_CONFIG_SHARE | COVEY_CONFIG_COPY_ENGINE))
+
+static const covey_module_ops *const modules[COVEY_MODULE_COUNT] = {
+    [COVEY_MODULE_CALLS] = &covey_calls_module,
+    [COVEY_MODULE_REGIONS] = &covey_regions_module,
+    [COVEY_MODULE_HOST] = &covey_host_module,
+    [COVEY_MODULE_GPU] = &covey_gpu_module,
+};
+
+static covey_status check_device(const char *function, int device)
+{
+    if (device < COVEY_DEVICE_AUTO) {
+        return COVEY_REFUSE("%s: the device is %d; pass a CUDA ordinal, or COVEY_DEVICE_AUTO, which also serves a rank "
+                            "with no GPU",
+                            function, device);
+    }
+    return COVEY_OK;
+}
+
+/* Lays what `given` sets over the blueprint. */
+static covey_status apply_config(const char *function, const covey_config *given, covey_blueprint *blueprint)
+{
+    covey_config config = COVEY_CONFIG_INIT;
+    if (given) {
+        COVEY_TRY(covey_read_struct(function, "COVEY_CONFIG_INIT", given, &config, sizeof config));
+    }
+    covey_settings *settings = &blueprint->settings;
+    COVEY_TRY(covey_read_seconds(function, "timeout", config.timeout, &settings->timeout));
+    COVEY_TRY(covey_read_seconds(function, "connect_timeout", config.connect_timeout, &settings->connect_timeout));
+    COVEY_TRY(check_device(function, config.device));
+    if (config.max_blocks < 0) {
+        return COVEY_REFUSE("%s: max_blocks is %d; pass a positive bound, or 0 for the default", function,
+                            config.max_blocks);
+    }
+    if (config.flags & ~KNOWN_FLAGS) {
+        return COVEY_REFUSE("%s: unknown flags 0x%llx; pass covey_config_flag bits", function,
+                            (unsigned long long)(config.flags & ~KNOWN_FLAGS));
+    }
+    blueprint->flags |= config.flags;
+    if (config.name) {
+        blueprint->name = config.name;
+    }
+    if (config.interrupt) {
+        blueprint->interrupt = config.interrupt;
+        blueprint->interrupt_context = config.interrupt_context;
+    }
+    if (config.device != COVEY_DEVICE_AUTO) {
+        blueprint->device = config.device;
+    }
+    if (config.max_blocks > 0) {
+        settings->max_blocks = config.max_blocks;
+    }
+    return COVEY_OK;
+}
+
+static covey_status clear_result(const char *function, covey_comm **comm)
+{
+    if (!comm) {
+        return COVEY_REFUSE("%s: the place for the new communicator is NULL", function);
+    }
+    *comm = NULL;
+    return COVEY_OK;
+}
+
+static covey_status prepare(const char *function, const covey_config *config, covey_comm **comm,
+                            covey_blueprint *blueprint)
+{
+    COVEY_TRY(clear_result(function, comm));
+    *blueprint =
+        (covey_blueprint){.name = "", .device = COVEY_DEVICE_AUTO, .modules = modules, .attach = covey_gpu_attach};
+    COVEY_TRY(covey_settings_read(&blueprint->settings));
+    return apply_config(function, config, blueprint);
+}
+
+static covey_status check_place(const char *function, int rank, int size)
+{
+    if (size < 1) {
+        return COVEY_REFUSE("%s: size is %d; a communicator has at least one rank", function, size);
+    }
+    if (rank < 0 || rank >= size) {
+        return COVEY_REFUSE("%s: rank %d is outside 0 to %d", function, rank, size - 1);
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_unique_id_create(covey_unique_id *id)
+{
+    return id ? covey_bootstrap_unique_id(id) : COVEY_REFUSE("unique_id_create: the place for the id is NULL");
+}
+
+covey_status covey_comm_create(const covey_unique_id *id, int rank, int size, const covey_config *config,
+                               covey_comm **comm)
+{
+    covey_blueprint blueprint;
+    COVEY_TRY(prepare("comm_create", config, comm, &blueprint));
+    COVEY_TRY(check_place("comm_create", rank, size));
+    if (!id) {
+        return COVEY_REFUSE("comm_create: the id is NULL; make one with covey_unique_id_create");
+    }
+    covey_rendezvous rendezvous;
+    COVEY_TRY(covey_rendezvous_from_id(id, rank, size, &rendezvous));
+    return covey_comm_start(&blueprint, &rendezvous, comm);
+}
+
+covey_status covey_comm_connect(const char *address, int rank, int size, const covey_config *config, covey_comm **comm)
+{
+    covey_blueprint blueprint;
+    COVEY_TRY(prepare("comm_connect", config, comm, &blueprint));
+    COVEY_TRY(check_place("comm_connect", rank, size));
+    if (!address) {
+        return COVEY_REFUSE("comm_connect: the address is NULL; pass \"host:port\"");
+    }
+    covey_rendezvous rendezvous;
+    COVEY_TRY(covey_rendezvous_from_address(address, rank, size, &rendezvous));
+    return covey_comm_start(&blueprint, &rendezvous, comm);
+}
+
+covey_status covey_comm_create_from_environment(const covey_config *config, covey_comm **comm)
+{
+    covey_blueprint blueprint;
+    COVEY_TRY(prepare("comm_create_from_environment", config, comm, &blueprint));
+    covey_rendezvous rendezvous;
+    COVEY_TRY(covey_rendezvous_from_environment(&rendezvous));
+    return covey_comm_start(&blueprint, &rendezvous, comm);
+}
+
+covey_status covey_comm_create_from_callback(covey_all_gather_callback all_gather, void *context, int rank, int size,
+                                             const covey_config *config, covey_comm **comm)
+{
+    covey_blueprint blueprint;
+    COVEY_TRY(prepare("comm_create_from_callback", config, comm, &blueprint));
+    COVEY_TRY(check_place("comm_create_from_callback", rank, size));
+    if (!all_gather) {
+        return COVEY_REFUSE("comm_create_from_callback: the callback is NULL");
+    }
+    covey_rendezvous rendezvous;
+    COVEY_TRY(covey_rendezvous_from_callback(all_gather, context, rank, size, &rendezvous));
+    return covey_comm_start(&blueprint, &rendezvous, comm);
+}
+
+static covey_status start_all(covey_blueprint *blueprint, int size, const int *devices, covey_comm **comms)
+{
+    covey_unique_id id;
+    COVEY_TRY(covey_bootstrap_unique_id(&id));
+    blueprint->flags |= COVEY_CONFIG_NONBLOCKING;
+    for (int rank = 0; rank < size; rank++) {
+        covey_rendezvous rendezvous;
+        COVEY_TRY(covey_rendezvous_from_id(&id, rank, size, &rendezvous));
+        if (devices) {
+            blueprint->device = devices[rank];
+        }
+        const covey_status status = covey_comm_start(blueprint, &rendezvous, &comms[rank]);
+        if (status != COVEY_IN_PROGRESS) {
+            return status;
+        }
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_comm_create_all(int size, const int *devices, const covey_config *config, covey_comm **comms)
+{
+    COVEY_TRY(check_place("comm_create_all", 0, size));
+    for (int rank = 0; comms && rank < size; rank++) {
+        comms[rank] = NULL;
+    }
+    covey_blueprint blueprint;
+    COVEY_TRY(prepare("comm_create_all", config, comms, &blueprint));
+    for (int rank = 0; devices && rank < size; rank++) {
+        COVEY_TRY(check_device("comm_create_all", devices[rank]));
+    }
+
+    const bool blocking = !(blueprint.flags & COVEY_CONFIG_NONBLOCKING);
+    covey_status status = start_all(&blueprint, size, devices, comms);
+    for (int rank = 0; blocking && status == COVEY_OK && rank < size; rank++) {
+        status = covey_comm_enter(comms[rank]);
+    }
+    if (status == COVEY_OK) {
+        return blocking ? COVEY_OK : COVEY_IN_PROGRESS;
+    }
+    const covey_error cause = *covey_error_current();
+    for (int rank = 0; rank < size && comms[rank]; rank++) {
+        covey_comm_destroy(comms[rank]);
+        comms[rank] = NULL;
+    }
+    return covey_error_restore(&cause);
+}
+
+covey_status covey_comm_split(covey_comm *comm, int color, int key, const covey_config *config, covey_comm **child)
+{
+    COVEY_TRY(clear_result("comm_split", child));
+    COVEY_TRY(covey_comm_validate(comm, "comm_split"));
+    COVEY_TRY(covey_group_forbid("comm_split"));
+    if (color < COVEY_COLOR_NONE) {
+        return COVEY_REFUSE("comm_split: color is %d; pass 0 or more, or COVEY_COLOR_NONE", color);
+    }
+    COVEY_TRY(covey_comm_enter(comm));
+    covey_blueprint blueprint;
+    covey_comm_blueprint(comm, &blueprint);
+    COVEY_TRY(apply_config("comm_split", config, &blueprint));
+    return covey_comm_start_split(&blueprint, comm, color, key, child);
+}
+
+static covey_status pass_to_gpu(covey_comm *comm, covey_status status)
+{
+    if (status == COVEY_OK || !covey_comm_is_open(comm) || covey_comm_device(comm) < 0) {
+        return status;
+    }
+    const covey_error cause = *covey_error_current();
+    covey_gpu_note_failure(comm);
+    covey_error_restore(&cause);
+    return status;
+}
+
+covey_status covey_comm_check(covey_comm *comm)
+{
+    COVEY_TRY(covey_comm_validate(comm, "comm_check"));
+    const bool creating = covey_comm_is_creating(comm); /* read first: a failure is set before creation ends */
+    COVEY_TRY(pass_to_gpu(comm, covey_comm_inspect(comm)));
+    return creating ? COVEY_IN_PROGRESS : COVEY_OK;
+}
+
+covey_status covey_comm_synchronize(covey_comm *comm)
+{
+    COVEY_TRY(covey_comm_validate(comm, "comm_synchronize"));
+    COVEY_TRY(covey_group_forbid("comm_synchronize"));
+    const covey_status status = covey_comm_drain(comm);
+    return *covey_health_word(comm) ? pass_to_gpu(comm, status) : status;
+}
+
+covey_status covey_comm_abort(covey_comm *comm)
+{
+    COVEY_TRY(covey_comm_validate(comm, "comm_abort"));
+    /* The abort may be what lets another thread's close finish. */
+    covey_comm_hold_open(comm);
+    covey_comm_revoke(comm);
+    pass_to_gpu(comm, COVEY_ERROR_ABORTED);
+    covey_comm_let_close(comm);
+    return COVEY_OK;
+}
+
+covey_status covey_comm_close(covey_comm *comm)
+{
+    return comm && !covey_comm_is_inherited(comm) ? covey_comm_destroy(comm) : COVEY_OK;
+}

@@ -1,0 +1,319 @@
+/* Groups. Their calls are kept in the order made, and the outermost end sorts them into batches, one for each
+ * communicator and kind of memory. Several batches share a request, so that none waits for another. */
+#include "api/group.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/arguments.h"
+#include "collective/engine.h"
+#include "comm/call.h"
+#include "comm/health.h"
+#include "comm/lifecycle.h"
+#include "comm/request.h"
+
+#define MAX_DEPTH 64
+#define MAX_CALLS (1 << 24)
+#define FIRST_CAPACITY 8
+
+typedef struct entry {
+    covey_comm *comm; /* a reference */
+    uint64_t *counts; /* the copy that the operation points into, or NULL */
+    int batch;
+    covey_operation operation;
+} entry;
+
+typedef struct batch {
+    covey_comm *comm;
+    bool on_gpu;
+    int device;
+    covey_operation *operations;
+    int count;
+} batch;
+
+typedef struct group {
+    int depth;
+    int starts[MAX_DEPTH]; /* the first entry of each level */
+    entry *entries;
+    int count, capacity;
+} group;
+
+static _Thread_local group *open_group;
+
+covey_status covey_group_forbid(const char *function)
+{
+    if (open_group) {
+        return covey_fail(COVEY_ERROR_STATE, "%s cannot be part of a group; call covey_group_end first", function);
+    }
+    return COVEY_OK;
+}
+
+static covey_status run_batch(covey_comm *comm, const covey_operation *operations, int count, covey_request *request)
+{
+    COVEY_TRY(covey_comm_enter(comm));
+    return operations->on_gpu ? covey_gpu_run(comm, operations, count, request)
+                              : covey_host_run(comm, operations, count, request);
+}
+
+static covey_status run_alone(covey_comm *comm, const covey_operation *operations, int count, covey_request **request)
+{
+    if (!request) {
+        return run_batch(comm, operations, count, NULL);
+    }
+    covey_request *made = NULL;
+    COVEY_TRY(covey_request_create(&made));
+    const covey_status status = run_batch(comm, operations, count, made);
+    if (status != COVEY_OK) {
+        covey_request_free(made);
+        return status;
+    }
+    *request = made;
+    return COVEY_OK;
+}
+
+static covey_status copy_counts(entry *added)
+{
+    covey_operation *operation = &added->operation;
+    const size_t size = (size_t)covey_comm_size(added->comm);
+    added->counts = malloc(2 * size * sizeof *added->counts);
+    if (!added->counts) {
+        return covey_fail_memory();
+    }
+    operation->counts = memcpy(added->counts, operation->counts, size * sizeof *added->counts);
+    if (operation->recv_counts) {
+        operation->recv_counts = memcpy(added->counts + size, operation->recv_counts, size * sizeof *added->counts);
+    }
+    return COVEY_OK;
+}
+
+static covey_status collect(group *calls, covey_comm *comm, const covey_operation *operation)
+{
+    if (calls->count == MAX_CALLS) {
+        return covey_fail(COVEY_ERROR_STATE, "a group holds at most %d calls; is a covey_group_end missing?",
+                          MAX_CALLS);
+    }
+    if (calls->count == calls->capacity) {
+        const int capacity = calls->capacity ? 2 * calls->capacity : FIRST_CAPACITY;
+        entry *entries = realloc(calls->entries, (size_t)capacity * sizeof *entries);
+        if (!entries) {
+            return covey_fail_memory();
+        }
+        calls->entries = entries;
+        calls->capacity = capacity;
+    }
+    entry *added = &calls->entries[calls->count];
+    *added = (entry){.comm = comm, .operation = *operation};
+    if (operation->counts) {
+        COVEY_TRY(copy_counts(added));
+    }
+    covey_comm_retain(comm);
+    calls->count++;
+    return COVEY_OK;
+}
+
+covey_status covey_group_submit(covey_comm *comm, const covey_operation *operation, covey_request **request)
+{
+    group *calls = open_group;
+    if (!calls) {
+        return run_alone(comm, operation, 1, request);
+    }
+    if (request) {
+        return covey_fail(COVEY_ERROR_STATE, "%s: a call in a group takes no request; ask covey_group_end for one",
+                          covey_verb_name(operation->verb));
+    }
+    COVEY_TRY(covey_health_check(comm));
+    return collect(calls, comm, operation);
+}
+
+static void drop_from(group *calls, int first)
+{
+    while (calls->count > first) {
+        const entry *dropped = &calls->entries[--calls->count];
+        free(dropped->counts);
+        covey_comm_release(dropped->comm);
+    }
+}
+
+static void destroy(group *calls)
+{
+    drop_from(calls, 0);
+    free(calls->entries);
+    free(calls);
+}
+
+/* Gives each entry its batch, and counts the batches and their calls. */
+static covey_status assign(group *calls, batch *batches, int *batch_count)
+{
+    for (int index = 0; index < calls->count; index++) {
+        entry *call = &calls->entries[index];
+        const covey_operation *operation = &call->operation;
+        int found = 0;
+        while (found < *batch_count &&
+               (batches[found].comm != call->comm || batches[found].on_gpu != operation->on_gpu)) {
+            found++;
+        }
+        batch *target = &batches[found];
+        if (found == *batch_count) {
+            COVEY_TRY(covey_comm_validate(call->comm, "group_end"));
+            *target = (batch){.comm = call->comm, .on_gpu = operation->on_gpu, .device = COVEY_DEVICE_AUTO};
+            ++*batch_count;
+        }
+        if (operation->device >= 0 && target->device >= 0 && operation->device != target->device) {
+            return COVEY_REFUSE("group_end: calls on one communicator have buffers on GPUs %d and %d; a rank has one "
+                                "GPU, so give each GPU its own rank",
+                                target->device, operation->device);
+        }
+        target->device = operation->device >= 0 ? operation->device : target->device;
+        target->count++;
+        call->batch = found;
+    }
+    return COVEY_OK;
+}
+
+static void fill(const group *calls, batch *batches, int batch_count, covey_operation *operations)
+{
+    for (int index = 0; index < batch_count; index++) {
+        batches[index].operations = operations;
+        operations += batches[index].count;
+        batches[index].count = 0;
+    }
+    for (int index = 0; index < calls->count; index++) {
+        batch *target = &batches[calls->entries[index].batch];
+        covey_operation *placed = &target->operations[target->count++];
+        *placed = calls->entries[index].operation;
+        placed->device = target->device;
+    }
+}
+
+/* A batch that cannot start does not hold the others back, since their peers are waiting. It fails its communicator,
+ * whose other ranks may be in this very group, and the request then carries the failure. */
+static covey_status start_batches(const batch *batches, int count, covey_request *request)
+{
+    for (int index = 0; index < count; index++) {
+        const batch *started = &batches[index];
+        covey_status status = run_batch(started->comm, started->operations, started->count, request);
+        if (status == COVEY_OK) {
+            continue;
+        }
+        if (covey_comm_is_open(started->comm)) {
+            if (index == 0 && *covey_health_word(started->comm) == 0) {
+                return status; /* refused, and nothing has been sent */
+            }
+            status = covey_health_fail(started->comm, status);
+        }
+        covey_part *part = NULL;
+        COVEY_TRY(covey_request_add(request, started->comm, &part));
+        covey_part_finish(part, status);
+    }
+    return COVEY_OK;
+}
+
+/* Each stream waits for its own communicator's work alone. No stream waits before all batches have started, because
+ * ranks may share a stream, and a batch starts after what its streams hold. */
+static covey_status order_streams(const batch *batches, int count, covey_request *request)
+{
+    for (const batch *ordered = batches; ordered < batches + count; ordered++) {
+        for (int index = 0; ordered->on_gpu && index < ordered->count; index++) {
+            void *stream = ordered->operations[index].stream;
+            if (index == 0 || stream != ordered->operations[index - 1].stream) {
+                COVEY_TRY(covey_request_order_comm(request, ordered->comm, stream));
+            }
+        }
+    }
+    return COVEY_OK;
+}
+
+static covey_status run_together(const batch *batches, int count, covey_request **request)
+{
+    covey_request *shared = NULL;
+    COVEY_TRY(covey_request_create(&shared));
+    covey_status status = start_batches(batches, count, shared);
+    if (status == COVEY_OK && request) {
+        *request = shared;
+        return COVEY_OK;
+    }
+    if (status == COVEY_OK) {
+        status = order_streams(batches, count, shared);
+    }
+    if (status == COVEY_OK) {
+        status = covey_request_wait_launched(shared);
+    }
+    covey_request_free(shared);
+    return status;
+}
+
+static covey_status run(group *calls, covey_request **request)
+{
+    if (calls->count == 0) {
+        return request ? covey_request_create(request) : COVEY_OK;
+    }
+    covey_operation *operations = malloc((size_t)calls->count * (sizeof *operations + sizeof(batch)));
+    if (!operations) {
+        return covey_fail_memory();
+    }
+    batch *batches = (batch *)(operations + calls->count);
+    int batch_count = 0;
+    covey_status status = assign(calls, batches, &batch_count);
+    if (status == COVEY_OK) {
+        fill(calls, batches, batch_count, operations);
+        status = batch_count == 1 ? run_alone(batches->comm, operations, calls->count, request)
+                                  : run_together(batches, batch_count, request);
+    }
+    free(operations);
+    return status;
+}
+
+covey_status covey_group_begin(void)
+{
+    group *calls = open_group ? open_group : calloc(1, sizeof *calls);
+    if (!calls) {
+        return covey_fail_memory();
+    }
+    if (calls->depth == MAX_DEPTH) {
+        return covey_fail(COVEY_ERROR_STATE, "groups nest at most %d deep; is a covey_group_end missing?", MAX_DEPTH);
+    }
+    calls->starts[calls->depth++] = calls->count;
+    open_group = calls;
+    return COVEY_OK;
+}
+
+static covey_status refuse_without_group(const char *function)
+{
+    return covey_fail(COVEY_ERROR_STATE, "%s: this thread has no open group; call covey_group_begin first", function);
+}
+
+covey_status covey_group_end(covey_request **request)
+{
+    if (request) {
+        *request = NULL;
+    }
+    group *calls = open_group;
+    if (!calls) {
+        return refuse_without_group("group_end");
+    }
+    if (calls->depth > 1 && request) {
+        return covey_fail(COVEY_ERROR_STATE, "group_end: only the outermost end runs the calls and gives a request; "
+                                             "this inner group is still open, so end it with NULL");
+    }
+    if (--calls->depth > 0) {
+        return COVEY_OK;
+    }
+    open_group = NULL;
+    const covey_status status = run(calls, request);
+    destroy(calls);
+    return status;
+}
+
+covey_status covey_group_cancel(void)
+{
+    group *calls = open_group;
+    if (!calls) {
+        return refuse_without_group("group_cancel");
+    }
+    drop_from(calls, calls->starts[--calls->depth]);
+    if (calls->depth == 0) {
+        open_group = NULL;
+        destroy(calls);
+    }
+    return COVEY_OK;
+}

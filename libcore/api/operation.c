@@ -1,0 +1,189 @@
+/* A call's options, and where its buffers lie. */
+#include "api/operation.h"
+
+#include <string.h>
+
+#include "api/arguments.h"
+#include "api/group.h"
+#include "comm/call.h"
+#include "comm/lifecycle.h"
+#include "cuda/device.h"
+
+static const covey_options default_options = COVEY_OPTIONS_INIT;
+
+/* What a call's pointers have turned out to be. */
+typedef struct findings {
+    const char *pageable; /* the role of a buffer that no GPU can reach, or NULL */
+    const char *on_gpu;   /* likewise, of one in device or managed memory */
+    int device;           /* of device memory; managed memory serves any GPU */
+    int managed_device;
+} findings;
+
+static covey_status examine(const char *name, const char *role, const void *pointer, findings *found)
+{
+    int ordinal = COVEY_DEVICE_AUTO;
+    switch (covey_cuda_pointer_kind(pointer, &ordinal)) {
+    case COVEY_POINTER_PAGEABLE:
+        found->pageable = role;
+        break;
+    case COVEY_POINTER_PINNED:
+        break;
+    case COVEY_POINTER_MANAGED:
+        found->on_gpu = role;
+        found->managed_device = ordinal;
+        break;
+    case COVEY_POINTER_DEVICE:
+        if (found->device >= 0 && found->device != ordinal) {
+            return COVEY_REFUSE("%s: input is on GPU %d and output on GPU %d; put both on this rank's GPU", name,
+                                found->device, ordinal);
+        }
+        found->on_gpu = role;
+        found->device = ordinal;
+        break;
+    }
+    return COVEY_OK;
+}
+
+/* A rank that moves no data must still choose the same engine as its peers, so any pointer it passed is a hint. */
+static void take_hint(const char *name, const void *pointer, findings *found)
+{
+    findings hint = {.device = COVEY_DEVICE_AUTO, .managed_device = COVEY_DEVICE_AUTO};
+    if (pointer && examine(name, "buffer", pointer, &hint) == COVEY_OK && hint.on_gpu) {
+        *found = hint;
+    }
+}
+
+static covey_status locate(const covey_comm *comm, covey_operation *operation, covey_memory memory,
+                           const void *const passed[2])
+{
+    const char *name = covey_verb_name(operation->verb);
+    const int comm_device = covey_comm_device(comm);
+    operation->on_gpu = memory == COVEY_MEMORY_GPU;
+    operation->device = COVEY_DEVICE_AUTO;
+    if (memory == COVEY_MEMORY_HOST || (memory == COVEY_MEMORY_GPU && comm_device >= 0)) {
+        return COVEY_OK;
+    }
+
+    findings found = {.device = COVEY_DEVICE_AUTO, .managed_device = COVEY_DEVICE_AUTO};
+    if (operation->input_bytes) {
+        COVEY_TRY(examine(name, "input", operation->input, &found));
+    }
+    if (operation->output_bytes && (!operation->input_bytes || operation->output != operation->input)) {
+        COVEY_TRY(examine(name, "output", operation->output, &found));
+    }
+    if (!operation->input_bytes && !operation->output_bytes) {
+        take_hint(name, passed[0], &found);
+        take_hint(name, passed[1], &found);
+    }
+
+    if (found.pageable && found.on_gpu) {
+        return COVEY_REFUSE("%s: %s is in host memory and %s in GPU memory; copy one so that both are of one kind",
+                            name, found.pageable, found.on_gpu);
+    }
+    if (found.pageable && operation->on_gpu) {
+        int count = 0;
+        COVEY_TRY(covey_gpu_count(&count)); /* on a machine with no GPU, that is the better message */
+        return COVEY_REFUSE("%s: options ask for COVEY_MEMORY_GPU, but %s is pageable host memory; pass device, "
+                            "managed or pinned memory, or ask for COVEY_MEMORY_HOST",
+                            name, found.pageable);
+    }
+    if (found.device >= 0 && comm_device >= 0 && found.device != comm_device) {
+        return COVEY_REFUSE("%s: the buffers are on GPU %d, but this rank uses GPU %d; move them, or create a "
+                            "communicator for that GPU",
+                            name, found.device, comm_device);
+    }
+    operation->on_gpu |= found.on_gpu != NULL;
+    operation->device = found.device >= 0 || comm_device >= 0 ? found.device : found.managed_device;
+    return COVEY_OK;
+}
+
+static covey_status read_scalar(const covey_comm *comm, covey_operation *operation, const void *scalar)
+{
+    const char *name = covey_verb_name(operation->verb);
+    if (!scalar) {
+        return COVEY_REFUSE("%s: premul_sum needs a scalar; point options.scalar at one %s", name,
+                            covey_type_name(operation->type));
+    }
+    const size_t bytes = covey_type_size(operation->type);
+    int ordinal = COVEY_DEVICE_AUTO;
+    const covey_pointer_kind kind = covey_cuda_pointer_kind(scalar, &ordinal);
+    if (kind != COVEY_POINTER_DEVICE && (kind != COVEY_POINTER_MANAGED || !operation->on_gpu)) {
+        memcpy(&operation->scalar, scalar, bytes);
+        return COVEY_OK;
+    }
+    if (!operation->on_gpu) {
+        return COVEY_REFUSE("%s: the scalar is in GPU memory and the buffers are not; pass it in host memory", name);
+    }
+    const int device = operation->device >= 0 ? operation->device : covey_comm_device(comm);
+    if (kind == COVEY_POINTER_DEVICE && device >= 0 && ordinal != device) {
+        return COVEY_REFUSE("%s: the scalar is on GPU %d, but this rank uses GPU %d; move it there", name, ordinal,
+                            device);
+    }
+    if ((uintptr_t)scalar & (bytes - 1)) {
+        return COVEY_REFUSE("%s: the scalar %p is not aligned to its %zu bytes", name, scalar, bytes);
+    }
+    operation->gpu_scalar = scalar;
+    return COVEY_OK;
+}
+
+static covey_status check_options(const char *name, const covey_options *options)
+{
+    if (options->memory < COVEY_MEMORY_AUTO || options->memory > COVEY_MEMORY_GPU) {
+        return COVEY_REFUSE("%s: options.memory is %d; pass a covey_memory", name, options->memory);
+    }
+    if (options->max_blocks < 0) {
+        return COVEY_REFUSE("%s: max_blocks is %d; pass a positive bound, or 0 for the default", name,
+                            options->max_blocks);
+    }
+    const uint64_t unknown = options->flags & ~(uint64_t)COVEY_CALL_COPY_ENGINE;
+    if (unknown) {
+        return COVEY_REFUSE("%s: unknown flags 0x%llx; pass covey_call_flag bits", name, (unsigned long long)unknown);
+    }
+    return COVEY_OK;
+}
+
+static void apply_gpu_options(const covey_comm *comm, const covey_options *options, covey_operation *operation)
+{
+    const covey_verb verb = operation->verb;
+    const bool only_moves = !covey_verb_reduces(verb) && !covey_verb_is_message(verb) && verb != COVEY_VERB_BARRIER;
+    operation->copy_engine = only_moves && ((options->flags & COVEY_CALL_COPY_ENGINE) ||
+                                            (covey_comm_flags(comm) & COVEY_CONFIG_COPY_ENGINE));
+    operation->max_blocks = options->max_blocks ? options->max_blocks : covey_comm_settings(comm)->max_blocks;
+    operation->stream = options->stream;
+    operation->launch_event = options->launch_event;
+}
+
+covey_status covey_operation_issue(covey_comm *comm, covey_operation *operation, bool uneven,
+                                   const covey_options *options)
+{
+    const char *name = covey_verb_name(operation->verb);
+    covey_options resized;
+    if (!options) {
+        options = &default_options;
+    } else if (options->size != sizeof *options) {
+        resized = default_options;
+        COVEY_TRY(covey_read_struct(name, "COVEY_OPTIONS_INIT", options, &resized, sizeof resized));
+        options = &resized;
+    }
+    if (options->request) {
+        *options->request = NULL;
+    }
+    COVEY_TRY(covey_comm_validate(comm, name));
+    COVEY_TRY(check_options(name, options));
+    operation->timeout = covey_comm_settings(comm)->timeout;
+    COVEY_TRY(covey_read_seconds(name, "timeout", options->timeout, &operation->timeout));
+    if (covey_comm_size(comm) == 0) { /* a non-blocking split has yet to learn its ranks */
+        COVEY_TRY(covey_comm_enter(comm));
+    }
+
+    const void *const passed[2] = {operation->input, operation->output};
+    COVEY_TRY(covey_operation_measure(operation, uneven, covey_comm_rank(comm), covey_comm_size(comm)));
+    COVEY_TRY(locate(comm, operation, (covey_memory)options->memory, passed));
+    if (operation->op == COVEY_PREMUL_SUM) {
+        COVEY_TRY(read_scalar(comm, operation, options->scalar));
+    }
+    if (operation->on_gpu) {
+        apply_gpu_options(comm, options, operation);
+    }
+    return covey_group_submit(comm, operation, options->request);
+}

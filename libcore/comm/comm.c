@@ -1,0 +1,266 @@
+/* A communicator's handle: its queries, the gate that every call passes, and its end. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "comm/state.h"
+
+int covey_comm_rank(const covey_comm *comm)
+{
+    return comm ? comm->rank : -1;
+}
+
+int covey_comm_size(const covey_comm *comm)
+{
+    return comm ? comm->size : 0;
+}
+
+int covey_comm_local_rank(const covey_comm *comm)
+{
+    return covey_comm_rank(comm);
+}
+
+int covey_comm_local_size(const covey_comm *comm)
+{
+    return covey_comm_size(comm);
+}
+
+int covey_comm_device(const covey_comm *comm)
+{
+    return comm ? comm->device : COVEY_DEVICE_AUTO;
+}
+
+const char *covey_comm_name(const covey_comm *comm)
+{
+    return comm ? comm->blueprint.name : "";
+}
+
+const char *covey_comm_last_algorithm(const covey_comm *comm)
+{
+    return comm ? atomic_load_explicit(&comm->algorithm, memory_order_relaxed) : "";
+}
+
+const covey_settings *covey_comm_settings(const covey_comm *comm)
+{
+    return &comm->blueprint.settings;
+}
+
+uint64_t covey_comm_flags(const covey_comm *comm)
+{
+    return comm->blueprint.flags;
+}
+
+uint64_t covey_comm_id(const covey_comm *comm)
+{
+    return comm->header->id;
+}
+
+uint64_t covey_comm_process_of(const covey_comm *comm, int rank)
+{
+    return comm->header->seats[rank].process;
+}
+
+int covey_comm_pid_of(const covey_comm *comm, int rank)
+{
+    const covey_seat *mine = &comm->header->seats[comm->rank];
+    const covey_seat *seat = &comm->header->seats[rank];
+    const bool same_namespace = mine->pid_namespace != 0 && seat->pid_namespace == mine->pid_namespace;
+    return same_namespace || seat->process == mine->process ? seat->pid : 0;
+}
+
+bool covey_comm_is_crowded(const covey_comm *comm)
+{
+    return comm->crowded;
+}
+
+void covey_comm_set_device(covey_comm *comm, int ordinal)
+{
+    comm->device = ordinal;
+}
+
+void covey_comm_set_algorithm(covey_comm *comm, const char *name)
+{
+    atomic_store_explicit(&comm->algorithm, name, memory_order_relaxed);
+}
+
+void *covey_comm_area(const covey_comm *comm, covey_module module)
+{
+    return comm->areas[module];
+}
+
+void *covey_comm_state(const covey_comm *comm, covey_module module)
+{
+    return comm->states[module];
+}
+
+void covey_comm_set_state(covey_comm *comm, covey_module module, void *state)
+{
+    comm->states[module] = state;
+}
+
+void covey_comm_blueprint(const covey_comm *comm, covey_blueprint *blueprint)
+{
+    *blueprint = comm->blueprint;
+    blueprint->flags &= COVEY_CONFIG_COPY_ENGINE; /* the other flags describe one creation */
+    blueprint->device = comm->device;
+}
+
+covey_status covey_comm_allocate(const covey_blueprint *blueprint, int rank, int size, covey_comm **comm)
+{
+    const size_t name_bytes = strlen(blueprint->name) + 1;
+    covey_comm *made = calloc(1, sizeof *made + name_bytes);
+    if (!made) {
+        return covey_fail_memory();
+    }
+    made->blueprint = *blueprint;
+    made->blueprint.name = memcpy(made + 1, blueprint->name, name_bytes);
+    made->phase = COVEY_PHASE_CREATING;
+    made->rank = rank;
+    made->size = size;
+    made->device = COVEY_DEVICE_AUTO;
+    made->process = covey_process_id();
+    made->failure_word = &made->failed;
+    made->algorithm = "";
+    made->references = 1;
+    pthread_mutex_init(&made->lock, NULL);
+    *comm = made;
+    return COVEY_OK;
+}
+
+void covey_comm_retain(covey_comm *comm)
+{
+    atomic_fetch_add(&comm->references, 1);
+}
+
+void covey_comm_release(covey_comm *comm)
+{
+    while (comm && atomic_fetch_sub(&comm->references, 1) == 1) {
+        covey_comm *lender = comm->lender;
+        pthread_mutex_destroy(&comm->lock);
+        free(comm);
+        comm = lender;
+    }
+}
+
+bool covey_comm_is_inherited(const covey_comm *comm)
+{
+    return comm->process != covey_process_id();
+}
+
+bool covey_comm_is_creating(const covey_comm *comm)
+{
+    return comm->phase == COVEY_PHASE_CREATING;
+}
+
+bool covey_comm_is_open(const covey_comm *comm)
+{
+    const uint32_t phase = comm->phase;
+    return phase == COVEY_PHASE_READY || phase == COVEY_PHASE_LENT;
+}
+
+covey_status covey_comm_validate(const covey_comm *comm, const char *function)
+{
+    if (!comm) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "%s: the communicator is NULL; check the status of its creation",
+                          function);
+    }
+    if (covey_comm_is_inherited(comm)) {
+        return covey_fail(COVEY_ERROR_STATE,
+                          "%s: this communicator belongs to the process that forked this one; create a new one here",
+                          function);
+    }
+    return COVEY_OK;
+}
+
+void covey_comm_set_phase(covey_comm *comm, covey_phase phase)
+{
+    comm->phase = phase;
+    covey_futex_wake(&comm->phase);
+}
+
+covey_status covey_comm_await(covey_comm *comm)
+{
+    bool interrupted = false;
+    for (uint32_t phase = comm->phase; phase == COVEY_PHASE_CREATING || phase == COVEY_PHASE_LENT;
+         phase = comm->phase) {
+        covey_futex_wait(&comm->phase, phase, COVEY_POLL_INTERVAL);
+        interrupted = interrupted || covey_health_poll_interrupt(comm) != COVEY_OK;
+    }
+    return interrupted ? COVEY_ERROR_INTERRUPTED : COVEY_OK;
+}
+
+covey_status covey_comm_enter(covey_comm *comm)
+{
+    if (comm->phase != COVEY_PHASE_READY) {
+        COVEY_TRY(covey_comm_await(comm));
+        if (comm->phase == COVEY_PHASE_CLOSED) {
+            return covey_fail(COVEY_ERROR_STATE, "the communicator has been closed; end a group before closing it");
+        }
+    }
+    return covey_health_check(comm);
+}
+
+covey_status covey_comm_drain(covey_comm *comm)
+{
+    covey_status outcome = covey_comm_await(comm);
+    covey_error first;
+    if (outcome != COVEY_OK) {
+        first = *covey_error_current();
+    }
+    for (int module = 0; module < comm->open_modules; module++) {
+        const covey_module_ops *ops = comm->blueprint.modules[module];
+        const covey_status status = ops->synchronize ? ops->synchronize(comm) : COVEY_OK;
+        if (status != COVEY_OK && outcome == COVEY_OK) {
+            outcome = status;
+            first = *covey_error_current();
+        }
+    }
+    return outcome == COVEY_OK ? covey_health_check(comm) : covey_error_restore(&first);
+}
+
+/* A holder counts itself and then reads the phase; close sets the phase and then reads the count. */
+void covey_comm_hold_open(covey_comm *comm)
+{
+    covey_comm_retain(comm);
+    comm->holds++;
+}
+
+void covey_comm_let_close(covey_comm *comm)
+{
+    comm->holds--;
+    covey_comm_release(comm);
+}
+
+covey_status covey_comm_destroy(covey_comm *comm)
+{
+    if (comm->phase == COVEY_PHASE_CREATING) {
+        covey_comm_revoke(comm);
+    }
+    const bool was_reported = comm->reported;
+    const covey_status status = covey_comm_drain(comm);
+    covey_error outcome;
+    outcome.status = COVEY_OK;
+    if (status != COVEY_OK && (!was_reported || status == COVEY_ERROR_INTERRUPTED)) {
+        outcome = *covey_error_current();
+    }
+    if (comm->has_creator) {
+        pthread_join(comm->creator, NULL);
+    }
+
+    comm->phase = COVEY_PHASE_CLOSED;
+    while (comm->holds != 0) {
+        covey_sleep(COVEY_MILLISECOND / 10);
+    }
+    covey_monitor_drop_watchers(comm);
+    while (comm->open_modules > 0) {
+        comm->blueprint.modules[--comm->open_modules]->close(comm);
+    }
+    covey_header *header = comm->header;
+    if (header) {
+        header->seats[comm->rank].presence = COVEY_CLOSED;
+        covey_monitor_remove(comm);
+        covey_health_disconnect(comm);
+        covey_shared_memory_unmap(header, comm->segment_bytes);
+    }
+    covey_comm_release(comm);
+    return outcome.status == COVEY_OK ? COVEY_OK : covey_error_restore(&outcome);
+}

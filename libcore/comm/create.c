@@ -1,0 +1,230 @@
+/* From a rendezvous to a communicator. Ranks meet twice in the new segment: once all are seated, and once all have
+ * opened their modules, so that creation succeeds on every rank or on none. */
+#include <stdlib.h>
+
+#include "comm/state.h"
+
+/* The largest page of the supported machines. */
+#define AREA_ALIGNMENT ((size_t)64 << 10)
+
+/* Between the rendezvous and its seat a rank has no lifeline, and only a few system calls to make. */
+#define SEATING_LIMIT (30 * COVEY_SECOND)
+
+static size_t align_area(size_t bytes)
+{
+    return (bytes + AREA_ALIGNMENT - 1) & ~(AREA_ALIGNMENT - 1);
+}
+
+static size_t lay_out(const covey_comm *comm, size_t offsets[COVEY_MODULE_COUNT])
+{
+    size_t bytes = align_area(sizeof(covey_header) + (size_t)comm->size * sizeof(covey_seat));
+    for (int module = 0; module < COVEY_MODULE_COUNT; module++) {
+        offsets[module] = bytes;
+        bytes += align_area(comm->blueprint.modules[module]->area_bytes(comm->size));
+    }
+    return bytes;
+}
+
+static covey_status map_segment(covey_comm *comm, const covey_rendezvous *rendezvous,
+                                covey_status (*poll)(void *context), void *context)
+{
+    size_t offsets[COVEY_MODULE_COUNT];
+    comm->segment_bytes = lay_out(comm, offsets);
+    const covey_settings *settings = &comm->blueprint.settings;
+    const covey_join join = {.settings = settings,
+                             .timeout = settings->connect_timeout,
+                             .shared_bytes = comm->segment_bytes,
+                             .poll = poll,
+                             .context = context};
+    int descriptor = -1;
+    COVEY_TRY(covey_bootstrap_join(rendezvous, &join, &descriptor));
+
+    void *segment = NULL;
+    const covey_status status = covey_shared_memory_map(descriptor, comm->segment_bytes, &segment);
+    covey_descriptor_close(descriptor);
+    COVEY_TRY(status);
+    for (int module = 0; module < COVEY_MODULE_COUNT; module++) {
+        comm->areas[module] = (char *)segment + offsets[module];
+    }
+    covey_health_connect(comm, segment);
+    return COVEY_OK;
+}
+
+/* Fails for the ranks that have not reached `stage`: those that are gone, or if `expired` all of them. */
+static covey_status blame_absent(covey_comm *comm, covey_stage stage, bool expired)
+{
+    int ranks[COVEY_ERROR_MAX_RANKS];
+    int count = 0;
+    for (int rank = 0; rank < comm->size && count < COVEY_ERROR_MAX_RANKS; rank++) {
+        const bool gone = covey_health_has_closed(comm, rank); /* read first: a rank arrives before it leaves */
+        if (comm->header->seats[rank].stage >= stage) {
+            continue;
+        }
+        if (gone) {
+            return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &rank, 1, "during creation, rank %d %s", rank,
+                                    covey_health_departure(comm, rank));
+        }
+        ranks[count++] = rank;
+    }
+    if (!expired || count == 0) {
+        return COVEY_OK;
+    }
+    char names[1024];
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, ranks, count,
+                            "creation timed out: %s joined, and then stopped or ran out of memory",
+                            covey_format_ranks(names, sizeof names, ranks, count));
+}
+
+static bool have_all_reached(const covey_comm *comm, covey_stage stage)
+{
+    for (int rank = 0; rank < comm->size; rank++) {
+        if (comm->header->seats[rank].stage < stage) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static covey_status meet(covey_comm *comm, covey_stage stage, uint64_t timeout)
+{
+    covey_header *header = comm->header;
+    const uint64_t deadline = covey_deadline(timeout);
+    header->seats[comm->rank].stage = stage; /* publishes the seat; pairs with the loads in have_all_reached */
+    if (++header->arrivals == (uint32_t)comm->size * stage) {
+        covey_futex_wake(&header->arrivals);
+    }
+    for (uint32_t arrivals = header->arrivals; !have_all_reached(comm, stage); arrivals = header->arrivals) {
+        COVEY_TRY(covey_health_poll_interrupt(comm));
+        /* A peer may already have finished creation and then aborted, which does not undo creation here. */
+        if (header->failure != 0 && !have_all_reached(comm, stage)) {
+            return covey_health_check(comm);
+        }
+        COVEY_TRY(blame_absent(comm, stage, covey_now() >= deadline));
+        covey_futex_wait(&header->arrivals, arrivals, COVEY_POLL_INTERVAL);
+    }
+    return COVEY_OK;
+}
+
+static bool is_crowded(const covey_comm *comm)
+{
+    int cores = 0;
+    for (int word = 0; word < COVEY_CORE_WORDS; word++) {
+        uint64_t usable = 0;
+        for (int rank = 0; rank < comm->size; rank++) {
+            usable |= comm->header->seats[rank].cores[word];
+        }
+        cores += __builtin_popcountll(usable);
+    }
+    return comm->size > cores;
+}
+
+/* Makes an error of this rank's alone fit to be every rank's. */
+static covey_status blame_self(const covey_comm *comm, covey_status status)
+{
+    if (status == COVEY_OK || status == COVEY_ERROR_INTERRUPTED) {
+        return status;
+    }
+    const covey_error cause = *covey_error_current();
+    const int rank = comm->rank;
+    return covey_fail_ranks(status, &rank, 1, "creation failed on rank %d: %s", rank, cause.message);
+}
+
+static covey_status take_seat(covey_comm *comm)
+{
+    covey_liveness_describe_self(&comm->header->seats[comm->rank]);
+    if (comm->rank == 0) {
+        COVEY_TRY(covey_random(&comm->header->id, sizeof comm->header->id));
+    }
+    return covey_monitor_add(comm);
+}
+
+static covey_status open_modules(covey_comm *comm, covey_comm *parent)
+{
+    const covey_blueprint *blueprint = &comm->blueprint;
+    for (; comm->open_modules < COVEY_MODULE_COUNT; comm->open_modules++) {
+        COVEY_TRY(blueprint->modules[comm->open_modules]->open(comm, parent));
+    }
+    return blueprint->device >= 0 ? blueprint->attach(comm, blueprint->device) : COVEY_OK;
+}
+
+covey_status covey_comm_form(covey_comm *comm, const covey_rendezvous *rendezvous, covey_comm *parent,
+                             covey_status (*poll)(void *context), void *context)
+{
+    const uint64_t timeout = comm->blueprint.settings.connect_timeout;
+    COVEY_TRY(map_segment(comm, rendezvous, poll, context));
+    COVEY_TRY(covey_health_check(comm));
+    COVEY_TRY(blame_self(comm, take_seat(comm)));
+    COVEY_TRY(meet(comm, COVEY_STAGE_SEATED, timeout < SEATING_LIMIT ? timeout : SEATING_LIMIT));
+    comm->crowded = is_crowded(comm);
+    COVEY_TRY(blame_self(comm, open_modules(comm, parent)));
+    return meet(comm, COVEY_STAGE_OPEN, timeout);
+}
+
+/* Ends creation. What a failed one has built stays until close, since other threads may hold the handle. */
+covey_status covey_comm_conclude(covey_comm *comm, covey_status status)
+{
+    if (status != COVEY_OK) {
+        status = covey_health_fail(comm, status);
+    }
+    covey_comm_set_phase(comm, status == COVEY_OK ? COVEY_PHASE_READY : COVEY_PHASE_STILLBORN);
+    return status;
+}
+
+/* Closes a communicator that its caller never saw, and returns the thread's error as it was. */
+covey_status covey_comm_discard(covey_comm *comm, covey_status status)
+{
+    const covey_error cause = *covey_error_current();
+    comm->phase = COVEY_PHASE_STILLBORN;
+    covey_comm_destroy(comm);
+    covey_error_restore(&cause);
+    return status;
+}
+
+static covey_status poll_creation(void *comm)
+{
+    return covey_health_poll(comm);
+}
+
+typedef struct creation {
+    covey_comm *comm;
+    covey_rendezvous rendezvous;
+} creation;
+
+static void *create_in_background(void *argument)
+{
+    creation *job = argument;
+    covey_comm_conclude(job->comm, covey_comm_form(job->comm, &job->rendezvous, NULL, poll_creation, job->comm));
+    free(job);
+    return NULL;
+}
+
+static covey_status start_in_background(covey_comm *comm, const covey_rendezvous *rendezvous)
+{
+    creation *job = malloc(sizeof *job);
+    if (!job) {
+        return covey_fail_memory();
+    }
+    *job = (creation){comm, *rendezvous};
+    const covey_status status = covey_thread_start(&comm->creator, "covey-create", create_in_background, job);
+    if (status != COVEY_OK) {
+        free(job);
+        return status;
+    }
+    comm->has_creator = true;
+    return COVEY_IN_PROGRESS;
+}
+
+covey_status covey_comm_start(const covey_blueprint *blueprint, const covey_rendezvous *rendezvous, covey_comm **comm)
+{
+    covey_comm *made = NULL;
+    COVEY_TRY(covey_comm_allocate(blueprint, rendezvous->rank, rendezvous->size, &made));
+    const covey_status status =
+        blueprint->flags & COVEY_CONFIG_NONBLOCKING
+            ? start_in_background(made, rendezvous)
+            : covey_comm_conclude(made, covey_comm_form(made, rendezvous, NULL, poll_creation, made));
+    if (status != COVEY_OK && status != COVEY_IN_PROGRESS) {
+        return covey_comm_discard(made, status);
+    }
+    *comm = made;
+    return status;
+}

@@ -1,0 +1,59 @@
+/* How api/ creates, enters and closes a communicator. */
+#ifndef COVEY_COMM_LIFECYCLE_H
+#define COVEY_COMM_LIFECYCLE_H
+
+#include "bootstrap/bootstrap.h"
+#include "comm/comm.h"
+
+/* What a communicator is made from. It is copied. */
+typedef struct covey_blueprint {
+    covey_settings settings;
+    uint64_t flags;
+    const char *name;
+    int (*interrupt)(void *context);
+    void *interrupt_context;
+    int device;
+    const covey_module_ops *const *modules; /* static, and COVEY_MODULE_COUNT long */
+    covey_status (*attach)(covey_comm *comm, int ordinal);
+} covey_blueprint;
+
+/* What a split of `comm` inherits. The name stays the communicator's. */
+void covey_comm_blueprint(const covey_comm *comm, covey_blueprint *blueprint);
+
+/* These act as the public functions do, COVEY_CONFIG_NONBLOCKING included. */
+covey_status covey_comm_start(const covey_blueprint *blueprint, const covey_rendezvous *rendezvous, covey_comm **comm);
+covey_status covey_comm_start_split(const covey_blueprint *blueprint, covey_comm *parent, int color, int key,
+                                    covey_comm **child);
+
+/* Refuses a NULL handle, and one that a forked child inherited. It never waits. */
+covey_status covey_comm_validate(const covey_comm *comm, const char *function);
+bool covey_comm_is_inherited(const covey_comm *comm);
+bool covey_comm_is_creating(const covey_comm *comm);
+
+/* What every call that needs the peers does first: waits out a non-blocking creation or split, and then checks. */
+covey_status covey_comm_enter(covey_comm *comm);
+
+/* Whether the modules are open, so that they may be called. */
+bool covey_comm_is_open(const covey_comm *comm);
+
+/* As covey_health_check, but a rank that has died counts even if no call needs it. */
+covey_status covey_comm_inspect(covey_comm *comm);
+
+/* Between these, a close on another thread gets no further than waiting for this rank's calls. */
+void covey_comm_hold_open(covey_comm *comm);
+void covey_comm_let_close(covey_comm *comm);
+
+/* Waits for this rank's calls in every module, also after a failure, and then checks. */
+covey_status covey_comm_drain(covey_comm *comm);
+
+/* Fails the communicator on the caller's behalf, at any stage of its life. */
+void covey_comm_revoke(covey_comm *comm);
+
+/* As covey_comm_close. */
+covey_status covey_comm_destroy(covey_comm *comm);
+
+/* A reference keeps only the struct, on which covey_comm_enter then says that it is closed. */
+void covey_comm_retain(covey_comm *comm);
+void covey_comm_release(covey_comm *comm);
+
+#endif

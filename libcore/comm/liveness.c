@@ -1,0 +1,156 @@
+/* Notices that a peer's process has ended, and decides whether that is a failure.
+ *
+ * Peers read a death from the rank's lifeline, which the kernel marks. Where it does not (qemu-user, a seccomp filter),
+ * a rank whose heartbeat has stopped is looked up by its pid.
+ *
+ * A kill looks the same from here as the _exit() with which a worker process ends after its last call, while its peers
+ * are still finishing that call. So a vanished rank is a failure
+ *   - at once, for a wait that needs it;
+ *   - after GRACE, if a call on this rank has stayed unfinished that long, or when covey_comm_check asks;
+ *   - after GPU_GRACE, on a rank with a GPU, because the host cannot see whether a graph is being replayed.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "comm/call.h"
+#include "comm/state.h"
+
+#define GRACE (500 * COVEY_MILLISECOND)
+#define GPU_GRACE (2 * COVEY_SECOND)
+
+static const char vanished_words[] = "died: its process was killed, crashed, or ended without closing the communicator";
+
+void covey_liveness_describe_self(covey_seat *seat)
+{
+    struct stat link;
+    seat->pid = getpid();
+    seat->pid_namespace = stat("/proc/self/ns/pid", &link) == 0 ? link.st_ino : 0;
+    seat->process = covey_process_id();
+    if (sched_getaffinity(0, sizeof seat->cores, (cpu_set_t *)seat->cores) != 0) {
+        memset(seat->cores, 0xff, sizeof seat->cores);
+    }
+}
+
+bool covey_health_has_closed(const covey_comm *comm, int rank)
+{
+    return comm->header->seats[rank].presence != COVEY_PRESENT;
+}
+
+const char *covey_health_departure(const covey_comm *comm, int rank)
+{
+    switch (comm->header->seats[rank].presence) {
+    case COVEY_EXITED:
+        return "exited without closing the communicator";
+    case COVEY_VANISHED:
+        return vanished_words;
+    default:
+        return "closed the communicator";
+    }
+}
+
+/* A process that its parent has not reaped still takes signals. One whose main thread alone has ended is alive. */
+static bool is_zombie(int pid)
+{
+    char text[1024];
+    (void)snprintf(text, sizeof text, "/proc/%d/stat", pid);
+    const int descriptor = open(text, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) {
+        return false;
+    }
+    const ssize_t length = read(descriptor, text, sizeof text - 1);
+    close(descriptor);
+    text[length > 0 ? length : 0] = '\0';
+
+    enum { FIELDS_FROM_NAME_TO_THREAD_COUNT = 18 };
+    const char *field = strrchr(text, ')');
+    if (!field || strncmp(field, ") Z", 3) != 0) {
+        return false;
+    }
+    for (int skipped = 0; field && skipped < FIELDS_FROM_NAME_TO_THREAD_COUNT; skipped++) {
+        field = strchr(field + 1, ' ');
+    }
+    return field && strtol(field, NULL, 10) <= 1;
+}
+
+static bool has_ended(covey_comm *comm, int rank)
+{
+    const covey_lifeline *lifeline = &comm->header->seats[rank].lifeline;
+    if (lifeline->owner & FUTEX_OWNER_DIED) {
+        return true;
+    }
+    const uint32_t heartbeat = lifeline->heartbeat;
+    if (heartbeat != comm->watch.heartbeats[rank]) {
+        comm->watch.heartbeats[rank] = heartbeat;
+        return false;
+    }
+    const int pid = covey_comm_pid_of(comm, rank);
+    return pid != 0 && ((kill(pid, 0) != 0 && errno == ESRCH) || is_zombie(pid));
+}
+
+static covey_status fail_for_loss(covey_comm *comm)
+{
+    int ranks[COVEY_ERROR_MAX_RANKS];
+    int count = 0;
+    for (int rank = 0; rank < comm->size && count < COVEY_ERROR_MAX_RANKS; rank++) {
+        if (comm->header->seats[rank].presence == COVEY_VANISHED) {
+            ranks[count++] = rank;
+        }
+    }
+    char names[1024];
+    return covey_health_fail(comm,
+                             covey_fail_ranks(COVEY_ERROR_PEER_LOST, ranks, count, "%s %s",
+                                              covey_format_ranks(names, sizeof names, ranks, count), vanished_words));
+}
+
+/* Marks the peers that have ended, and returns whether any has vanished. */
+static bool survey(covey_comm *comm)
+{
+    bool any_vanished = false;
+    for (int rank = 0; rank < comm->size; rank++) {
+        covey_seat *seat = &comm->header->seats[rank];
+        if (seat->stage == 0 || seat->process == comm->process) {
+            continue;
+        }
+        if (seat->presence == COVEY_PRESENT && has_ended(comm, rank)) {
+            uint32_t present = COVEY_PRESENT;
+            atomic_compare_exchange_strong(&seat->presence, &present, seat->exiting ? COVEY_EXITED : COVEY_VANISHED);
+            covey_call_wake_all(comm);
+        }
+        any_vanished |= seat->presence == COVEY_VANISHED;
+    }
+    return any_vanished;
+}
+
+void covey_liveness_tick(covey_comm *comm, bool busy)
+{
+    covey_watch *watch = &comm->watch;
+    const uint64_t now = covey_now();
+    comm->header->seats[comm->rank].lifeline.heartbeat++;
+    if (!busy) {
+        watch->idle_at = now;
+    }
+    if (!survey(comm) || comm->failed) {
+        return;
+    }
+    if (watch->loss_at == 0) {
+        watch->loss_at = now;
+    }
+    const uint64_t elapsed = now - watch->loss_at;
+    if ((elapsed >= GRACE && now - watch->idle_at >= GRACE) || (elapsed >= GPU_GRACE && comm->device >= 0)) {
+        fail_for_loss(comm);
+    }
+}
+
+covey_status covey_comm_inspect(covey_comm *comm)
+{
+    COVEY_TRY(covey_health_check(comm));
+    const uint64_t loss_at = comm->watch.loss_at;
+    return loss_at != 0 && covey_now() - loss_at >= GRACE ? fail_for_loss(comm) : COVEY_OK;
+}

@@ -1,0 +1,199 @@
+/* The process's one monitor thread, which lives while a communicator does.
+ *
+ * It stands for the process, too: each local rank's lifeline is on the thread's robust futex list, which the kernel
+ * walks when the thread ends. The list is kept by hand, not through robust mutexes, so that any thread can change it.
+ * It replaces the C library's list on this thread, which therefore must never take a robust mutex.
+ */
+#include <stddef.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "comm/state.h"
+
+#define TICK (100 * COVEY_MILLISECOND)
+
+static struct {
+    pthread_mutex_t thread_lock; /* held while the thread starts or stops; taken before `lock` */
+    pthread_mutex_t lock;        /* guards the list and each covey_watch; held throughout a tick */
+    covey_comm *first;
+    struct robust_list_head lifelines;
+    pthread_t thread;
+    _Atomic uint32_t thread_id; /* 0 until the thread has handed `lifelines` to the kernel */
+    _Atomic uint32_t pokes;
+    atomic_bool stopping;
+} monitor = {.thread_lock = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
+
+static covey_seat *seat_of(const covey_comm *comm)
+{
+    return &comm->header->seats[comm->rank];
+}
+
+static bool run_watchers(covey_comm *comm)
+{
+    bool busy = false;
+    for (int index = 0; index < comm->watch.watcher_count; index++) {
+        busy |= comm->watch.watchers[index].run(comm->watch.watchers[index].context);
+    }
+    return busy;
+}
+
+static void *monitor_main(void *unused)
+{
+    (void)unused;
+    monitor.lifelines.list.next = &monitor.lifelines.list;
+    monitor.lifelines.futex_offset = offsetof(covey_lifeline, owner);
+    /* If this fails, peers fall back on the pid. */
+    (void)syscall(SYS_set_robust_list, &monitor.lifelines, sizeof monitor.lifelines);
+    monitor.thread_id = (uint32_t)syscall(SYS_gettid);
+    covey_futex_wake(&monitor.thread_id);
+
+    for (uint32_t pokes = monitor.pokes; !monitor.stopping; pokes = monitor.pokes) {
+        pthread_mutex_lock(&monitor.lock);
+        for (covey_comm *comm = monitor.first; comm; comm = comm->watch.next) {
+            if (*comm->failure_word != 0) {
+                covey_health_failure(comm); /* logs it, on an idle rank too */
+            }
+            covey_liveness_tick(comm, run_watchers(comm));
+        }
+        pthread_mutex_unlock(&monitor.lock);
+        covey_futex_wait(&monitor.pokes, pokes, TICK);
+    }
+    return NULL;
+}
+
+void covey_monitor_poke(void)
+{
+    monitor.pokes++;
+    covey_futex_wake(&monitor.pokes);
+}
+
+static void forget_in_child(void)
+{
+    monitor.thread_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    monitor.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    monitor.first = NULL;
+}
+
+__attribute__((constructor)) static void prepare_for_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_in_child);
+}
+
+/* Tells peers that the end they are about to see is in good order. */
+__attribute__((destructor)) static void note_exit(void)
+{
+    /* A signal handler may call exit() on a thread that holds the lock. */
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += 1;
+    if (pthread_mutex_timedlock(&monitor.lock, &deadline) != 0) {
+        return;
+    }
+    for (covey_comm *comm = monitor.first; comm && !covey_comm_is_inherited(comm); comm = comm->watch.next) {
+        seat_of(comm)->exiting = covey_comm_is_open(comm) && !run_watchers(comm);
+    }
+    pthread_mutex_unlock(&monitor.lock);
+}
+
+static covey_status start_thread(void)
+{
+    monitor.thread_id = 0;
+    monitor.stopping = false;
+    COVEY_TRY(covey_thread_start(&monitor.thread, "covey-monitor", monitor_main, NULL));
+    while (monitor.thread_id == 0) {
+        covey_futex_wait(&monitor.thread_id, 0, TICK);
+    }
+    return COVEY_OK;
+}
+
+static void link_comm(covey_comm *comm)
+{
+    covey_lifeline *lifeline = &seat_of(comm)->lifeline;
+    lifeline->owner = monitor.thread_id;
+    lifeline->link.next = monitor.lifelines.list.next;
+    /* Pairs with the kernel's walk, which may start at any instruction: the node is whole before it can be reached. */
+    __atomic_store_n(&monitor.lifelines.list.next, &lifeline->link, __ATOMIC_RELEASE);
+
+    comm->watch.next = monitor.first;
+    if (monitor.first) {
+        monitor.first->watch.previous = comm;
+    }
+    monitor.first = comm;
+    comm->watch.listed = true;
+}
+
+/* The two lists are in the same order. */
+static void unlink_comm(covey_comm *comm)
+{
+    covey_comm *previous = comm->watch.previous;
+    struct robust_list *before = previous ? &seat_of(previous)->lifeline.link : &monitor.lifelines.list;
+    before->next = seat_of(comm)->lifeline.link.next;
+
+    *(previous ? &previous->watch.next : &monitor.first) = comm->watch.next;
+    if (comm->watch.next) {
+        comm->watch.next->watch.previous = previous;
+    }
+}
+
+covey_status covey_monitor_add(covey_comm *comm)
+{
+    uint32_t *heartbeats = calloc((size_t)comm->size, sizeof *heartbeats);
+    if (!heartbeats) {
+        return covey_fail_memory();
+    }
+    pthread_mutex_lock(&monitor.thread_lock);
+    const covey_status status = monitor.first ? COVEY_OK : start_thread();
+    if (status == COVEY_OK) {
+        pthread_mutex_lock(&monitor.lock);
+        comm->watch.heartbeats = heartbeats;
+        link_comm(comm);
+        pthread_mutex_unlock(&monitor.lock);
+    } else {
+        free(heartbeats);
+    }
+    pthread_mutex_unlock(&monitor.thread_lock);
+    return status;
+}
+
+void covey_monitor_remove(covey_comm *comm)
+{
+    if (!comm->watch.listed) {
+        return;
+    }
+    pthread_mutex_lock(&monitor.thread_lock);
+    pthread_mutex_lock(&monitor.lock);
+    unlink_comm(comm);
+    pthread_mutex_unlock(&monitor.lock);
+    if (!monitor.first) {
+        monitor.stopping = true;
+        covey_monitor_poke();
+        pthread_join(monitor.thread, NULL);
+    }
+    pthread_mutex_unlock(&monitor.thread_lock);
+    free(comm->watch.heartbeats);
+}
+
+covey_status covey_health_watch(covey_comm *comm, bool (*watch)(void *context), void *context)
+{
+    pthread_mutex_lock(&monitor.lock);
+    const int index = comm->watch.watcher_count;
+    if (index < COVEY_WATCHER_LIMIT) {
+        comm->watch.watchers[index].run = watch;
+        comm->watch.watchers[index].context = context;
+        comm->watch.watcher_count++;
+    }
+    pthread_mutex_unlock(&monitor.lock);
+    if (index == COVEY_WATCHER_LIMIT) {
+        return covey_fail(COVEY_ERROR_STATE, "a communicator takes at most %d watchers", COVEY_WATCHER_LIMIT);
+    }
+    return COVEY_OK;
+}
+
+void covey_monitor_drop_watchers(covey_comm *comm)
+{
+    pthread_mutex_lock(&monitor.lock);
+    comm->watch.watcher_count = 0;
+    pthread_mutex_unlock(&monitor.lock);
+}

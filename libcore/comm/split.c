@@ -1,0 +1,165 @@
+/* Splitting: the ranks trade colors and keys, each color's first rank makes a fresh id, and creation does the rest.
+ * A non-blocking split borrows the parent for a thread of its own; the parent's next call waits for it. */
+#include <stdlib.h>
+
+#include "comm/call.h"
+#include "comm/state.h"
+
+typedef struct wish {
+    int32_t color;
+    int32_t key;
+} wish;
+
+typedef struct split {
+    covey_comm *parent;
+    covey_comm *child; /* NULL for COVEY_COLOR_NONE */
+    wish mine;
+    wish *wishes;
+    covey_unique_id *ids;
+} split;
+
+static covey_status exchange(const split *job, const void *mine, size_t bytes, void *all)
+{
+    const covey_signature signature = {.verb = COVEY_VERB_SPLIT};
+    return covey_call_exchange(job->parent, &signature, covey_comm_settings(job->parent)->timeout, mine, bytes, all);
+}
+
+static bool comes_before(const wish *wishes, int rank, int other)
+{
+    return wishes[rank].key != wishes[other].key ? wishes[rank].key < wishes[other].key : rank < other;
+}
+
+/* Sets the child's rank and size, and returns the parent's rank that becomes its rank 0. */
+static int find_place(const split *job)
+{
+    const int self = job->parent->rank;
+    int leader = self;
+    int before = 0;
+    int size = 0;
+    for (int rank = 0; rank < job->parent->size; rank++) {
+        if (job->wishes[rank].color == job->mine.color) {
+            size++;
+            before += comes_before(job->wishes, rank, self);
+            leader = comes_before(job->wishes, rank, leader) ? rank : leader;
+        }
+    }
+    job->child->rank = before;
+    job->child->size = size;
+    return leader;
+}
+
+/* No member can finish the split before this rank has its seat, so one that has left the parent will never come. */
+static covey_status poll_split(void *context)
+{
+    const split *job = context;
+    COVEY_TRY(covey_health_poll(job->child));
+    COVEY_TRY(covey_health_check(job->parent));
+    for (int rank = 0; rank < job->parent->size; rank++) {
+        if (job->wishes[rank].color == job->mine.color && covey_health_has_closed(job->parent, rank)) {
+            return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &rank, 1, "split cannot finish: rank %d %s", rank,
+                                    covey_health_departure(job->parent, rank));
+        }
+    }
+    return COVEY_OK;
+}
+
+static covey_status run(split *job)
+{
+    COVEY_TRY(exchange(job, &job->mine, sizeof job->mine, job->wishes));
+    const int leader = job->child ? find_place(job) : -1;
+    covey_unique_id id = {{0}};
+    if (leader == job->parent->rank) {
+        COVEY_TRY(covey_health_fail(job->parent, covey_bootstrap_unique_id(&id)));
+    }
+    COVEY_TRY(exchange(job, &id, sizeof id, job->ids));
+    if (!job->child) {
+        return COVEY_OK;
+    }
+    covey_rendezvous rendezvous;
+    COVEY_TRY(covey_rendezvous_from_id(&job->ids[leader], job->child->rank, job->child->size, &rendezvous));
+    return covey_comm_form(job->child, &rendezvous, job->parent, poll_split, job);
+}
+
+static void free_split(split *job)
+{
+    free(job->wishes);
+    free(job->ids);
+    free(job);
+}
+
+static void *run_in_background(void *argument)
+{
+    split *job = argument;
+    const covey_status status = run(job);
+    if (job->child) {
+        covey_comm_conclude(job->child, status);
+        covey_comm_release(job->child);
+    }
+    covey_comm_set_phase(job->parent, COVEY_PHASE_READY);
+    free_split(job);
+    return NULL;
+}
+
+/* On success the thread owns the job. */
+static covey_status start_in_background(split *job)
+{
+    covey_comm *parent = job->parent;
+    covey_comm *child = job->child;
+    if (parent->has_creator) {
+        pthread_join(parent->creator, NULL);
+    }
+    if (child) {
+        covey_comm_retain(child);
+        covey_comm_retain(parent);
+        child->lender = parent;
+    }
+    parent->phase = COVEY_PHASE_LENT;
+    const covey_status status = covey_thread_start(&parent->creator, "covey-split", run_in_background, job);
+    parent->has_creator = status == COVEY_OK;
+    if (status != COVEY_OK) {
+        parent->phase = COVEY_PHASE_READY;
+        if (child) {
+            covey_comm_release(child);
+        }
+    }
+    return status;
+}
+
+covey_status covey_comm_start_split(const covey_blueprint *blueprint, covey_comm *parent, int color, int key,
+                                    covey_comm **child)
+{
+    split *job = calloc(1, sizeof *job);
+    if (!job) {
+        return covey_health_fail(parent, covey_fail_memory());
+    }
+    *job = (split){.parent = parent,
+                   .mine = {color, key},
+                   .wishes = calloc((size_t)parent->size, sizeof *job->wishes),
+                   .ids = calloc((size_t)parent->size, sizeof *job->ids)};
+    covey_comm *made = NULL;
+    if (!job->wishes || !job->ids ||
+        (color != COVEY_COLOR_NONE && covey_comm_allocate(blueprint, -1, 0, &made) != COVEY_OK)) {
+        free_split(job);
+        return covey_health_fail(parent, covey_fail_memory());
+    }
+    job->child = made;
+
+    covey_status status = COVEY_OK;
+    if (blueprint->flags & COVEY_CONFIG_NONBLOCKING) {
+        status = start_in_background(job);
+        if (status == COVEY_OK) {
+            *child = made;
+            return made ? COVEY_IN_PROGRESS : COVEY_OK;
+        }
+        status = covey_health_fail(parent, status);
+    } else {
+        status = run(job);
+        status = made ? covey_comm_conclude(made, status) : status;
+    }
+    free_split(job);
+    if (status != COVEY_OK) {
+        return made ? covey_comm_discard(made, status) : status;
+    }
+    *child = made;
+    return COVEY_OK;
+}

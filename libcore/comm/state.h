@@ -1,0 +1,140 @@
+/* The communicator's own struct, and the head of its shared segment. Only the files that create, watch and close a
+ * communicator include this.
+ *
+ * The segment is one piece of shared memory: the header, a seat for each rank, and then each module's area. A rank
+ * writes only its own seat, except for the mark that says it has vanished, so a rank that dies holds no lock.
+ */
+#ifndef COVEY_COMM_STATE_H
+#define COVEY_COMM_STATE_H
+
+#include <linux/futex.h>
+#include <stdalign.h>
+
+#include "base/os.h"
+#include "comm/health.h"
+#include "comm/lifecycle.h"
+
+#define COVEY_CORE_WORDS 64
+#define COVEY_WATCHER_LIMIT 8
+#define COVEY_POLL_INTERVAL (20 * COVEY_MILLISECOND)
+
+/* How far a rank has come in creation. */
+typedef enum covey_stage { COVEY_STAGE_SEATED = 1, COVEY_STAGE_OPEN = 2 } covey_stage;
+
+typedef enum covey_presence {
+    COVEY_PRESENT,
+    COVEY_CLOSED,
+    COVEY_EXITED,  /* its process ended through exit(), with no call unfinished */
+    COVEY_VANISHED /* its process ended in any other way */
+} covey_presence;
+
+/* The kernel sets FUTEX_OWNER_DIED in `owner` when the monitor thread that listed this ends. */
+typedef struct covey_lifeline {
+    struct robust_list link;
+    _Atomic uint32_t owner;
+    _Atomic uint32_t heartbeat;
+} covey_lifeline;
+
+typedef struct covey_seat {
+    alignas(128) _Atomic uint32_t stage;
+    _Atomic uint32_t presence;
+    _Atomic uint32_t exiting; /* exit() found no call unfinished; later exit handlers may still make calls */
+    int32_t pid;
+    uint64_t pid_namespace; /* 0 if unknown */
+    uint64_t process;
+    alignas(128) covey_lifeline lifeline;
+    uint64_t cores[COVEY_CORE_WORDS];
+    covey_error error; /* written once, before this rank tries to claim the header's failure word */
+} covey_seat;
+
+typedef struct covey_header {
+    alignas(128) _Atomic uint32_t failure; /* 0, or 1 + the rank whose seat holds the error */
+    alignas(128) _Atomic uint32_t arrivals;
+    uint64_t id;
+    covey_seat seats[];
+} covey_header;
+
+typedef enum covey_phase {
+    COVEY_PHASE_READY,
+    COVEY_PHASE_CREATING,
+    COVEY_PHASE_LENT,      /* ready, but a thread is splitting it */
+    COVEY_PHASE_STILLBORN, /* creation failed */
+    COVEY_PHASE_CLOSED
+} covey_phase;
+
+/* The monitor's part. Its lock guards the plain fields. */
+typedef struct covey_watch {
+    covey_comm *next, *previous;
+    bool listed;
+    int watcher_count;
+    struct {
+        bool (*run)(void *context);
+        void *context;
+    } watchers[COVEY_WATCHER_LIMIT];
+    uint32_t *heartbeats;     /* each peer's, as last seen */
+    uint64_t idle_at;         /* when this rank last had no call unfinished */
+    _Atomic uint64_t loss_at; /* when a vanished rank was first seen, or 0 */
+} covey_watch;
+
+struct covey_comm {
+    _Atomic uint32_t phase;
+    _Atomic int rank, size, device;
+    uint64_t process;
+    const _Atomic uint32_t *_Atomic failure_word; /* the header's while it is mapped, and else `failed` */
+    const char *_Atomic algorithm;
+    void *areas[COVEY_MODULE_COUNT];
+    void *states[COVEY_MODULE_COUNT];
+    int open_modules;
+    bool crowded;
+
+    /* Guards `header` and `failure` against abort and requests, which come from any thread at any time. */
+    pthread_mutex_t lock;
+    covey_header *header;
+    size_t segment_bytes;
+    _Atomic uint32_t failed; /* set once `failure` is final */
+    atomic_bool reported;    /* a user's thread has been given the failure */
+    covey_error failure;
+
+    _Atomic int references;
+    _Atomic int holds; /* see covey_comm_hold_open */
+    bool has_creator;  /* the thread of a non-blocking creation of this communicator, or of its latest such split */
+    pthread_t creator;
+    covey_comm *lender; /* a reference to the parent of a non-blocking split */
+    covey_watch watch;
+    covey_blueprint blueprint;
+};
+
+/* comm.c */
+covey_status covey_comm_allocate(const covey_blueprint *blueprint, int rank, int size, covey_comm **comm);
+void covey_comm_set_phase(covey_comm *comm, covey_phase phase);
+
+/* Waits until the phase is neither creating nor lent. An interrupt fails the communicator, which ends both. */
+covey_status covey_comm_await(covey_comm *comm);
+
+/* create.c. `poll` bounds the rendezvous. */
+covey_status covey_comm_form(covey_comm *comm, const covey_rendezvous *rendezvous, covey_comm *parent,
+                             covey_status (*poll)(void *context), void *context);
+covey_status covey_comm_conclude(covey_comm *comm, covey_status status);
+covey_status covey_comm_discard(covey_comm *comm, covey_status status);
+
+/* health.c. Between these two, failures pass through the segment. */
+void covey_health_connect(covey_comm *comm, covey_header *header);
+void covey_health_disconnect(covey_comm *comm);
+
+/* The failure or NULL, from any thread, even during and after close. */
+const covey_error *covey_health_failure(covey_comm *comm);
+
+/* COVEY_OK, or COVEY_ERROR_INTERRUPTED after failing the communicator. */
+covey_status covey_health_poll_interrupt(covey_comm *comm);
+
+/* liveness.c */
+void covey_liveness_describe_self(covey_seat *seat);
+void covey_liveness_tick(covey_comm *comm, bool busy);
+
+/* monitor.c */
+covey_status covey_monitor_add(covey_comm *comm);
+void covey_monitor_drop_watchers(covey_comm *comm);
+void covey_monitor_remove(covey_comm *comm);
+void covey_monitor_poke(void); /* takes no lock */
+
+#endif
