@@ -1,0 +1,72 @@
+/* The one interface through which Covey and its peers are timed. A failure in any function is fatal. */
+#ifndef BENCH_LIBRARY_H
+#define BENCH_LIBRARY_H
+
+#include <stdbool.h>
+
+#include "covey.h"
+
+typedef enum collective {
+    ALL_REDUCE,
+    REDUCE,
+    BROADCAST,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    ALL_TO_ALL,
+    GATHER,
+    SCATTER,
+    SEND_RECV, /* each rank sends to the next and receives from the one before, as one group */
+    BARRIER,
+    COPY, /* no library's: the plain copy that sets the limit */
+    COLLECTIVE_COUNT
+} collective;
+
+#define ROOT 0
+
+/* Reductions are sums. Calls are out of place, except on a broadcast's root, which is the only form that MPI has. */
+typedef struct call {
+    collective collective;
+    covey_type type;
+    size_t count; /* of one piece, as covey.h counts */
+    void *input;
+    void *output;
+} call;
+
+typedef struct job {
+    int rank;
+    int size;
+    int device; /* a CUDA ordinal, or COVEY_DEVICE_HOST */
+    int max_blocks;
+    bool copy_engine;
+} job;
+
+typedef struct library {
+    /* Loads the library, and returns its version. `job` outlives the library's use. */
+    const char *(*load)(const char *path, const job *job);
+    void *(*create)(void);
+    void *(*split)(void *comm); /* all ranks, sharing the parent's resources; NULL if there is no such thing */
+    /* Lives until the process ends. NULL if there is no such thing. */
+    void *(*allocate_window)(void *comm, size_t bytes);
+    /* Returns why the call cannot be made, or NULL. It may put a stand-in in the place of the call's type. */
+    const char *(*adapt)(call *call);
+    void (*run)(void *comm, const call *call);
+    void (*check)(void *comm);            /* for failures that arrive after a call has returned; may be NULL */
+    const char *(*algorithm)(void *comm); /* may be NULL */
+    void (*close)(void *comm);
+} library;
+
+extern const library library_covey;
+extern const library library_nccl;
+extern const library library_mpi;
+
+static inline int job_next(const job *job)
+{
+    return (job->rank + 1) % job->size;
+}
+
+static inline int job_previous(const job *job)
+{
+    return (job->rank + job->size - 1) % job->size;
+}
+
+#endif

@@ -1,0 +1,248 @@
+#include "measure.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "board.h"
+#include "data.h"
+#include "device.h"
+#include "report.h"
+
+#define BATCHES 5
+#define SLOW_BATCHES 3      /* for calls that outlast a batch's share of the budget */
+#define GLACIAL_SECONDS 1.0 /* a call that is slower than this is timed once */
+#define MOST_GRAPH_CALLS 100
+#define PIECE_ALIGNMENT 16
+#define FIRST_RESULT_BYTES 128
+
+/* A batch is `repeats` calls, or `repeats` launches of a graph that holds `graph_calls`. */
+typedef struct batch {
+    long repeats;
+    long graph_calls; /* 0 when eager */
+} batch;
+
+static call make_call(const bench *bench, const cell *cell, buffers buffers)
+{
+    size_t element = covey_type_size(cell->type);
+    size_t bytes = cell->bytes;
+    if (data_is_in_pieces(cell->collective)) {
+        bytes /= (size_t)bench->job.size;
+        bytes -= bytes > PIECE_ALIGNMENT ? bytes % PIECE_ALIGNMENT : 0;
+    }
+    size_t count = bytes < element ? 1 : bytes / element;
+    bool in_place = cell->collective == BROADCAST && bench->job.rank == ROOT;
+    return (call){cell->collective, cell->type, cell->collective == BARRIER ? 0 : count, buffers.input,
+                  in_place ? buffers.input : buffers.output};
+}
+
+/* The limit on a GPU is one copy with the GPU to itself. On the host all ranks copy at once. */
+static bool takes_part(const bench *bench, const call *call)
+{
+    return call->collective != COPY || bench->job.device == COVEY_DEVICE_HOST || bench->job.rank == 0;
+}
+
+static void issue(const bench *bench, const call *call, long calls)
+{
+    for (long index = 0; index < calls; index++) {
+        if (call->collective == COPY) {
+            device_copy(call->output, call->input, call->count * covey_type_size(call->type));
+        } else {
+            bench->library->run(bench->comm, call);
+        }
+    }
+}
+
+/* Returns the slowest rank's seconds for the whole batch. */
+static double time_batch(const bench *bench, const call *call, batch batch)
+{
+    /* A rank may have slept in the first barrier. All leave the second together. */
+    board_barrier();
+    board_barrier();
+    double start = seconds_now();
+    if (takes_part(bench, call)) {
+        for (long launch = 0; batch.graph_calls > 0 && launch < batch.repeats; launch++) {
+            device_graph_launch();
+        }
+        issue(bench, call, batch.graph_calls > 0 ? 0 : batch.repeats);
+        device_synchronize();
+    }
+    return board_maximum(seconds_now() - start);
+}
+
+/* Warms up while it finds how many repeats fill `goal` seconds, and returns the seconds of one. */
+static double calibrate(const bench *bench, const call *call, double goal, batch *batch)
+{
+    batch->repeats = 1;
+    double seconds = time_batch(bench, call, *batch);
+    while (seconds < goal / 8) {
+        batch->repeats *= 4;
+        seconds = time_batch(bench, call, *batch);
+    }
+    double each = seconds / (double)batch->repeats;
+    batch->repeats = each < goal ? (long)(goal / each + 0.5) : 1;
+    return each;
+}
+
+static bool all_are_right(const bench *bench, const call *call)
+{
+    if (bench->library->check) {
+        bench->library->check(bench->comm);
+    }
+    return board_maximum(takes_part(bench, call) && !data_is_right(&bench->job, call)) == 0;
+}
+
+/* One rank comes late, and no other may have left before it came. */
+static bool barrier_holds(const bench *bench, const call *call)
+{
+    uint64_t before = board_counted();
+    board_barrier();
+    if (bench->job.rank == bench->job.size - 1) {
+        usleep(2000);
+    }
+    board_count();
+    issue(bench, call, 1);
+    device_synchronize();
+    return board_maximum(board_counted() != before + (uint64_t)bench->job.size) == 0;
+}
+
+static bool one_call_is_right(const bench *bench, const call *call)
+{
+    data_prepare(&bench->job, call);
+    time_batch(bench, call, (batch){1, 0});
+    return all_are_right(bench, call) && (call->collective != BARRIER || barrier_holds(bench, call));
+}
+
+static int compare_times(const void *left, const void *right)
+{
+    double one = *(const double *)left;
+    double other = *(const double *)right;
+    return (one > other) - (one < other);
+}
+
+static void time_call(const bench *bench, const cell *cell, const call *call)
+{
+    double goal = bench->budget / BATCHES;
+    bool right = one_call_is_right(bench, call);
+    batch batch = {1, 0};
+    double each = calibrate(bench, call, goal, &batch);
+    int batches = each > goal ? SLOW_BATCHES : BATCHES;
+    if (each > GLACIAL_SECONDS) {
+        batches = 1;
+    }
+    if (cell->graph) {
+        batch.graph_calls = batch.repeats < MOST_GRAPH_CALLS ? batch.repeats : MOST_GRAPH_CALLS;
+        device_capture_begin();
+        issue(bench, call, batch.graph_calls);
+        device_capture_end();
+        batch.repeats = 1;
+        time_batch(bench, call, batch); /* the first launch uploads the graph */
+        if (batch.graph_calls == MOST_GRAPH_CALLS) {
+            calibrate(bench, call, goal, &batch);
+        }
+    }
+
+    /* New data, so that only the timed calls can have produced the result. */
+    data_prepare(&bench->job, call);
+    double calls = (double)batch.repeats * (double)(cell->graph ? batch.graph_calls : 1);
+    double times[BATCHES];
+    for (int index = 0; index < batches; index++) {
+        times[index] = time_batch(bench, call, batch) / calls;
+    }
+    right = all_are_right(bench, call) && right;
+    if (cell->graph) {
+        device_graph_free();
+    }
+
+    qsort(times, (size_t)batches, sizeof *times, compare_times);
+    size_t pieces = data_is_in_pieces(cell->collective) ? (size_t)bench->job.size : 1;
+    report_begin("cell");
+    report_number("used_bytes", (double)(pieces * call->count * covey_type_size(call->type)));
+    report_number("seconds", times[batches / 2]);
+    report_number("fastest", times[0]);
+    report_number("slowest", times[batches - 1]);
+    report_number("calls", calls);
+    report_number("batches", batches);
+    report_flag("correct", right);
+    if (bench->library->algorithm && cell->collective != COPY) {
+        report_text("algorithm", bench->library->algorithm(bench->comm));
+    }
+    if (call->type != cell->type) {
+        report_text("stand_in", covey_type_name(call->type));
+    }
+    report_end();
+}
+
+void measure_cell(bench *bench, const cell *cell)
+{
+    const library *library = bench->library;
+    if (cell->window && !bench->window.input && library->allocate_window) {
+        bench->window.input = library->allocate_window(bench->comm, bench->capacity);
+        bench->window.output = library->allocate_window(bench->comm, bench->capacity);
+    }
+    call call = make_call(bench, cell, cell->window ? bench->window : bench->plain);
+    const char *reason = call.input ? library->adapt(&call) : "this library has no windows";
+    if (reason) {
+        report_begin("cell");
+        report_text("skipped", reason);
+        report_end();
+        return;
+    }
+    time_call(bench, cell, &call);
+}
+
+/* Free memory is the whole GPU's, so it is read while no rank changes it. */
+static double settled_free_bytes(void)
+{
+    board_barrier();
+    double bytes = (double)device_free_bytes();
+    board_barrier();
+    return bytes;
+}
+
+static bool each_is_right(const bench *bench, const cell *cells, int cell_count)
+{
+    bool right = true;
+    for (int index = 0; index < cell_count; index++) {
+        call call = make_call(bench, &cells[index], bench->plain);
+        if (!bench->library->adapt(&call)) {
+            right = one_call_is_right(bench, &call) && right;
+        }
+    }
+    return right;
+}
+
+void measure_creation(bench *bench, int sharers, const cell *cells, int cell_count)
+{
+    const cell first = {.collective = ALL_REDUCE, .type = COVEY_FLOAT32, .bytes = FIRST_RESULT_BYTES};
+    call small = make_call(bench, &first, bench->plain);
+    data_prepare(&bench->job, &small);
+    double free_before = settled_free_bytes();
+
+    double start = seconds_now();
+    bench->comm = bench->library->create();
+    issue(bench, &small, 1);
+    device_synchronize();
+    double seconds = board_maximum(seconds_now() - start);
+    bool right = all_are_right(bench, &small);
+
+    right = each_is_right(bench, cells, cell_count) && right;
+    double free_with_comm = settled_free_bytes();
+    double free_with_split = free_with_comm;
+    if (bench->library->split) {
+        struct bench child = *bench;
+        child.comm = bench->library->split(bench->comm);
+        right = one_call_is_right(&child, &small) && right;
+        right = each_is_right(&child, cells, cell_count) && right;
+        free_with_split = settled_free_bytes();
+        bench->library->close(child.comm);
+    }
+
+    double comm_bytes = board_maximum((free_before - free_with_comm) / sharers);
+    double split_bytes = board_maximum((free_with_comm - free_with_split) / sharers);
+    report_begin("creation");
+    report_number("seconds", seconds);
+    report_number("comm_bytes", comm_bytes);
+    report_number("split_bytes", split_bytes);
+    report_flag("correct", right);
+    report_end();
+}
