@@ -89,11 +89,15 @@ FOLDED vector float32_canonical(vector value)
     return vector_select((vector)((floats)value != (floats)value), vector_splat(FLOAT32_NAN, 4), value);
 }
 
-/* Leaves the result in the high half of each lane. */
-FOLDED vector bfloat16_round(vector wide)
+/* Rounds in 16-bit lanes, where one instruction serves both parts. A NaN shows in its high half, since it either came
+ * from a bfloat16 or is quiet. */
+FOLDED vector bfloat16_narrow(uint64_t nan, vector even, vector odd)
 {
-    const vector value = float32_canonical(wide);
-    return value + 0x7fff + ((value >> 16) & 1);
+    const uint16s high = (uint16s)((even >> 16) | (odd & 0xffff0000U));
+    const uint16s low = (uint16s)((even & 0xffffU) | (odd << 16));
+    const int16s rounds_up = (int16s)((low | (high & 1)) ^ 0x8000) > 0;
+    const vector is_nan = (vector)((int16s)(high & 0x7fff) > (int16_t)(FLOAT32_INFINITY >> 16));
+    return vector_select(is_nan, vector_splat(nan, 2), (vector)(high - (uint16s)rounds_up));
 }
 
 FOLDED vector widen(element type, vector packed, int part)
@@ -130,7 +134,7 @@ FOLDED vector narrow(element type, const vector *parts)
         return float32_canonical(parts[0]);
     }
     if (type.type == COVEY_BFLOAT16) {
-        return (bfloat16_round(parts[0]) >> 16) | (bfloat16_round(parts[1]) & 0xffff0000U);
+        return bfloat16_narrow(type.nan, parts[0], parts[1]);
     }
 #if VECTOR_HAS_FLOAT16
     if (type.type == COVEY_FLOAT16) {

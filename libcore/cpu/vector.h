@@ -76,23 +76,40 @@ FOLDED void vector_store_part(char *address, vector value, size_t bytes)
 
 #else
 
-FOLDED vector vector_load_part(const char *address, size_t bytes)
+/* A vector load of bytes that were just copied stalls, so a single float32 or float64 is moved in directly. */
+static __attribute__((noinline)) VECTOR_TARGET vector vector_load_short(const char *address, size_t bytes)
 {
-    if (bytes == VECTOR_BYTES) {
-        return vector_load(address);
+    uint64_t word = 0;
+    if (bytes == 4) {
+        memcpy(&word, address, 4);
+        return (vector)(uint64s){word};
+    }
+    if (bytes == 8) {
+        memcpy(&word, address, 8);
+        return (vector)(uint64s){word};
     }
     vector value = {0};
     memcpy(&value, address, bytes);
     return value;
 }
 
+static __attribute__((noinline)) VECTOR_TARGET void vector_store_short(char *address, vector value, size_t bytes)
+{
+    memcpy(address, &value, bytes);
+}
+
+FOLDED vector vector_load_part(const char *address, size_t bytes)
+{
+    return bytes == VECTOR_BYTES ? vector_load(address) : vector_load_short(address, bytes);
+}
+
 FOLDED void vector_store_part(char *address, vector value, size_t bytes)
 {
     if (bytes == VECTOR_BYTES) {
         vector_store(address, value);
-        return;
+    } else {
+        vector_store_short(address, value, bytes);
     }
-    memcpy(address, &value, bytes);
 }
 
 #endif
