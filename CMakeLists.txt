@@ -103,6 +103,7 @@ endif()
 if(COVEY_TESTS)
     enable_testing()
     add_subdirectory(tests/c)
+    add_subdirectory(examples/c EXCLUDE_FROM_ALL) # for clang-tidy; the tests build them as a user does
     if(COVEY_SIMULATOR AND EXISTS ${PROJECT_SOURCE_DIR}/tests/simulator/CMakeLists.txt)
         include(CheckLanguage)
         check_language(CXX)

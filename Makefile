@@ -1,0 +1,109 @@
+# The front door. Each target sets up what it needs; docs/building.md describes them and these variables.
+PYTHON ?= python3
+PREFIX ?= /usr/local
+BUILD ?= build
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+OFFLINE ?=
+CMAKE_FLAGS ?=
+CTEST_FLAGS ?=
+PYTEST_FLAGS ?=
+BENCH_FLAGS ?=
+
+# NVIDIA's compiler wheels follow the driver. The tests compile kernels without a GPU too, so they always take one.
+driver_major := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+CUDA ?= $(if $(filter 12,$(driver_major)),cuda12,$(if $(driver_major)$(filter test,$(MAKECMDGOALS)),cuda13))
+
+comma := ,
+core := $(BUILD)/core
+package_sources := pyproject.toml CMakeLists.txt \
+	$(shell find cmake libcore kernels bindings bench -name __pycache__ -prune -o -type f -print)
+pip_install = $(python) -m pip install --disable-pip-version-check
+build_package = $(pip_install) --config-settings=build-dir=$(abspath $(BUILD))/wheel
+
+ifeq ($(OFFLINE),1)
+site := $(abspath $(BUILD))/site
+python := $(PYTHON)
+package := $(BUILD)/site.stamp
+export PATH := $(site)/bin:$(PATH)
+export PYTHONPATH := $(site)$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+python := $(abspath $(VENV))/bin/python
+package := $(VENV)/package-$(CUDA).stamp
+linters := $(VENV)/linters.stamp
+cmake_wheel := $(if $(shell command -v cmake),,$(VENV)/bin/cmake)
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+endif
+
+cmake := $(or $(cmake_wheel),cmake)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+ifneq ($(shell command -v ninja),)
+export CMAKE_GENERATOR ?= Ninja
+endif
+
+# The C tests take NVRTC and nvJitLink from the wheels too, if those are installed.
+wheel_libraries = $(shell $(python) -c 'import glob, site; \
+	print(*(found for folder in site.getsitepackages() for found in glob.glob(folder + "/nvidia/*/lib")), sep=":")')
+ctest = COVEY_CUDA_LIBRARY_PATH="$${COVEY_CUDA_LIBRARY_PATH:-$(wheel_libraries)}" \
+	ctest --test-dir $(core) --output-on-failure --no-tests=error $(CTEST_FLAGS)
+
+.NOTPARALLEL:
+.PHONY: library install package demo bench test test-gpu test-programs has-gpu configure lint abi-update clean
+
+library: configure
+	$(cmake) --build $(core) --target covey covey_static
+
+install: library
+	DESTDIR="$(DESTDIR)" $(cmake) --install $(core) --prefix "$(PREFIX)"
+
+package: $(package)
+
+demo: $(package)
+	$(python) examples/python/demo.py
+
+bench: $(package)
+	$(python) -m covey.bench.compare $(BENCH_FLAGS)
+
+test: $(package) test-programs
+	$(ctest)
+	$(python) -m pytest tests $(PYTEST_FLAGS)
+
+test-gpu: has-gpu $(package) test-programs
+	$(ctest)
+	$(python) -m pytest tests -m gpu $(PYTEST_FLAGS)
+
+has-gpu:
+	@nvidia-smi -L || { echo 'make test-gpu needs an NVIDIA GPU and its driver. Without one, run make test.'; exit 1; }
+
+test-programs: configure
+	$(cmake) --build $(core)
+
+lint: $(package) $(linters) library
+	.ci/lint $(core)
+
+abi-update: $(package) library
+	$(python) .ci/check_abi.py --update $(core)/libcovey.so
+
+clean:
+	rm -rf $(core) $(BUILD)/wheel $(BUILD)/site $(BUILD)/site.stamp $(BUILD)/ci
+
+configure: $(cmake_wheel)
+	$(cmake) -S . -B $(core) $(CMAKE_FLAGS)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/bin/cmake: | $(VENV)/bin/pip
+	$(pip_install) cmake
+
+$(VENV)/package-$(CUDA).stamp: $(package_sources) | $(VENV)/bin/pip
+	$(build_package) '.[test$(if $(CUDA),$(comma)$(CUDA))]'
+	touch $@
+
+$(VENV)/linters.stamp: .ci/linters.txt | $(VENV)/bin/pip
+	$(pip_install) -r $<
+	touch $@
+
+$(BUILD)/site.stamp: $(package_sources)
+	$(build_package) --no-index --no-build-isolation --no-deps --upgrade --target $(site) .
+	touch $@
