@@ -6,6 +6,9 @@ target_compile_options(covey-bench-harness PRIVATE -Wall -Wextra $<$<BOOL:${COVE
 target_link_libraries(covey-bench-harness PRIVATE covey dl)
 
 if(SKBUILD)
-    set_target_properties(covey-bench-harness PROPERTIES INSTALL_RPATH "$ORIGIN/..;$ORIGIN/../lib")
-    install(TARGETS covey-bench-harness RUNTIME DESTINATION covey/bench)
+    set_target_properties(covey-bench-harness PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+    install(TARGETS covey-bench-harness RUNTIME DESTINATION covey/bin)
+elseif(COVEY_PYTHON)
+    set_target_properties(covey-bench-harness PROPERTIES
+        RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python/covey/bin)
 endif()

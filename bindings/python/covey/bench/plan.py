@@ -1,0 +1,158 @@
+"""The launches that make up the comparison."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from covey.bench import mps, options
+from covey.bench.results import BUFFERS, COLLECTIVES, MODES, Cell, Machine, Run
+
+PARTS = ("gpu", "blocks", "no_mps", "creation", "host", "numpy")
+LIBRARIES = ("covey", "nccl", "mpi")
+
+DEFAULT = "default"
+BUDGET_BLOCKS = 16
+BUDGETED = f"{BUDGET_BLOCKS} blocks"
+WIDE = "wide"
+
+GRID_COLLECTIVES = COLLECTIVES[:5]
+GRID_TYPES = ("float32", "bfloat16")
+GPU_SIZES = (128, 64 << 10, 1 << 20, 16 << 20, 256 << 20)
+HOST_SIZES = (*GPU_SIZES[:-1], 128 << 20)
+NUMPY_CELL = Cell("all_reduce", "float32", 128, "eager", "plain")
+
+# NCCL hangs unless the blocks of all the ranks on a GPU are resident together.
+RESIDENT_BLOCKS = 128
+NCCL_ENVIRONMENT = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+
+
+@dataclass
+class Step:
+    run: Run
+    cells: list[Cell]
+    use_mps: bool = False
+
+
+@dataclass
+class Plan:
+    """A filter that is None leaves each part its own grid. `notes` collects the reasons for what is left out."""
+
+    machine: Machine
+    scratch: Path
+    parts: list[str]
+    libraries: list[str]
+    ranks: list[int] | None = None
+    collectives: list[str] | None = None
+    types: list[str] | None = None
+    sizes: list[int] | None = None
+    modes: list[str] | None = None
+    buffers: list[str] | None = None
+    sweep: dict[str, list[str]] = field(default_factory=dict)
+    copy_engine: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def steps(self) -> list[Step]:
+        steps: list[Step] = []
+        if self.machine.gpus:
+            steps += [*self._gpu(), *self._no_mps(), *self._creation()]
+        elif set(self.parts) - {"host", "numpy"}:
+            self.notes.append(f"The GPU parts were skipped: {self.machine.no_gpu_reason or 'there is no GPU'}")
+        steps += [*self._host(), *self._numpy()]
+        return [step for step in steps if step.run.library.replace("numpy", "covey") in self.libraries]
+
+    def _ranks(self, part: str, usual: list[int]) -> list[int]:
+        return (self.ranks or usual) if part in self.parts else []
+
+    def _covey(self, part: str, memory: str, ranks: int) -> Iterator[Run]:
+        """One run for each combination of the swept settings."""
+        for values in itertools.product(*self.sweep.values()):
+            environment = dict(zip(self.sweep, values, strict=True))
+            setting = " ".join(f"{name.removeprefix('COVEY_')}={value}" for name, value in environment.items())
+            yield Run(part, "covey", setting or DEFAULT, memory, ranks, environment)
+        if self.copy_engine and memory == "gpu":
+            yield Run(part, "covey", "copy engine", memory, ranks, copy_engine=True)
+
+    def _nccl(self, part: str, setting: str, ranks: int) -> Run:
+        sharers = self.machine.sharers(ranks)
+        most = max(1, RESIDENT_BLOCKS // sharers)
+        environment = dict(NCCL_ENVIRONMENT)
+        if setting == BUDGETED:
+            environment["NCCL_MAX_CTAS"] = str(min(BUDGET_BLOCKS, most))
+        elif sharers > 1:
+            environment |= {"NCCL_MAX_CTAS": str(most), "NCCL_SYM_CTAS": str(most)}
+        return Run(part, "nccl", setting, "gpu", ranks, environment)
+
+    def _gpu(self) -> Iterator[Step]:
+        collectives, types = self.collectives or GRID_COLLECTIVES, self.types or GRID_TYPES
+        sizes, buffers = self.sizes or GPU_SIZES, self.buffers or BUFFERS
+        cells = options.grid(collectives, types, sizes, self.modes or MODES, buffers)
+        # A budget of blocks concerns the kernels, which graphs time without the cost of launching.
+        budgeted = options.grid(collectives, types, sizes, self.modes or ["graph"], buffers)
+        copies = options.grid(["copy"], ["float32"], sizes, self.modes or MODES, ["plain"])
+        for ranks in self._ranks("gpu", [2, 4, 8]) or self._ranks("blocks", [2, 4, 8]):
+            shared = self.machine.sharers(ranks) > 1
+            if shared and not mps.is_installed():
+                self.notes.append(f"{ranks} ranks side by side were skipped: {mps.CONTROL} is not on PATH")
+                continue
+            if "gpu" in self.parts:
+                yield from (Step(run, copies + cells, shared) for run in self._covey("gpu", "gpu", ranks))
+                yield Step(self._nccl("gpu", WIDE, ranks), cells, shared)
+            yield Step(self._nccl("gpu", BUDGETED, ranks), cells if "gpu" in self.parts else budgeted, shared)
+            if "blocks" in self.parts:
+                yield Step(Run("gpu", "covey", BUDGETED, "gpu", ranks, max_blocks=BUDGET_BLOCKS), budgeted, shared)
+
+    def _no_mps(self) -> Iterator[Step]:
+        # Time slices set the pace, whatever the type and mode, and a single call of NCCL's takes milliseconds.
+        cells = options.grid(
+            self.collectives or ["all_reduce"],
+            self.types or ["float32"],
+            self.sizes or GPU_SIZES,
+            self.modes or ["eager"],
+            self.buffers or ["plain"],
+        )
+        for ranks in self._ranks("no_mps", [2, 4, 8]):
+            if self.machine.sharers(ranks) == 1:
+                self.notes.append(f"{ranks} ranks without MPS were skipped: each has a GPU of its own")
+                continue
+            yield from (Step(run, cells) for run in self._covey("no_mps", "gpu", ranks))
+            yield Step(self._nccl("no_mps", WIDE, ranks), cells)
+
+    def _creation(self) -> Iterator[Step]:
+        largest = [max(self.sizes or GPU_SIZES)]
+        cells = options.grid(self.collectives or GRID_COLLECTIVES, ["float32"], largest, ["eager"], ["plain"])
+        for ranks in self._ranks("creation", [2, 8]):
+            use_mps = self.machine.sharers(ranks) > 1 and mps.is_installed()
+            # The cold run finds these caches empty, and leaves them warm.
+            caches = {
+                "COVEY_CACHE_DIR": str(self.scratch / f"covey-{ranks}"),
+                "COVEY_CACHE_PATH": "",
+                "CUDA_CACHE_PATH": str(self.scratch / f"cuda-{ranks}"),
+            }
+            yield Step(Run("creation", "covey", "cold", "gpu", ranks, caches), [], use_mps)
+            yield Step(Run("creation", "covey", "warm", "gpu", ranks, caches), cells, use_mps)
+            nccl = self._nccl("creation", BUDGETED, ranks)
+            nccl.environment["NCCL_COMM_SPLIT_SHARE_RESOURCES"] = "1"
+            yield Step(nccl, cells, use_mps)
+
+    def _ranks_with_a_core_each(self, part: str, usual: list[int]) -> Iterator[int]:
+        cores = len(self.machine.cores)
+        for ranks in self._ranks(part, usual):
+            if ranks <= cores:
+                yield ranks
+            else:
+                self.notes.append(f"{part} x{ranks} was skipped: each rank needs a core, and there are {cores}")
+
+    def _host(self) -> Iterator[Step]:
+        sizes = self.sizes or HOST_SIZES
+        axes = (self.collectives or ["all_reduce"], self.types or GRID_TYPES, sizes, ["eager"])
+        copies = options.grid(["copy"], ["float32"], sizes, ["eager"], ["plain"])
+        cells = options.grid(*axes, self.buffers or BUFFERS)
+        for ranks in self._ranks_with_a_core_each("host", [2, 8]):
+            yield from (Step(run, copies + cells) for run in self._covey("host", "host", ranks))
+            yield Step(Run("host", "mpi", DEFAULT, "host", ranks), options.grid(*axes, ["plain"]))
+
+    def _numpy(self) -> Iterator[Step]:
+        for ranks in self._ranks_with_a_core_each("numpy", [1, 2]):
+            for library in ("covey", "numpy"):
+                yield Step(Run("numpy", library, DEFAULT, "host", ranks), [NUMPY_CELL])

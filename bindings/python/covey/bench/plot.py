@@ -1,0 +1,49 @@
+"""Draws time and bus bandwidth against size."""
+
+import importlib.util
+from collections import defaultdict
+from pathlib import Path
+
+from covey.bench.results import BenchError, Results, Timing, format_size
+
+SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check(path: Path) -> None:
+    """Refuses, before anything is measured, a plot that could not be drawn."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise BenchError(f"the name of a plot must end in {', '.join(SUFFIXES)}, unlike {str(path)!r}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise BenchError("--plot needs matplotlib: pip install matplotlib")
+
+
+def draw(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure  # optional, and slow to import
+
+    curves: dict[tuple[str, int], list[Timing]] = defaultdict(list)
+    for run in results.runs:
+        for timing in run.timings:
+            cell = timing.cell
+            if timing.correct and cell.bytes:
+                curves[f"{cell.collective} {cell.type} {cell.mode} {cell.buffers}", run.ranks].append(timing)
+    if not curves:
+        raise BenchError("there is nothing to plot: no collective that moves data was timed")
+
+    figure = Figure(figsize=(12, 4.5 + 0.1 * len(curves)), layout="constrained")
+    times, bandwidths = figure.subplots(1, 2)
+    for (name, ranks), timings in curves.items():
+        sizes = [timing.cell.bytes for timing in timings]
+        times.plot(sizes, [timing.seconds * 1e6 for timing in timings], marker="o", label=f"{name}, {ranks} ranks")
+        bandwidths.plot(sizes, [timing.bus_bandwidth(ranks) / 1e9 for timing in timings], marker="o")
+    ticks = sorted({timing.cell.bytes for timings in curves.values() for timing in timings})
+    ticks = ticks[:: len(ticks) // 8 + 1]
+    for axes, label in ((times, "time (µs)"), (bandwidths, "bus bandwidth (GB/s)")):
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(ticks, [format_size(size) for size in ticks])
+        axes.set(xlabel="size", ylabel=label)
+        axes.grid(alpha=0.3)
+    times.set_yscale("log")
+    bandwidths.set_ylim(bottom=0)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(f"Covey, {results.runs[0].memory} memory: {results.machine}", parse_math=False)
+    figure.savefig(path)
