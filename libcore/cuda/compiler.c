@@ -14,12 +14,12 @@
 #define LINK_OPTIONS "-lto", "-O3", "-fma=0", "-ftz=0", "-prec-div=1", "-prec-sqrt=1"
 #define MAX_OPTIONS (16 + 2 * COVEY_COMPILER_MAX_DEFINES)
 
-static covey_digest sources_digest;
+static covey_cuda_digest sources_digest;
 static pthread_once_t sources_digest_once = PTHREAD_ONCE_INIT;
 
-static void extend_with_text(covey_digest *digest, const char *text)
+static void extend_with_text(covey_cuda_digest *digest, const char *text)
 {
-    covey_digest_extend(digest, text, strlen(text));
+    covey_cuda_digest_extend(digest, text, strlen(text));
 }
 
 static void digest_sources(void)
@@ -29,16 +29,16 @@ static void digest_sources(void)
     }
     for (const covey_embedded_file *file = covey_embedded_files; file->name; file++) {
         extend_with_text(&sources_digest, file->name);
-        covey_digest_extend(&sources_digest, file->text, file->size);
+        covey_cuda_digest_extend(&sources_digest, file->text, file->size);
     }
 }
 
-covey_digest covey_compiler_digest(const covey_jit_job *job)
+covey_cuda_digest covey_compiler_digest(const covey_jit_job *job)
 {
     pthread_once(&sources_digest_once, digest_sources);
-    covey_digest digest = sources_digest;
+    covey_cuda_digest digest = sources_digest;
     extend_with_text(&digest, job->source);
-    covey_digest_extend(&digest, &job->max_registers, sizeof job->max_registers);
+    covey_cuda_digest_extend(&digest, &job->max_registers, sizeof job->max_registers);
     for (const char *const *define = job->defines; define && *define; define++) {
         extend_with_text(&digest, *define);
     }

@@ -52,7 +52,7 @@ static void absorb(uint32_t state[8], const uint8_t *block)
     }
 }
 
-covey_digest covey_digest_of(const void *bytes, size_t size)
+covey_cuda_digest covey_cuda_digest_of(const void *bytes, size_t size)
 {
     uint32_t state[8] = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
                          0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
@@ -71,15 +71,15 @@ covey_digest covey_digest_of(const void *bytes, size_t size)
     for (size_t done = 0; done < tail_bytes; done += BLOCK_BYTES) {
         absorb(state, tail + done);
     }
-    covey_digest digest;
+    covey_cuda_digest digest;
     for (size_t i = 0; i < sizeof digest.bytes; i++) {
         digest.bytes[i] = (uint8_t)(state[i / 4] >> (24 - 8 * (i % 4)));
     }
     return digest;
 }
 
-void covey_digest_extend(covey_digest *digest, const void *bytes, size_t size)
+void covey_cuda_digest_extend(covey_cuda_digest *digest, const void *bytes, size_t size)
 {
-    const covey_digest pair[2] = {*digest, covey_digest_of(bytes, size)};
-    *digest = covey_digest_of(pair, sizeof pair);
+    const covey_cuda_digest pair[2] = {*digest, covey_cuda_digest_of(bytes, size)};
+    *digest = covey_cuda_digest_of(pair, sizeof pair);
 }

@@ -42,7 +42,7 @@ static void add_reachable(covey_cuda_identity *identity, uint64_t gpu)
 
 static uint64_t hash_of(const CUuuid *uuid)
 {
-    const covey_digest digest = covey_digest_of(uuid->bytes, sizeof uuid->bytes);
+    const covey_cuda_digest digest = covey_cuda_digest_of(uuid->bytes, sizeof uuid->bytes);
     uint64_t hash;
     memcpy(&hash, digest.bytes, sizeof hash);
     return hash;

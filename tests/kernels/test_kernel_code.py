@@ -1,0 +1,63 @@
+"""Every kernel family compiles for every architecture, to code that is right between separate GPUs."""
+
+import re
+
+import pytest
+from kernel_tools import DRIVER_HEADER, compiler_folders, run
+
+pytestmark = pytest.mark.skipif(not compiler_folders(), reason="it needs the wheels of NVRTC and nvJitLink")
+
+ARCHS = [75, 80, 90, 100]
+KERNELS = ["any", "messages", "sum_float32", "avg_bfloat16", "max_float8_e4m3", "xor_uint8"]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_family_compiles(arch, tmp_path):
+    run(*(("covey_kernel_precompile", name, arch, str(tmp_path)) for name in KERNELS))
+    for name in KERNELS:
+        (image,) = tmp_path.glob(f"{name}-sm{arch}-*")
+        assert image.read_bytes()[88:92] == b"\x7fELF"
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(name, arch) for name in KERNELS[:3] for arch in (75, 90)] + [("avg_bfloat16", 100)],
+    ids=lambda pair: f"{pair[0]}-sm{pair[1]}",
+)
+def ptx(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("ptx") / "kernel.ptx"
+    run(("covey_kernel_write_ptx", *request.param, str(path)))
+    text = re.sub(r"//.*", "", path.read_text())
+    assert ".entry" in text
+    return text
+
+
+def instructions(ptx, *opcodes):
+    """Each distinct instruction with one of these opcodes, as the set of its parts."""
+    found = re.findall(rf"(?<![\w.%$])(?:{'|'.join(opcodes)})\.[\w.:]+", ptx)
+    return [set(instruction.split(".")) for instruction in set(found)]
+
+
+def test_only_functions_marked_noinline_remain(ptx):
+    root = DRIVER_HEADER.parents[2]
+    sources = "".join(path.read_text() for folder in ("kernels", "bindings/ir") for path in root.glob(f"{folder}/*.*"))
+    marked = re.findall(r"__noinline__[^(;]*?(\w+)\(", sources)
+    for function in re.findall(r"\.func\s+(?:\([^)]*\)\s*)?([\w$]+)", ptx):
+        assert any(name in function for name in marked), function
+
+
+def test_synchronisation_has_system_scope(ptx):
+    fences = instructions(ptx, "fence", "membar")
+    ordered = [parts for parts in instructions(ptx, "ld", "st") if parts & {"acquire", "release", "relaxed"}]
+    assert any("ld" in parts for parts in ordered)
+    assert any("st" in parts for parts in ordered)
+    # Proxy fences order a thread's own accesses with its bulk copies, and have no scope.
+    assert [parts for parts in fences + ordered if not parts & {"sys", "proxy", "mbarrier_init"}] == []
+    assert ".volatile" not in ptx
+
+
+def test_arithmetic_is_neither_contracted_nor_flushed(ptx):
+    floating = [
+        parts for parts in instructions(ptx, "add", "sub", "mul", "div", "fma", "mad") if parts & {"f32", "f64"}
+    ]
+    assert [parts for parts in floating if "rn" not in parts or parts & {"ftz", "fma", "mad"}] == []
