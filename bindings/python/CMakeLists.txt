@@ -1,0 +1,43 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+file(GLOB extension_sources CONFIGURE_DEPENDS extension/*)
+add_custom_command(OUTPUT _core.c
+    COMMAND Python::Interpreter -m cython --module-name covey._core
+        ${CMAKE_CURRENT_SOURCE_DIR}/extension/_core.pyx -o _core.c
+    DEPENDS ${extension_sources}
+    COMMENT "Translating the Python extension"
+    VERBATIM)
+add_custom_target(covey_python_source DEPENDS _core.c) # so that it need not wait for the core
+
+Python_add_library(covey_python MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/_core.c)
+add_dependencies(covey_python covey_python_source)
+target_include_directories(covey_python PRIVATE extension)
+target_link_libraries(covey_python PRIVATE covey ${CMAKE_DL_LIBS})
+# The time goes into calls to Python, so more optimisation or debug information would only slow the build.
+target_compile_options(covey_python PRIVATE -O1 -g0 -Werror=implicit-function-declaration)
+set_target_properties(covey_python PROPERTIES
+    OUTPUT_NAME _core C_EXTENSIONS ON C_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN/lib)
+
+file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/libcore/include/*.h ${PROJECT_SOURCE_DIR}/bindings/ir/*.h)
+
+if(SKBUILD)
+    install(TARGETS covey_python LIBRARY DESTINATION covey)
+    # A wheel cannot hold links, so the one copy takes the name that the loader asks for.
+    install(PROGRAMS $<TARGET_FILE:covey> DESTINATION covey/lib RENAME $<TARGET_SONAME_FILE_NAME:covey>)
+    install(FILES ${headers} DESTINATION covey/include)
+    return()
+endif()
+
+# Without a wheel, PYTHONPATH=<build>/python gives the package, as links to its sources.
+set(package ${PROJECT_BINARY_DIR}/python/covey)
+set_target_properties(covey_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package}/include)
+file(GLOB modules CONFIGURE_DEPENDS covey/*.py covey/*.pyi covey/py.typed)
+foreach(source ${modules} ${CMAKE_CURRENT_SOURCE_DIR}/covey/bench)
+    cmake_path(GET source FILENAME name)
+    file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+foreach(header ${headers})
+    cmake_path(GET header FILENAME name)
+    file(CREATE_LINK ${header} ${package}/include/${name} SYMBOLIC)
+endforeach()

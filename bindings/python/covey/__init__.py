@@ -1,0 +1,70 @@
+"""Collective communication on GPU and host memory.
+
+def work(comm):
+    return comm.all_reduce(np.full(4, comm.rank + 1, np.float32))
+
+covey.spawn(work, 4)
+"""
+
+from covey import _core, _library
+from covey._array import GpuArray, zeros
+from covey._communicator import Communicator, group
+from covey._connect import connect, create_all, init
+from covey._core import Group, Request, unique_id
+from covey._devices import gpu_count
+from covey._errors import (
+    AbortedError,
+    CudaError,
+    DeadlockError,
+    Error,
+    MismatchError,
+    OutOfMemoryError,
+    PeerLostError,
+    StateError,
+    TimeoutError,
+    UnavailableError,
+)
+from covey._library import include_dir, library_path
+from covey._spawn import spawn
+from covey._window import Registration, Window
+
+__version__ = _core.version()
+
+__all__ = [
+    "AbortedError",
+    "Communicator",
+    "CudaError",
+    "DeadlockError",
+    "Error",
+    "GpuArray",
+    "Group",
+    "MismatchError",
+    "OutOfMemoryError",
+    "PeerLostError",
+    "Registration",
+    "Request",
+    "StateError",
+    "TimeoutError",
+    "UnavailableError",
+    "Window",
+    "connect",
+    "create_all",
+    "gpu_count",
+    "group",
+    "include_dir",
+    "init",
+    "library_path",
+    "spawn",
+    "unique_id",
+    "zeros",
+]
+
+_library.announce_nvidia_wheels()
+
+
+def __getattr__(name: str) -> object:
+    if name in ("bench", "ffi"):
+        import importlib
+
+        return importlib.import_module(f"covey.{name}")
+    raise AttributeError(f"module 'covey' has no attribute {name!r}")

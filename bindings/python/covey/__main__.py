@@ -1,0 +1,5 @@
+import sys
+
+from covey._command import main
+
+sys.exit(main())

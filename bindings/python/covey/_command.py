@@ -1,0 +1,46 @@
+"""The `covey` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from covey import _core, _precompile, _run
+from covey._errors import Error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="covey", description="Collective communication on GPU and host memory.")
+    parser.add_argument("--version", action="version", version=f"covey {_core.version()}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module, summary in (
+        ("run", _run, "start a program once for each rank"),
+        ("precompile", _precompile, "compile the GPU kernels ahead of time; needs no GPU"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    commands.add_parser("bench", help="measure the collectives")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["bench"]:
+            from covey import bench
+
+            return bench.main(words[1:]) or 0
+        arguments = _parser().parse_args(words)
+        code: int = arguments.main(arguments)
+        sys.stdout.flush()
+        return code
+    except (Error, ValueError) as error:
+        print(f"covey {words[0]}: {error}", file=sys.stderr)
+        return 1 if isinstance(error, Error) else 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would fail too
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,141 @@
+"""The communicator: the extension's calls, and those that need no speed."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from covey import _array, _core, _devices, _frameworks, _lifetime
+from covey._errors import Error
+from covey._window import Registration, Window
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_T = TypeVar("_T")
+
+
+def group(*, wait: bool = True) -> _core.Group:
+    """A `with` block whose collectives and messages, on any communicators, run together when it ends."""
+    return _core.Group(wait=wait)
+
+
+def _pickled(value: object) -> Any:
+    import cloudpickle
+    import numpy
+
+    return numpy.frombuffer(bytearray(cloudpickle.dumps(value)), numpy.uint8)
+
+
+def _unpickled(data: Any) -> Any:
+    import pickle
+
+    return pickle.loads(data)
+
+
+class Communicator(_core.Communicator):
+    """One rank's end of a set of ranks. One thread at a time uses it.
+
+    Every collective and message takes these options:
+      wait=False     returns a Request at once
+      stream=        orders a GPU call; by default the framework's current stream
+      timeout=       in seconds
+      max_blocks=    the most thread blocks that its kernels use
+      copy_engine=   moves data with the GPU's copy engines, and no SM
+      launch_event=  a CUDA event that fires once its thread blocks have started
+    """
+
+    __module__ = "covey"
+
+    def __repr__(self) -> str:
+        return f"<covey.Communicator rank {self.rank} of {self.size}, {'closed' if self.closed else repr(self.name)}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a communicator belongs to its rank, and cannot be pickled or copied")
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+            return
+        # Requests may wait for what this rank will now never do, and no later failure should hide the first.
+        with contextlib.suppress(Error):
+            if self in _core.communicators_with_requests():
+                self.abort()
+            self.close()
+
+    def group(self, *, wait: bool = True) -> _core.Group:
+        """As covey.group."""
+        return group(wait=wait)
+
+    def split(
+        self,
+        color: int | None,
+        key: int = 0,
+        *,
+        share: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+        connect_timeout: float | None = None,
+        max_blocks: int | None = None,
+        copy_engine: bool = False,
+    ) -> Any:
+        """Collective. Ranks of one color get a new communicator, ordered by key and then by rank; None gets None.
+
+        With `share` it borrows this one's GPU staging. What is left out is inherited.
+        """
+        config = _core.Config(
+            share=share,
+            name=name,
+            timeout=timeout,
+            connect_timeout=connect_timeout,
+            max_blocks=max_blocks,
+            copy_engine=copy_engine,
+        )
+        child = _core.split(self, color, key, config)
+        return child and _lifetime.track(child)
+
+    def broadcast_object(self, value: Any = None, root: int = 0, *, timeout: float | None = None) -> Any:
+        """The root's value, pickled. Unpickling runs code, so the ranks must trust each other."""
+        import numpy
+
+        _core.refuse_in_group("broadcast_object")
+        data = _pickled(value) if root == self.rank else ()
+        size = self.broadcast(len(data), root, timeout=timeout)
+        if root == self.rank:
+            self.broadcast(data, root, timeout=timeout)
+            return value
+        return _unpickled(self.broadcast(numpy.empty(size, numpy.uint8), root, timeout=timeout))
+
+    def all_gather_object(self, value: _T, *, timeout: float | None = None) -> list[_T]:
+        """Every rank's value, pickled, in rank order. Unpickling runs code, so the ranks must trust each other."""
+        import numpy
+
+        _core.refuse_in_group("all_gather_object")
+        data = _pickled(value)
+        sizes = self.all_gather(len(data), timeout=timeout)
+        joined = self.all_gather(data, counts=sizes, timeout=timeout)
+        return [_unpickled(piece) for piece in numpy.split(joined, numpy.cumsum(sizes)[:-1])]
+
+    def window(self, shape: _array.Shape, dtype: Any = "float32", device: _devices.Device = None) -> Window:
+        """Collective. Allocates a zeroed window, in host memory unless `device` names a GPU. Shapes may differ.
+
+        Its arrays are tensors if `dtype` is PyTorch's, and otherwise NumPy arrays on the host or GpuArrays on a GPU.
+        """
+        _core.refuse_in_group("window")
+        place = _devices.parse(device)
+        extents, index, kind = _array.parse_layout(shape, dtype, place)
+        if place == _frameworks.UNKNOWN_GPU:
+            place = _devices.in_turn(self.local_rank) if self.device is None else self.device
+        region = _core.allocate_window(self, _array.byte_size(extents, index), place)
+        return Window(self, region, (extents, index), kind)
+
+    def register_window(self, x: Any) -> Window:
+        """Collective. Makes a window of each rank's own array."""
+        _core.refuse_in_group("register_window")
+        region = _core.register(self, x, True)
+        return Window(self, region, region.layout, _frameworks.classify(type(x)), x)
+
+    def register(self, x: Any) -> Registration:
+        """Lets calls use this rank's array where it lies. It is not collective."""
+        return Registration(self, _core.register(self, x, False))

@@ -1,0 +1,297 @@
+from collections.abc import Callable, Generator, Iterable
+from types import TracebackType
+from typing import Any, Generic, Literal, SupportsIndex, TypedDict, TypeVar, final, overload
+
+from typing_extensions import Self, Unpack, disjoint_base
+
+_T = TypeVar("_T")
+_Result_co = TypeVar("_Result_co", covariant=True)
+_Comm = TypeVar("_Comm", bound=Communicator)
+_Counts = Iterable[SupportsIndex] | None
+
+class _Options(TypedDict, total=False):
+    stream: object
+    timeout: float | None
+    max_blocks: int | None
+    copy_engine: bool
+    launch_event: object
+
+class _Waiting(_Options, total=False):
+    wait: Literal[True]
+
+class _Detached(_Options):
+    wait: Literal[False]
+
+class _Either(_Options):
+    wait: bool
+
+@final
+class Request(Generic[_Result_co]):
+    def done(self) -> bool: ...
+    def wait(self, stream: object = None) -> _Result_co: ...
+    def synchronize(self) -> _Result_co: ...
+    def __await__(self) -> Generator[Any, None, _Result_co]: ...
+    def _notify(self, descriptor: int) -> None: ...
+
+@final
+class Group:
+    def __init__(self, *, wait: bool = True) -> None: ...
+    @property
+    def request(self) -> Request[None]: ...
+    def wait(self, stream: object = None) -> None: ...
+    def done(self) -> bool: ...
+    def __await__(self) -> Generator[Any]: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None, /
+    ) -> None: ...
+
+@disjoint_base
+class Communicator:
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def local_rank(self) -> int: ...
+    @property
+    def local_size(self) -> int: ...
+    @property
+    def device(self) -> int | None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def last_algorithm(self) -> str: ...
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def ready(self) -> bool: ...
+    @property
+    def handle_address(self) -> int: ...
+    @property
+    def _in_use(self) -> bool: ...
+    @property
+    def _inherited(self) -> bool: ...
+    def check(self) -> None: ...
+    def abort(self) -> None: ...
+    def synchronize(self) -> None: ...
+    def close(self) -> None: ...
+    @overload
+    def all_reduce(
+        self, x: _T, op: str = "sum", *, out: Any = None, scalar: object = None, **options: Unpack[_Waiting]
+    ) -> _T: ...
+    @overload
+    def all_reduce(
+        self, x: _T, op: str = "sum", *, out: Any = None, scalar: object = None, **options: Unpack[_Detached]
+    ) -> Request[_T]: ...
+    @overload
+    def all_reduce(
+        self, x: _T, op: str = "sum", *, out: Any = None, scalar: object = None, **options: Unpack[_Either]
+    ) -> Any: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        op: str = "sum",
+        *,
+        root: int = 0,
+        out: Any = None,
+        scalar: object = None,
+        **options: Unpack[_Waiting],
+    ) -> Any: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        op: str = "sum",
+        *,
+        root: int = 0,
+        out: Any = None,
+        scalar: object = None,
+        **options: Unpack[_Detached],
+    ) -> Request[Any]: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        op: str = "sum",
+        *,
+        root: int = 0,
+        out: Any = None,
+        scalar: object = None,
+        **options: Unpack[_Either],
+    ) -> Any: ...
+    @overload
+    def broadcast(self, x: object, root: int = 0, *, out: Any = None, **options: Unpack[_Waiting]) -> Any: ...
+    @overload
+    def broadcast(self, x: object, root: int = 0, *, out: Any = None, **options: Unpack[_Detached]) -> Request[Any]: ...
+    @overload
+    def broadcast(self, x: object, root: int = 0, *, out: Any = None, **options: Unpack[_Either]) -> Any: ...
+    @overload
+    def all_gather(self, x: object, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Waiting]) -> Any: ...
+    @overload
+    def all_gather(
+        self, x: object, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Detached]
+    ) -> Request[Any]: ...
+    @overload
+    def all_gather(self, x: object, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Either]) -> Any: ...
+    @overload
+    def gather(
+        self, x: object, root: int = 0, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Waiting]
+    ) -> Any: ...
+    @overload
+    def gather(
+        self, x: object, root: int = 0, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Detached]
+    ) -> Request[Any]: ...
+    @overload
+    def gather(
+        self, x: object, root: int = 0, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Either]
+    ) -> Any: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _T,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        counts: _Counts = None,
+        scalar: object = None,
+        **options: Unpack[_Waiting],
+    ) -> _T: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _T,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        counts: _Counts = None,
+        scalar: object = None,
+        **options: Unpack[_Detached],
+    ) -> Request[_T]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _T,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        counts: _Counts = None,
+        scalar: object = None,
+        **options: Unpack[_Either],
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self, x: object, root: int = 0, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Waiting]
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self, x: object, root: int = 0, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Detached]
+    ) -> Request[Any]: ...
+    @overload
+    def scatter(
+        self, x: object, root: int = 0, *, out: Any = None, counts: _Counts = None, **options: Unpack[_Either]
+    ) -> Any: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _T,
+        *,
+        out: Any = None,
+        send_counts: _Counts = None,
+        recv_counts: _Counts = None,
+        **options: Unpack[_Waiting],
+    ) -> _T: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _T,
+        *,
+        out: Any = None,
+        send_counts: _Counts = None,
+        recv_counts: _Counts = None,
+        **options: Unpack[_Detached],
+    ) -> Request[_T]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _T,
+        *,
+        out: Any = None,
+        send_counts: _Counts = None,
+        recv_counts: _Counts = None,
+        **options: Unpack[_Either],
+    ) -> Any: ...
+    @overload
+    def barrier(self, **options: Unpack[_Waiting]) -> None: ...
+    @overload
+    def barrier(self, **options: Unpack[_Detached]) -> Request[None]: ...
+    @overload
+    def barrier(self, **options: Unpack[_Either]) -> Any: ...
+    @overload
+    def send(self, x: object, peer: int, tag: int = 0, **options: Unpack[_Waiting]) -> None: ...
+    @overload
+    def send(self, x: object, peer: int, tag: int = 0, **options: Unpack[_Detached]) -> Request[None]: ...
+    @overload
+    def send(self, x: object, peer: int, tag: int = 0, **options: Unpack[_Either]) -> Any: ...
+    @overload
+    def recv(self, x: _T, peer: int, tag: int = 0, **options: Unpack[_Waiting]) -> _T: ...
+    @overload
+    def recv(self, x: _T, peer: int, tag: int = 0, **options: Unpack[_Detached]) -> Request[_T]: ...
+    @overload
+    def recv(self, x: _T, peer: int, tag: int = 0, **options: Unpack[_Either]) -> Any: ...
+
+@final
+class Config:
+    def __init__(
+        self,
+        *,
+        timeout: float | None = None,
+        connect_timeout: float | None = None,
+        name: str | None = None,
+        device: int | None = None,
+        max_blocks: int | None = None,
+        copy_engine: bool = False,
+        blocking: bool = True,
+        share: bool = False,
+    ) -> None: ...
+
+@final
+class Allocation:
+    def __init__(self, device: int, size: int) -> None: ...
+    @property
+    def address(self) -> int: ...
+
+@final
+class Region:
+    @property
+    def device(self) -> int: ...
+    @property
+    def shared(self) -> bool: ...
+    @property
+    def layout(self) -> tuple[tuple[int, ...], int]: ...
+    def is_open(self, comm: Communicator) -> bool: ...
+    def address(self, comm: Communicator, rank: int) -> int: ...
+    def free(self, comm: Communicator) -> None: ...
+
+def unique_id() -> bytes: ...
+def create_from_environment(kind: type[_Comm], config: Config) -> _Comm: ...
+def create(
+    kind: type[_Comm], through: str | bytes | Callable[[bytes], Iterable[bytes]], rank: int, size: int, config: Config
+) -> _Comm: ...
+def create_all(kind: type[_Comm], devices: list[int | None], config: Config) -> list[_Comm]: ...
+def split(parent: _Comm, color: int | None, key: int, config: Config) -> _Comm | None: ...
+def communicators_with_requests() -> set[Communicator]: ...
+def refuse_in_group(what: str) -> None: ...
+def allocate_window(comm: Communicator, size: int, device: int) -> Region: ...
+def register(comm: Communicator, x: object, as_window: bool) -> Region: ...
+def export_dlpack(
+    owner: object, address: int, shape: tuple[int, ...], type: int, device: int, versioned: bool
+) -> object: ...
+def version() -> str: ...
+def library_path() -> str: ...
+def add_library_path(directory: str) -> None: ...
+def gpu_count() -> int: ...
+def kernel_names() -> list[str]: ...
+def precompile(name: str, arch: int, directory: str | None) -> None: ...
+def set_parent_death_signal(number: int) -> None: ...

@@ -1,0 +1,67 @@
+"""What `device=` means."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from covey import _core
+from covey._errors import UnavailableError
+from covey._frameworks import HOST, UNKNOWN_GPU
+
+Device = Any  # None, an ordinal, "cpu", "cuda", "cuda:1", or a device of PyTorch or CuPy
+
+
+def gpu_count() -> int:
+    """How many GPUs this process can use: 0 with no driver. It initialises the driver, but no context."""
+    try:
+        return _core.gpu_count()
+    except UnavailableError:
+        return 0
+
+
+def parse(device: Device) -> int:
+    """An ordinal, HOST, or UNKNOWN_GPU for "cuda"."""
+    if device is None:
+        return HOST
+    if isinstance(device, str) or type(device).__module__ == "torch":
+        match = re.fullmatch(r"(cpu|host)|(?:cuda|gpu)(?::(\d{1,4}))?", str(device))
+        if not match:
+            raise ValueError(f"device is {str(device)!r}, but must be 'cpu', 'cuda', 'cuda:N' or an ordinal")
+        return HOST if match[1] else int(match[2] or UNKNOWN_GPU)
+    try:
+        ordinal = operator.index(getattr(device, "id", device))
+    except TypeError:
+        raise TypeError(f"device must be 'cpu', 'cuda', 'cuda:N' or an ordinal, not {type(device).__name__}") from None
+    if not 0 <= ordinal < 2**31:
+        raise ValueError(f"device is {ordinal}, which is no CUDA ordinal")
+    return ordinal
+
+
+def of_communicator(device: Device) -> int | None:
+    """None leaves it to the first GPU array."""
+    ordinal = parse(device)
+    return ordinal if ordinal >= 0 else None
+
+
+def in_turn(local_rank: int) -> int:
+    """Deals the GPUs out to a host's ranks."""
+    count = _core.gpu_count()
+    if not count:
+        raise UnavailableError("no GPU is visible; check CUDA_VISIBLE_DEVICES")
+    return local_rank % count
+
+
+def of_ranks(device: Device | Sequence[Device], size: int) -> list[int]:
+    """Each local rank's device, as parse gives it."""
+    if not isinstance(device, Sequence) or isinstance(device, str):
+        return [parse(device)] * size
+    if len(device) != size:
+        raise ValueError(f"device has {len(device)} entries, but there are {size} ranks")
+    return [parse(each) for each in device]
+
+
+def of_rank(parsed: int, rank: int) -> int | None:
+    if parsed == UNKNOWN_GPU:
+        return in_turn(rank)
+    return None if parsed == HOST else parsed

@@ -1,0 +1,80 @@
+"""The few CUDA driver calls that GpuArray needs, so that it works with no framework installed."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+
+from covey._errors import CudaError, UnavailableError
+
+_POINTER_DEVICE_ORDINAL = 9
+_EVENT_DISABLE_TIMING = 2
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise UnavailableError(f"GPU arrays need NVIDIA's driver: {error}") from None
+
+
+def _call(name: str, *arguments: object) -> None:
+    result = getattr(_library(), name)(*arguments)
+    if result:
+        text = c_char_p()
+        _library().cuGetErrorString(result, byref(text))
+        raise CudaError(f"{name} failed: {(text.value or b'unknown error').decode()} ({result})")
+
+
+@contextlib.contextmanager
+def _on(ordinal: int) -> Iterator[None]:
+    """Uses the current context if it is on that GPU, as the core does, and otherwise the primary one."""
+    device, current, context = c_int(), c_int(), c_void_p()
+    _call("cuDeviceGet", byref(device), ordinal)
+    if _library().cuCtxGetDevice(byref(current)) == 0 and current.value == device.value:
+        yield
+        return
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+        _call("cuCtxPushCurrent_v2", context)
+        undo.callback(_call, "cuCtxPopCurrent_v2", byref(context))
+        yield
+
+
+def device_of(address: int) -> int:
+    """The GPU that holds an address. An empty array has none, and gets the current GPU, or else the first."""
+    ordinal = c_int()
+    if address:
+        _call("cuPointerGetAttribute", byref(ordinal), _POINTER_DEVICE_ORDINAL, c_void_p(address))
+    elif _library().cuCtxGetDevice(byref(ordinal)):
+        return 0
+    return ordinal.value
+
+
+def synchronize(ordinal: int) -> None:
+    """Waits for all work on the GPU. A context that has failed runs none, so that is no error here."""
+    with contextlib.suppress(CudaError), _on(ordinal):
+        _call("cuCtxSynchronize")
+
+
+def copy(ordinal: int, target: int, source: int, size: int, stream: int) -> None:
+    """Copies after the stream's work, and waits."""
+    with _on(ordinal):
+        if size:
+            _call("cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
+        _call("cuStreamSynchronize", c_void_p(stream))
+
+
+def order(ordinal: int, later: int, earlier: int) -> None:
+    """Makes one stream wait for what another holds now."""
+    event = c_void_p()
+    with _on(ordinal):
+        _call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
+        try:
+            _call("cuEventRecord", event, c_void_p(earlier))
+            _call("cuStreamWaitEvent", c_void_p(later), event, 0)
+        finally:
+            _call("cuEventDestroy_v2", event)

@@ -1,0 +1,135 @@
+"""covey run: starts a program once for each rank, and labels what the ranks print."""
+
+import argparse
+import contextlib
+import os
+import selectors
+import signal
+import sys
+import time
+
+from covey import _job
+
+_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_REPORT_GRACE = 1.0  # seconds for the other ranks to print their own errors
+_KILL_GRACE = 5.0  # seconds from a request to end until SIGKILL
+_LONGEST_LINE = 1 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", "--ranks", type=int, required=True, help="how many ranks to start")
+    parser.add_argument("--no-label", action="store_true", help="do not start each line of output with its rank")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="a command, or a Python script, with its arguments")
+
+
+class _Output:
+    """One stream of one rank, passed on in whole lines so that ranks do not mix."""
+
+    def __init__(self, target: int, label: bytes) -> None:
+        self._target = target
+        self._label = label
+        self._rest = b""
+
+    def feed(self, data: bytes) -> None:
+        """Empty data ends the stream."""
+        lines = (self._rest + data).splitlines(keepends=True)
+        whole = not lines or lines[-1].endswith(b"\n") or (lines[-1].endswith(b"\r") and len(lines) == 1)
+        self._rest = b"" if whole else lines.pop()
+        if self._rest and (not data or len(self._rest) > _LONGEST_LINE):
+            lines.append(self._rest + b"\n")
+            self._rest = b""
+        pending = memoryview(b"".join(self._label + line for line in lines))
+        while pending:
+            try:
+                pending = pending[os.write(self._target, pending) :]
+            except BlockingIOError:
+                time.sleep(0.005)
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"covey run: {message}", file=sys.stderr, flush=True)
+
+
+def _start(job: _job.Job, outputs: selectors.BaseSelector, command: list[str], size: int, labelled: bool) -> None:
+    for rank, environment in enumerate(_job.environments(size)):
+        label = f"[{rank:>{len(str(size - 1))}}] ".encode() if labelled else b""
+        descriptors = {}
+        for target in (1, 2):
+            ours, descriptors[target] = os.pipe()
+            outputs.register(ours, selectors.EVENT_READ, _Output(target, label))
+        # The ranks are not the terminal's foreground group, so reading it would stop them.
+        given = {0: 0} if rank == 0 and sys.stdin is not None and not os.isatty(0) else {}
+        try:
+            job.start(command, environment, descriptors | given)
+        finally:
+            for theirs in descriptors.values():
+                os.close(theirs)
+
+
+def _pass_on(outputs: selectors.BaseSelector, timeout: float) -> bool:
+    """Tells whether there was any output."""
+    events = outputs.select(timeout)
+    for key, _ in events:
+        data = os.read(key.fd, 1 << 16)
+        try:
+            key.data.feed(data)
+        except OSError:  # our reader has gone, so the rank finds its own pipe closed too
+            data = b""
+        if not data:
+            outputs.unregister(key.fd)
+            os.close(key.fd)
+    return bool(events)
+
+
+def _supervise(job: _job.Job, outputs: selectors.BaseSelector, signals: list[int]) -> int:
+    code = 0
+    next_signal, due = signal.SIGTERM, float("inf")
+    while True:
+        _pass_on(outputs, 0.02)
+        while signals:
+            number = signals.pop(0)
+            job.send_signal(number)
+            if number in _ENDING:
+                again = next_signal == signal.SIGKILL and number == signal.SIGINT
+                next_signal, due = signal.SIGKILL, min(due, time.monotonic() + (0 if again else _KILL_GRACE))
+                code = code or 128 + number
+        ended = job.poll()
+        failed = [rank for rank, status in job.codes.items() if status]
+        if failed and not code:
+            rank = min(failed, key=lambda rank: job.codes[rank] > 0)  # of those seen together, a signal is the cause
+            status = job.codes[rank]
+            _say(f"rank {rank} {_job.describe_exit(status)}{'' if ended else '; ending the other ranks'}")
+            code, due = status if status > 0 else 128 - status, time.monotonic() + _REPORT_GRACE
+        if ended:
+            return code
+        if time.monotonic() >= due:
+            job.send_signal(next_signal)
+            next_signal, due = signal.SIGKILL, time.monotonic() + _KILL_GRACE
+
+
+def main(arguments: argparse.Namespace) -> int:
+    command = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not command or arguments.ranks < 1:
+        raise ValueError("it takes at least one rank, and a program: covey run -n 4 PROGRAM")
+    if command[0].endswith(".py") and os.path.isfile(command[0]):
+        command = [sys.executable, *command]
+    signals: list[int] = []
+    for number in (*_FORWARDED, *_ENDING):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: signals.append(number))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with selectors.DefaultSelector() as outputs:
+        with _job.Job() as job:
+            try:
+                _start(job, outputs, command, arguments.ranks, not arguments.no_label)
+            except OSError as error:
+                _say(f"cannot start {command[0]!r}: {error.strerror}")
+                return 127 if isinstance(error, FileNotFoundError) else 126
+            code = _supervise(job, outputs, signals)
+        # A daemon that a rank started may hold its pipe, and write to it, for ever.
+        deadline = time.monotonic() + _KILL_GRACE
+        while outputs.get_map() and _pass_on(outputs, 0.05) and time.monotonic() < deadline:
+            pass
+    return code

@@ -1,0 +1,83 @@
+"""Windows and registered buffers: memory that calls use where it lies."""
+
+from typing import TYPE_CHECKING, Any
+
+from covey import _array, _core
+from covey._errors import UnavailableError
+from covey._frameworks import Kind
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from covey._communicator import Communicator
+
+Layout = tuple[tuple[int, ...], int]  # a shape and a covey_type
+
+
+class Registration:
+    """A registered array. Its communicator keeps it alive until free() or close()."""
+
+    __module__ = "covey"
+
+    def __init__(self, comm: "Communicator", region: _core.Region) -> None:
+        self._comm = comm
+        self._region = region
+
+    @property
+    def shared(self) -> bool:
+        """False if the memory could not be shared, so that calls stage it."""
+        return self._region.shared
+
+    def free(self) -> None:
+        """Ends it; for a window this is collective. Arrays that were taken from it stay valid."""
+        self._region.free(self._comm)
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.free()
+
+
+class Window(Registration):
+    """Memory of each rank that the others can reach."""
+
+    __module__ = "covey"
+
+    def __init__(
+        self, comm: "Communicator", region: _core.Region, layout: Layout, kind: Kind, local: object = None
+    ) -> None:
+        super().__init__(comm, region)
+        self._kind = kind
+        self._layouts = comm.all_gather_object(layout)
+        self._local = self._view(comm.rank) if local is None else local
+
+    @property
+    def local(self) -> Any:
+        """This rank's array."""
+        return self._local
+
+    @property
+    def device(self) -> int | None:
+        """The CUDA ordinal, or None in host memory."""
+        return self._region.device if self._region.device >= 0 else None
+
+    def peer(self, rank: int) -> Any:
+        """That rank's array, read and written where it lies. Order the accesses with a barrier or another call."""
+        return self._view(rank)
+
+    def _view(self, rank: int) -> Any:
+        address = self._region.address(self._comm, rank)
+        shape, index = self._layouts[rank]
+        if not address and _array.byte_size(shape, index):
+            raise UnavailableError(
+                f"rank {self._comm.rank} cannot map rank {rank}'s window: it is on another host, on a GPU without peer "
+                "access, or in memory that cannot be shared (comm.window and covey.zeros give memory that can)",
+                [rank],
+            )
+        return _array.wrap(self._region, address, shape, index, self._region.device, self._kind)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an exception the other ranks may never come, so the window is left to close().
+        if kind is None:
+            self.free()

@@ -1,0 +1,63 @@
+"""The whole C ABI through CFFI, read from covey.h.
+
+    from covey.ffi import check, ffi, lib
+
+    comm = ffi.new("covey_comm **")
+    check(lib.covey_comm_create_from_environment(ffi.NULL, comm))
+
+It is the same core that the rest of the package uses, so handles pass between them.
+"""
+
+import os
+import re
+from typing import Any
+
+import cffi
+
+from covey import _errors, _library
+from covey._communicator import Communicator
+
+__all__ = ["FUNCTIONS", "check", "ffi", "handle", "lib", "new_config", "new_options"]
+
+
+def _declarations() -> str:
+    """The header as CFFI reads it: with no comments, no C++, and of the macros only the integers."""
+    with open(os.path.join(_library.include_dir(), "covey.h"), encoding="utf-8") as file:
+        text = re.sub(r"/\*.*?\*/", "", file.read(), flags=re.DOTALL).replace("\\\n", "")
+    text = re.sub(r"#ifdef __cplusplus.*?#endif", "", text, flags=re.DOTALL)
+    integers = re.findall(r"^#define (\w+) \(?(-?\d+)\)?\s*$", text, flags=re.MULTILINE)
+    macros = "".join(f"#define {name} {value}\n" for name, value in integers)
+    return macros + re.sub(r"^#.*$", "", text, flags=re.MULTILINE)
+
+
+_text = _declarations()
+ffi = cffi.FFI()
+ffi.cdef(_text)
+lib: Any = ffi.dlopen(_library.library_path())
+
+FUNCTIONS: tuple[str, ...] = tuple(re.findall(r"\b(covey_\w+)\((?!\*)", _text))
+
+
+def check(status: int) -> int:
+    """Raises a failure as the rest of the package does. It returns COVEY_OK and COVEY_IN_PROGRESS."""
+    if status in (lib.COVEY_OK, lib.COVEY_IN_PROGRESS):
+        return status
+    ranks = ffi.new("int[]", 4096)
+    count = min(lib.covey_error_ranks(ranks, len(ranks)), len(ranks))
+    message = bytes(ffi.string(lib.covey_error_message())).decode(errors="replace")  # type: ignore[arg-type]
+    raise _errors.from_status(status, message, list(ranks[0:count]))
+
+
+def new_config(**fields: Any) -> Any:
+    """COVEY_CONFIG_INIT, with these fields changed."""
+    return ffi.new("covey_config *", {"size": ffi.sizeof("covey_config"), "device": lib.COVEY_DEVICE_AUTO, **fields})
+
+
+def new_options(**fields: Any) -> Any:
+    """COVEY_OPTIONS_INIT, with these fields changed."""
+    return ffi.new("covey_options *", {"size": ffi.sizeof("covey_options"), **fields})
+
+
+def handle(comm: Communicator) -> Any:
+    """The covey_comm pointer of a communicator, which still owns it."""
+    return ffi.cast("covey_comm *", comm.handle_address)

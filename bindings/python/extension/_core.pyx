@@ -1,0 +1,44 @@
+# cython: language_level=3, binding=False, auto_pickle=False, annotation_typing=False, cdivision=True
+"""Covey's hot path. One extension, so that its parts inline into each other; each included file holds one concept.
+
+State that several threads reach is guarded by the GIL.
+"""
+
+cimport cython
+from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.memoryview cimport PyMemoryView_GET_BUFFER
+from cpython.number cimport PyNumber_Index
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
+from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, intptr_t, uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
+from posix.unistd cimport close as close_descriptor, getpid, write as write_descriptor
+
+from array_abi cimport *
+from covey_abi cimport *
+
+cdef extern from "Python.h" nogil:
+    bint Py_IsInitialized()
+    unsigned long PyThread_get_thread_ident()
+
+import array
+import collections
+import os
+import sys
+import threading
+
+from covey import _errors, _frameworks, _streams, _types
+
+include "status.pxi"
+include "view.pxi"
+include "call.pxi"
+include "request.pxi"
+include "group.pxi"
+include "rows.pxi"
+include "communicator.pxi"
+include "creation.pxi"
+include "region.pxi"
+include "export.pxi"
+include "tools.pxi"

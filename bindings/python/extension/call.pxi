@@ -1,0 +1,186 @@
+# A Call gathers the options and arrays of one collective or message, and keeps them alive while the core needs them.
+
+cdef dict OPS = {"prod": 1}
+cdef int op_index = 0
+while covey_op_name(op_index) != NULL:
+    OPS[text(covey_op_name(op_index))] = op_index
+    op_index += 1
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Call:
+    cdef covey_options options
+    cdef covey_request *request
+    cdef Communicator comm
+    cdef View input
+    cdef View output
+    cdef View first  # settles the type, the memory and the kind of a new output
+    cdef View stream_source  # whose framework gave the stream, if the caller did not
+    cdef object scalar
+    cdef object stream  # as the caller gave it
+    cdef object event
+    cdef object unwrap  # turns the result back into the kind of scalar that was passed
+    cdef void *source
+    cdef void *target
+    cdef bint detached  # wait=False
+    cdef bint owns_gpu_output
+
+    cdef int read_options(self, dict options) except -1:
+        for name, value in options.items():
+            if name == "wait":
+                self.detached = not value
+            elif name == "stream":
+                self.stream = value
+            elif name == "timeout":
+                self.options.timeout = seconds(value, "timeout")
+            elif name == "max_blocks":
+                self.options.max_blocks = 0 if value is None else small_integer(value, "max_blocks", 1)
+            elif name == "copy_engine":
+                self.options.flags = COVEY_CALL_COPY_ENGINE if value else 0
+            elif name == "launch_event":
+                self.event = value
+            else:
+                raise TypeError(f"unexpected keyword argument {name!r}")
+        if self.stream is not None:
+            self.options.stream = <void *><uintptr_t>_streams.stream_handle(self.stream)
+        if self.event is not None:
+            self.options.launch_event = <void *><uintptr_t>_streams.event_handle(self.event)
+        return 0
+
+    cdef View take(self, x, Producer producer, str what, bint written):
+        cdef View view = view_of(x, producer, what, written, <uintptr_t>self.options.stream)
+        cdef View first = self.first
+        if first is None:
+            self.first = view
+            self.options.memory = COVEY_MEMORY_HOST if view.device == COVEY_DEVICE_HOST else COVEY_MEMORY_GPU
+        elif view.type != first.type:
+            raise TypeError(f"{what} is {text(covey_type_name(view.type))}, but x is {text(covey_type_name(first.type))}")
+        elif (view.device == COVEY_DEVICE_HOST) != (first.device == COVEY_DEVICE_HOST):
+            raise ValueError(f"x and {what} must both be in host memory, or both in GPU memory")
+        if view.device != COVEY_DEVICE_HOST and self.stream is None and self.stream_source is None:
+            if view.current_stream(&self.options.stream):
+                self.stream_source = view
+        return view
+
+    cdef int read(self, x) except -1:
+        self.input = self.take(x, producer_of(x), "x", False)
+        self.source = self.input.data
+        return 0
+
+    cdef int read_value(self, x) except -1:
+        """As read, but x may be a number. The result is then an array."""
+        return self.read(_frameworks.wrap_scalar(x, None)[0] if producer_of(x).kind == SCALAR else x)
+
+    cdef int write(self, out, str what) except -1:
+        self.output = self.take(out, producer_of(out), what, True)
+        self.target = self.output.data
+        return 0
+
+    cdef int write_exactly(self, out, uint64_t count) except -1:
+        self.write(out, "out")
+        if self.output.count != count:
+            raise ValueError(f"out has {self.output.count} elements, but the result has {count}")
+        return 0
+
+    cdef int update(self, x, out, op) except -1:
+        """Takes the arrays of a call that is in place unless it has `out`."""
+        cdef Producer producer = producer_of(x)
+        if producer.kind == SCALAR:
+            if out is not None or current_group() is not None:
+                raise TypeError("a number is returned by value, so it takes no out= and cannot be in a group")
+            x, self.unwrap = _frameworks.wrap_scalar(x, op)
+            producer = producer_of(x)
+        if out is not None:
+            self.read(x)
+            return self.write_exactly(out, self.input.count)
+        self.input = self.output = self.take(x, producer, "x", True)
+        self.source = self.target = self.input.data
+        return 0
+
+    cdef int write_rows(self, out, uint64_t rows) except -1:
+        """Takes `out`, or makes an array, for that many rows like the input's."""
+        cdef View like = self.input
+        if out is not None:
+            return self.write_exactly(out, elements(rows, row_size(like)))
+        elements(rows, row_size(like))
+        stream = None if self.stream is None else <uintptr_t>self.options.stream
+        if like.producer.kind == OTHER and like.device != COVEY_DEVICE_HOST:
+            self.owns_gpu_output = True
+            stream = <uintptr_t>self.options.stream
+        out = _frameworks.empty_like(like.array, like.producer.kind, (rows,) + like.shape()[1:], like.type, like.device,
+                                     <uintptr_t>like.data, stream)
+        return self.write(out, "out")
+
+    cdef covey_op reduction(self, op, scalar) except -1:
+        if not isinstance(op, str):
+            raise TypeError(f"op must be a name such as 'sum', not {type(op).__name__}")
+        known = OPS.get(op)
+        if known is None:
+            raise ValueError(f"{op!r} is no op; the ops are {', '.join(list(OPS)[1:])}")
+        cdef covey_op code = known
+        if (code == COVEY_PREMUL_SUM) != (scalar is not None):
+            raise ValueError("op='premul_sum' needs scalar=, and no other op takes it")
+        if scalar is not None:
+            self.read_scalar(scalar)
+        return code
+
+    cdef int read_scalar(self, scalar) except -1:
+        cdef Producer producer = producer_of(scalar)
+        cdef View view
+        if producer.kind == SCALAR:
+            encoded = _types.encode(scalar, self.first.type)
+            # A bytearray's storage is aligned for any element.
+            self.scalar = encoded = bytearray(encoded)
+            self.options.scalar = <char *>encoded
+            return 0
+        self.scalar = view = view_of(scalar, producer, "scalar", False, <uintptr_t>self.options.stream)
+        if view.type != self.first.type:
+            raise TypeError(f"scalar must be a number, or an array of {text(covey_type_name(self.first.type))} as x is")
+        if view.count != 1:
+            raise ValueError(f"scalar has {view.count} elements, but must have one")
+        if view.device != COVEY_DEVICE_HOST and self.first.device == COVEY_DEVICE_HOST:
+            raise ValueError("scalar is in GPU memory, but x is in host memory")
+        self.options.scalar = view.data
+        return 0
+
+    cdef covey_comm *enter(self) except NULL:
+        """Claims the communicator. Nothing may raise between this and finish."""
+        cdef Group group = current_group()
+        if group is not None and self.detached:
+            raise ValueError("a call in a group takes no wait=False; pass it to group()")
+        if unfinished:
+            forget_finished(False)
+        cdef covey_comm *handle = self.comm.claim(group)
+        if self.detached or (self.owns_gpu_output and group is None):
+            self.options.request = &self.request
+        return handle
+
+    cdef object result(self):
+        if self.output is None:
+            return None
+        return self.output.array if self.unwrap is None else self.unwrap(self.output.array)
+
+    cdef object finish(self, covey_status status):
+        cdef Group group = current_group()
+        cdef Request request = None
+        self.comm.busy = False
+        if self.request != NULL:
+            request = request_of(self.request, [self], self)
+        elif group is not None and status == COVEY_OK:
+            group.calls.append(self)
+        check(status)
+        if self.detached:
+            return request
+        # An array of no known framework may be freed at any time, so a request keeps it until the GPU is done.
+        return self.result() if request is None else request.wait()
+
+
+cdef inline Call new_call(Communicator comm, dict options):
+    cdef Call call = Call.__new__(Call)
+    call.options.size = sizeof(covey_options)
+    call.comm = comm
+    if options:
+        call.read_options(options)
+    return call

@@ -1,0 +1,117 @@
+# Windows, registered buffers and shareable allocations, as bare handles. covey.Window gives them shapes and arrays.
+
+cdef int wait_for_gpu(int device) except -1:
+    # Kernels that Covey never saw may still use the memory, and unmapping does not wait for them as cudaFree does.
+    if device >= 0 and not sys.is_finalizing():
+        from covey._driver import synchronize
+        synchronize(device)
+    return 0
+
+
+@cython.final
+cdef class Allocation:
+    """Zeroed memory that can always be shared."""
+
+    cdef void *memory
+    cdef int device
+    cdef int process
+
+    def __cinit__(self, int device, size_t size):
+        self.device = device
+        self.process = getpid()
+        with nogil:
+            status = covey_memory_allocate(device, size or 1, &self.memory)
+        check(status)
+
+    def __dealloc__(self):
+        if self.memory == NULL or self.process != getpid():
+            return
+        wait_for_gpu(self.device)
+        with nogil:
+            covey_memory_free(self.memory)
+
+    @property
+    def address(self):
+        return <uintptr_t>self.memory
+
+
+@cython.final
+@cython.no_gc
+cdef class Region:
+    """A window or a registered buffer. Its communicator holds it until it is freed; arrays hold it after that."""
+
+    cdef covey_window *window
+    cdef covey_buffer *buffer
+    cdef View view  # of the caller's memory
+    cdef int process
+    cdef readonly int device
+    cdef readonly bint shared
+
+    def __dealloc__(self):
+        if self.window == NULL or self.process != getpid():
+            return
+        wait_for_gpu(self.device)
+        with nogil:
+            covey_window_release(self.window)
+
+    @property
+    def layout(self):
+        """The shape and type of the caller's memory."""
+        return self.view.shape(), self.view.type
+
+    def is_open(self, Communicator comm not None):
+        return comm.handle != NULL and self in comm.regions
+
+    def address(self, Communicator comm not None, rank):
+        cdef int chosen = comm.rank_of(rank, "rank")
+        if self.window == NULL or not self.is_open(comm):
+            raise _errors.StateError("the window has been freed")
+        if chosen == comm.rank:
+            return <uintptr_t>covey_window_local(self.window)
+        return <uintptr_t>covey_window_peer(self.window, chosen)
+
+    def free(self, Communicator comm not None):
+        if not self.is_open(comm):
+            return
+        comm.claim(None)
+        comm.regions.remove(self)
+        with nogil:
+            status = covey_window_free(self.window) if self.window != NULL else covey_buffer_deregister(self.buffer)
+        comm.busy = False
+        check(status)
+
+    cdef Region opened(self, Communicator comm, covey_status status):
+        comm.busy = False
+        self.process = getpid()
+        if self.window != NULL:
+            covey_window_retain(self.window)
+            self.device = covey_window_device(self.window)
+            self.shared = covey_window_is_shared(self.window)
+        elif self.buffer != NULL:
+            self.shared = covey_buffer_is_shared(self.buffer)
+        if status == COVEY_OK:
+            comm.regions.append(self)
+        check(status)
+        return self
+
+
+def allocate_window(Communicator comm not None, size_t size, int device):
+    cdef Region region = Region.__new__(Region)
+    cdef covey_comm *handle = comm.claim(None)
+    with nogil:
+        status = covey_window_allocate(handle, size, device, &region.window)
+    return region.opened(comm, status)
+
+
+def register(Communicator comm not None, x, bint as_window):
+    cdef Region region = Region.__new__(Region)
+    cdef View view = view_of(x, producer_of(x), "x", True, 0)
+    cdef size_t size = view.count * covey_type_size(view.type)
+    region.view = view
+    cdef covey_comm *handle = comm.claim(None)
+    with nogil:
+        if as_window:
+            status = covey_window_register(handle, view.data, size, &region.window)
+        else:
+            status = covey_buffer_register(handle, view.data, size, &region.buffer)
+    return region.opened(comm, status)
