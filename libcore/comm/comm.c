@@ -259,7 +259,7 @@ covey_status covey_comm_destroy(covey_comm *comm)
         header->seats[comm->rank].presence = COVEY_CLOSED;
         covey_monitor_remove(comm);
         covey_health_disconnect(comm);
-        covey_shared_memory_unmap(header, comm->segment_bytes);
+        covey_mapping_release(comm->mapping);
     }
     covey_comm_release(comm);
     return outcome.status == COVEY_OK ? COVEY_OK : covey_error_restore(&outcome);

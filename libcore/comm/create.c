@@ -29,18 +29,18 @@ static covey_status map_segment(covey_comm *comm, const covey_rendezvous *rendez
                                 covey_status (*poll)(void *context), void *context)
 {
     size_t offsets[COVEY_MODULE_COUNT];
-    comm->segment_bytes = lay_out(comm, offsets);
+    const size_t bytes = lay_out(comm, offsets);
     const covey_settings *settings = &comm->blueprint.settings;
     const covey_join join = {.settings = settings,
                              .timeout = settings->connect_timeout,
-                             .shared_bytes = comm->segment_bytes,
+                             .shared_bytes = bytes,
                              .poll = poll,
                              .context = context};
     int descriptor = -1;
     COVEY_TRY(covey_bootstrap_join(rendezvous, &join, &descriptor));
 
     void *segment = NULL;
-    const covey_status status = covey_shared_memory_map(descriptor, comm->segment_bytes, &segment);
+    const covey_status status = covey_mapping_acquire(descriptor, bytes, &comm->mapping, &segment);
     covey_descriptor_close(descriptor);
     COVEY_TRY(status);
     for (int module = 0; module < COVEY_MODULE_COUNT; module++) {

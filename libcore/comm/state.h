@@ -13,6 +13,7 @@
 #include "base/os.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
+#include "comm/mapping.h"
 
 #define COVEY_CORE_WORDS 64
 #define COVEY_WATCHER_LIMIT 8
@@ -90,7 +91,7 @@ struct covey_comm {
     /* Guards `header` and `failure` against abort and requests, which come from any thread at any time. */
     pthread_mutex_t lock;
     covey_header *header;
-    size_t segment_bytes;
+    covey_mapping *mapping;
     _Atomic uint32_t failed; /* set once `failure` is final */
     atomic_bool reported;    /* a user's thread has been given the failure */
     covey_error failure;

@@ -1,0 +1,177 @@
+/* Entry points for shareable memory, windows and registered buffers. */
+#include "api/arguments.h"
+#include "api/group.h"
+#include "collective/engine.h"
+#include "comm/allocation.h"
+#include "comm/lifecycle.h"
+#include "comm/region.h"
+#include "comm/window.h"
+
+static covey_status check_bytes(const char *function, size_t bytes)
+{
+    if (bytes >> COVEY_REGION_OFFSET_BITS) {
+        return COVEY_REFUSE("%s: %zu bytes is too large for any memory; sizes are never negative", function, bytes);
+    }
+    return COVEY_OK;
+}
+
+static covey_status check_range(const char *function, const void *memory, size_t bytes)
+{
+    if (!memory && bytes > 0) {
+        return COVEY_REFUSE("%s: the memory is NULL, but its size is %zu bytes", function, bytes);
+    }
+    return check_bytes(function, bytes);
+}
+
+static covey_status check_gpu(const char *function, const covey_comm *comm, int ordinal)
+{
+    const int device = covey_comm_device(comm);
+    if (device >= 0 && ordinal != device) {
+        return COVEY_REFUSE("%s: the memory is on GPU %d, but this rank uses GPU %d; move it, or create a communicator "
+                            "for that GPU",
+                            function, ordinal, device);
+    }
+    return COVEY_OK;
+}
+
+/* Where a range lies: on the GPU that this rank must use for it, or on COVEY_DEVICE_HOST. */
+static covey_status locate(const char *function, const covey_comm *comm, const void *memory, int *device)
+{
+    int ordinal = COVEY_DEVICE_AUTO;
+    switch (memory ? covey_cuda_pointer_kind(memory, &ordinal) : COVEY_POINTER_PAGEABLE) {
+    case COVEY_POINTER_DEVICE:
+        *device = ordinal;
+        return check_gpu(function, comm, ordinal);
+    case COVEY_POINTER_MANAGED:
+        *device = covey_comm_device(comm) >= 0 ? covey_comm_device(comm) : ordinal;
+        return COVEY_OK;
+    default:
+        *device = COVEY_DEVICE_HOST;
+        return COVEY_OK;
+    }
+}
+
+covey_status covey_memory_allocate(int device, size_t bytes, void **memory)
+{
+    if (!memory) {
+        return COVEY_REFUSE("memory_allocate: the place for the pointer is NULL");
+    }
+    *memory = NULL;
+    if (device < 0 && device != COVEY_DEVICE_HOST) {
+        return COVEY_REFUSE("memory_allocate: the device is %d; pass a CUDA ordinal or COVEY_DEVICE_HOST", device);
+    }
+    COVEY_TRY(check_bytes("memory_allocate", bytes));
+    covey_cuda_device *gpu = NULL;
+    if (device >= 0) {
+        COVEY_TRY(covey_cuda_device_acquire(device, &gpu));
+    }
+    covey_allocation *allocation = NULL;
+    const covey_status status = covey_allocation_create(gpu, bytes > 0 ? bytes : 1, true, &allocation);
+    if (gpu) {
+        covey_cuda_device_release(gpu);
+    }
+    COVEY_TRY(status);
+    *memory = allocation->memory;
+    return COVEY_OK;
+}
+
+covey_status covey_memory_free(void *memory)
+{
+    if (memory && !covey_allocation_free(memory)) {
+        return COVEY_REFUSE("memory_free: %p is not a pointer that covey_memory_allocate gave this process, or it has "
+                            "been freed already",
+                            memory);
+    }
+    return COVEY_OK;
+}
+
+static covey_status begin_window(const char *function, covey_comm *comm, covey_window **window)
+{
+    if (!window) {
+        return COVEY_REFUSE("%s: the place for the window is NULL", function);
+    }
+    *window = NULL;
+    COVEY_TRY(covey_comm_validate(comm, function));
+    return covey_group_forbid(function);
+}
+
+static covey_status create_window(covey_comm *comm, covey_window_plan *plan, int device, covey_window **window)
+{
+    plan->connect_gpus = covey_gpu_connect_all;
+    plan->kinds |= device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
+    plan->status = device >= 0 ? covey_gpu_attach(comm, device) : COVEY_OK;
+    return covey_window_create(comm, plan, window);
+}
+
+covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, covey_window **window)
+{
+    COVEY_TRY(begin_window("window_allocate", comm, window));
+    COVEY_TRY(check_bytes("window_allocate", bytes));
+    COVEY_TRY(covey_comm_enter(comm));
+    const int place = device == COVEY_DEVICE_AUTO ? covey_comm_device(comm) : device;
+    if (place < 0 && place != COVEY_DEVICE_HOST) {
+        return COVEY_REFUSE("window_allocate: the device is %d, and names no GPU; pass a CUDA ordinal or "
+                            "COVEY_DEVICE_HOST",
+                            device);
+    }
+    if (place >= 0) {
+        COVEY_TRY(check_gpu("window_allocate", comm, place));
+    }
+    covey_window_plan plan = {.allocate = true, .bytes = bytes};
+    return create_window(comm, &plan, place, window);
+}
+
+covey_status covey_window_register(covey_comm *comm, void *memory, size_t bytes, covey_window **window)
+{
+    COVEY_TRY(begin_window("window_register", comm, window));
+    COVEY_TRY(check_range("window_register", memory, bytes));
+    COVEY_TRY(covey_comm_enter(comm));
+    int device = COVEY_DEVICE_HOST;
+    COVEY_TRY(locate("window_register", comm, memory, &device));
+    covey_window_plan plan = {.memory = memory, .bytes = bytes};
+    if (!memory && covey_comm_device(comm) >= 0) {
+        plan.kinds = COVEY_MEMORY_GPU; /* or host memory, whichever the others pass */
+    }
+    return create_window(comm, &plan, device, window);
+}
+
+covey_status covey_window_free(covey_window *window)
+{
+    if (!window) {
+        return COVEY_OK;
+    }
+    if (covey_window_is_inherited(window)) {
+        return covey_fail(COVEY_ERROR_STATE, "window_free: this window belongs to the process that forked this one");
+    }
+    if (!covey_window_comm(window)) {
+        return covey_fail(COVEY_ERROR_STATE, "window_free: this window has been freed, or its communicator closed");
+    }
+    COVEY_TRY(covey_group_forbid("window_free"));
+    return covey_window_destroy(window);
+}
+
+covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer)
+{
+    if (!buffer) {
+        return COVEY_REFUSE("buffer_register: the place for the registration is NULL");
+    }
+    *buffer = NULL;
+    COVEY_TRY(covey_comm_validate(comm, "buffer_register"));
+    COVEY_TRY(check_range("buffer_register", memory, bytes));
+    COVEY_TRY(covey_comm_enter(comm));
+    int device = COVEY_DEVICE_HOST;
+    COVEY_TRY(locate("buffer_register", comm, memory, &device));
+    if (device >= 0) {
+        COVEY_TRY(covey_gpu_attach(comm, device));
+    }
+    return covey_buffer_create(comm, memory, bytes, device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST, buffer);
+}
+
+covey_status covey_buffer_deregister(covey_buffer *buffer)
+{
+    if (!buffer) {
+        return COVEY_OK;
+    }
+    COVEY_TRY(covey_comm_validate(covey_buffer_comm(buffer), "buffer_deregister"));
+    return covey_buffer_destroy(buffer);
+}
