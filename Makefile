@@ -19,7 +19,7 @@ core := $(BUILD)/core
 package_sources := pyproject.toml CMakeLists.txt \
 	$(shell find cmake libcore kernels bindings bench -name __pycache__ -prune -o -type f -print)
 pip_install = $(python) -m pip install --disable-pip-version-check
-build_package = $(pip_install) --config-settings=build-dir=$(abspath $(BUILD))/wheel
+build_package = $(pip_install) --config-settings=build-dir='$(abspath $(BUILD))/wheel/{wheel_tag}'
 
 ifeq ($(OFFLINE),1)
 site := $(abspath $(BUILD))/site
@@ -62,7 +62,7 @@ demo: $(package)
 	$(python) examples/python/demo.py
 
 bench: $(package)
-	$(python) -m covey.bench.compare $(BENCH_FLAGS)
+	$(python) -m covey.bench.compare --json $(BUILD)/bench.json --markdown $(BUILD)/bench.md $(BENCH_FLAGS)
 
 test: $(package) test-programs
 	$(ctest)

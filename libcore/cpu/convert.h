@@ -47,6 +47,16 @@ FOLDED small_float small_float_of(covey_type type)
     }
 }
 
+FOLDED vector float32_is_nan(vector value)
+{
+    return (vector)((floats)value != (floats)value); /* NOLINT(misc-redundant-expression) */
+}
+
+FOLDED vector float64_is_nan(vector value)
+{
+    return (vector)((doubles)value != (doubles)value); /* NOLINT(misc-redundant-expression) */
+}
+
 FOLDED vector power_of_two(int exponent)
 {
     return vector_splat((uint32_t)(127 + exponent) << 23, 4);
@@ -80,13 +90,13 @@ FOLDED vector small_float_narrow(small_float layout, uint32_t nan, vector wide)
     const vector overflows = (vector)((int32s)unbounded >= layout.overflow);
     const vector bounded = vector_select(overflows, vector_splat((uint64_t)layout.overflow, 4), unbounded);
     const vector sign = (wide & FLOAT32_SIGN) >> (32 - layout.bits);
-    const vector is_nan = (uint32_t)layout.overflow == nan ? overflows : (vector)((floats)wide != (floats)wide);
+    const vector is_nan = (uint32_t)layout.overflow == nan ? overflows : float32_is_nan(wide);
     return vector_select(is_nan, vector_splat(nan, 4), bounded | sign);
 }
 
 FOLDED vector float32_canonical(vector value)
 {
-    return vector_select((vector)((floats)value != (floats)value), vector_splat(FLOAT32_NAN, 4), value);
+    return vector_select(float32_is_nan(value), vector_splat(FLOAT32_NAN, 4), value);
 }
 
 /* Rounds in 16-bit lanes, where one instruction serves both parts. A NaN shows in its high half, since it either came
@@ -128,7 +138,7 @@ FOLDED vector narrow(element type, const vector *parts)
         return parts[0];
     }
     if (type.type == COVEY_FLOAT64) {
-        return vector_select((vector)((doubles)parts[0] != (doubles)parts[0]), vector_splat(type.nan, 8), parts[0]);
+        return vector_select(float64_is_nan(parts[0]), vector_splat(type.nan, 8), parts[0]);
     }
     if (type.type == COVEY_FLOAT32) {
         return float32_canonical(parts[0]);
