@@ -181,8 +181,9 @@ static int newest_usable_major(void)
 static covey_status find_compiler(const covey_settings *settings, build *work)
 {
     if (forked_during_build) {
-        return covey_fail(COVEY_ERROR_STATE, "this process was forked while its parent was compiling a GPU kernel, so "
-                                             "it cannot compile; start it afresh instead");
+        covey_fail(COVEY_ERROR_STATE, "this process was forked while its parent was compiling a GPU kernel, so "
+                                      "it cannot compile; start it afresh instead");
+        return COVEY_ERROR_STATE;
     }
     return covey_compiler_find(settings, work->job->arch, newest_usable_major(), &work->compiler);
 }

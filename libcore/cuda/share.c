@@ -264,6 +264,29 @@ static covey_status reach(covey_cuda_mapping *mapping, const description *range,
     return status;
 }
 
+static void undo(covey_cuda_mapping *mapping)
+{
+    /* If the context is gone, the driver refuses the calls below, and the records are still freed. */
+    covey_cuda_scope scope;
+    (void)covey_cuda_enter_relaxed(mapping->device, &scope);
+    CUdeviceptr next = mapping->reserved;
+    for (int i = 0; i < mapping->segment_count; next += mapping->segment_bytes[i++]) {
+        covey_cuda.cuMemUnmap(next, mapping->segment_bytes[i]);
+    }
+    if (mapping->reserved) {
+        covey_cuda.cuMemAddressFree(mapping->reserved, mapping->reserved_bytes);
+    }
+    if (mapping->opened) {
+        close_handle(mapping->opened);
+    }
+    covey_cuda_leave(&scope);
+    if (mapping->allocation) {
+        covey_cuda_allocation_release(mapping->allocation);
+    }
+    covey_cuda_device_release(mapping->device);
+    free(mapping);
+}
+
 covey_status covey_cuda_map(covey_cuda_device *device, const covey_cuda_export *exported, const int *descriptors,
                             covey_cuda_mapping **mapping, void **memory)
 {
@@ -288,7 +311,7 @@ covey_status covey_cuda_map(covey_cuda_device *device, const covey_cuda_export *
         covey_cuda_leave(&scope);
     }
     if (status != COVEY_OK) {
-        covey_cuda_unmap(made);
+        undo(made);
         return status;
     }
     *mapping = made;
@@ -298,26 +321,7 @@ covey_status covey_cuda_map(covey_cuda_device *device, const covey_cuda_export *
 
 void covey_cuda_unmap(covey_cuda_mapping *mapping)
 {
-    if (!mapping || !covey_cuda_is_present()) {
-        return;
+    if (mapping && covey_cuda_is_present()) {
+        undo(mapping);
     }
-    /* If the context is gone, the driver refuses the calls below, and the records are still freed. */
-    covey_cuda_scope scope;
-    (void)covey_cuda_enter_relaxed(mapping->device, &scope);
-    CUdeviceptr next = mapping->reserved;
-    for (int i = 0; i < mapping->segment_count; next += mapping->segment_bytes[i++]) {
-        covey_cuda.cuMemUnmap(next, mapping->segment_bytes[i]);
-    }
-    if (mapping->reserved) {
-        covey_cuda.cuMemAddressFree(mapping->reserved, mapping->reserved_bytes);
-    }
-    if (mapping->opened) {
-        close_handle(mapping->opened);
-    }
-    covey_cuda_leave(&scope);
-    if (mapping->allocation) {
-        covey_cuda_allocation_release(mapping->allocation);
-    }
-    covey_cuda_device_release(mapping->device);
-    free(mapping);
 }
