@@ -1,6 +1,7 @@
 /* Rendezvous by "host:port". All ranks are on one host, so they meet on a local socket named after the port, and the
  * network sees nothing. The address is still checked as listening on it would check it. */
 #include <errno.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -66,16 +67,42 @@ static bool is_loopback_or_any(const struct addrinfo *entry)
     return IN6_IS_ADDR_LOOPBACK(&address.sin6_addr) || IN6_IS_ADDR_UNSPECIFIED(&address.sin6_addr);
 }
 
-/* Returns 0 or an errno. The socket never listens or connects. */
-static int try_bind(const struct addrinfo *entry)
+static bool is_same_host(const struct sockaddr *left, const struct sockaddr *right)
 {
+    if (left == NULL || left->sa_family != right->sa_family) {
+        return false;
+    }
+    const bool is_short = left->sa_family == AF_INET;
+    const size_t offset = is_short ? offsetof(struct sockaddr_in, sin_addr) : offsetof(struct sockaddr_in6, sin6_addr);
+    const size_t bytes = is_short ? sizeof(struct in_addr) : sizeof(struct in6_addr);
+    return memcmp((const char *)left + offset, (const char *)right + offset, bytes) == 0;
+}
+
+/* Binding would not tell, since some hosts let any address be bound. In doubt, it is this host's. */
+static bool is_on_an_interface(const struct addrinfo *entry)
+{
+    struct ifaddrs *interfaces;
+    if (getifaddrs(&interfaces) != 0) {
+        return true;
+    }
+    bool is_found = false;
+    for (const struct ifaddrs *next = interfaces; next != NULL && !is_found; next = next->ifa_next) {
+        is_found = is_same_host(next->ifa_addr, entry->ai_addr);
+    }
+    freeifaddrs(interfaces);
+    return is_found;
+}
+
+/* The probe never listens or connects. */
+static bool is_taken(const struct addrinfo *entry)
+{
+    bool result = false;
     covey_fork_block();
     const int probe = socket(entry->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    int result = errno;
     if (probe >= 0) {
         const int on = 1;
         setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-        result = bind(probe, entry->ai_addr, entry->ai_addrlen) == 0 ? 0 : errno;
+        result = bind(probe, entry->ai_addr, entry->ai_addrlen) != 0 && errno == EADDRINUSE;
         close(probe);
     }
     covey_fork_allow();
@@ -94,9 +121,10 @@ static host_facts examine(const char *host, unsigned port)
         return facts;
     }
     for (const struct addrinfo *entry = entries; entry != NULL; entry = entry->ai_next) {
-        const int result = try_bind(entry);
-        facts.is_local |= is_loopback_or_any(entry) || result == 0 || result == EADDRINUSE || result == EACCES;
-        facts.port_is_taken |= port != 0 && result == EADDRINUSE;
+        if (is_loopback_or_any(entry) || is_on_an_interface(entry)) {
+            facts.is_local = true;
+            facts.port_is_taken |= port != 0 && is_taken(entry);
+        }
     }
     freeaddrinfo(entries);
     return facts;

@@ -4,7 +4,6 @@
 
 #include "base/log.h"
 #include "bootstrap/meeting.h"
-#include "bootstrap/roster.h"
 
 /* How long a rank whose time is up waits for rank 0 to say who is missing. */
 #define VERDICT_PATIENCE COVEY_SECOND

@@ -8,6 +8,11 @@
 /* How every error about ranks on several hosts ends. */
 #define COVEY_ONE_HOST_ONLY "this version of Covey connects only ranks on one host"
 
+/* How every error about a rank that did not come ends. */
+#define COVEY_ABSENCE_ADVICE                                                                                        \
+    "all ranks must run on this host as one user, and share a network namespace or COVEY_RUNTIME_DIR; if they are " \
+    "only slow to start, raise COVEY_CONNECT_TIMEOUT"
+
 typedef struct covey_place {
     covey_digest key; /* equal on exactly the ranks that are to meet */
     uint64_t turn;    /* which of this process's creations from the environment it is, from 1; otherwise 0 */

@@ -30,6 +30,42 @@ static void end_within(reception *self, uint64_t duration)
     self->end = end < self->end ? end : self->end;
 }
 
+static void hear_departure(reception *self, covey_arrival *arrival)
+{
+    while (arrival->connection >= 0) {
+        covey_farewell farewell = {0};
+        const ssize_t length = covey_socket_receive(arrival->connection, &farewell, sizeof farewell, NULL);
+        if (length == COVEY_SOCKET_SILENT) {
+            return;
+        }
+        if (arrival->departure == COVEY_OK && farewell.status == COVEY_ERROR_TIMEOUT) {
+            /* It stays a moment longer, to learn who is missing. */
+            arrival->departure = COVEY_ERROR_TIMEOUT;
+            end_within(self, 0);
+            continue;
+        }
+        if (arrival->departure == COVEY_OK) {
+            arrival->departure = length == COVEY_SOCKET_CLOSED ? COVEY_ERROR_PEER_LOST : COVEY_ERROR_ABORTED;
+        }
+        covey_descriptor_close(arrival->connection);
+        arrival->connection = -1;
+        end_within(self, GRACE);
+    }
+}
+
+/* A rank that left and is back belongs to the next attempt, and keeps connecting until that begins. */
+static bool has_left(reception *self, int rank)
+{
+    for (int index = 0; index < self->roster.count; index++) {
+        covey_arrival *arrival = &self->roster.arrivals[index];
+        if (arrival->hello.rank == rank) {
+            hear_departure(self, arrival);
+            return arrival->departure != COVEY_OK;
+        }
+    }
+    return false;
+}
+
 static covey_status admit_next(reception *self, bool *has_heard)
 {
     covey_hello hello;
@@ -39,7 +75,7 @@ static covey_status admit_next(reception *self, bool *has_heard)
     if (connection < 0) {
         return COVEY_OK;
     }
-    if (!covey_digest_equal(&hello.proof, &self->meeting->hello.proof) ||
+    if (!covey_digest_equal(&hello.proof, &self->meeting->hello.proof) || has_left(self, hello.rank) ||
         !covey_roster_add(&self->roster, &hello, connection)) {
         covey_log(COVEY_LOG_DEBUG, "dropped a connection that is not from a rank of this communicator");
         covey_descriptor_close(connection);
@@ -50,25 +86,6 @@ static covey_status admit_next(reception *self, bool *has_heard)
         end_within(self, GRACE);
     }
     return COVEY_OK;
-}
-
-static void hear_departure(reception *self, covey_arrival *arrival)
-{
-    covey_farewell farewell = {0};
-    const ssize_t length = covey_socket_receive(arrival->connection, &farewell, sizeof farewell, NULL);
-    if (length == COVEY_SOCKET_SILENT) {
-        return;
-    }
-    if (farewell.status == COVEY_ERROR_TIMEOUT) {
-        /* It stays a moment longer, to learn who is missing. */
-        arrival->departure = COVEY_ERROR_TIMEOUT;
-        end_within(self, 0);
-        return;
-    }
-    arrival->departure = length == COVEY_SOCKET_CLOSED ? COVEY_ERROR_PEER_LOST : COVEY_ERROR_ABORTED;
-    covey_descriptor_close(arrival->connection);
-    arrival->connection = -1;
-    end_within(self, GRACE);
 }
 
 static void watch(reception *self, uint64_t duration)

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/os.h"
+#include "bootstrap/place.h"
 
 #define MAX_GROUPS_SHOWN 6
 
@@ -186,6 +187,23 @@ static covey_status judge_departures(const covey_roster *roster)
     return COVEY_OK;
 }
 
+/* All came, but for some too late. */
+static covey_status judge_patience(const covey_roster *roster)
+{
+    rank_set gone = {0};
+    for (int index = 0; index < roster->count; index++) {
+        const covey_arrival *arrival = &roster->arrivals[index];
+        gone.has[arrival->hello.rank] = arrival->departure == COVEY_ERROR_TIMEOUT && arrival->connection < 0;
+    }
+    rank_list list;
+    list_ranks(&gone, &list);
+    if (list.count == 0) {
+        return COVEY_OK;
+    }
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, list.ranks, list.count,
+                            "%s gave up before rank 0 could answer: raise COVEY_CONNECT_TIMEOUT", list.text);
+}
+
 static covey_status judge_absences(const covey_roster *roster, const char *label, uint64_t waited)
 {
     if (covey_roster_is_complete(roster)) {
@@ -211,5 +229,6 @@ covey_status covey_roster_judge(const covey_roster *roster, const char *label, u
         }
     }
     COVEY_TRY(judge_departures(roster));
-    return judge_absences(roster, label, waited);
+    COVEY_TRY(judge_absences(roster, label, waited));
+    return judge_patience(roster);
 }

@@ -5,10 +5,6 @@
 #include "bootstrap/bootstrap.h"
 #include "bootstrap/wire.h"
 
-#define COVEY_ABSENCE_ADVICE                                                                                        \
-    "all ranks must run on this host as one user, and share a network namespace or COVEY_RUNTIME_DIR; if they are " \
-    "only slow to start, raise COVEY_CONNECT_TIMEOUT"
-
 /* Beyond the most ranks, there is room for some that are claimed twice. */
 #define COVEY_ROSTER_ROOM (COVEY_BOOTSTRAP_MAX_RANKS + 64)
 
