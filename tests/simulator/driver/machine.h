@@ -1,0 +1,52 @@
+/* The simulated machine, as the environment describes it. The stand-ins for the driver and for NVML share it. */
+#ifndef COVEY_SIMULATOR_MACHINE_H
+#define COVEY_SIMULATOR_MACHINE_H
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+namespace simulator
+{
+
+constexpr int max_gpus = 64;
+constexpr int multiprocessors = 8;
+constexpr int threads_per_multiprocessor = 1024;
+constexpr int blocks_per_multiprocessor = 8;
+
+inline long setting(const char *name, long fallback)
+{
+    const char *text = getenv(name);
+    return text && *text ? strtol(text, nullptr, 0) : fallback;
+}
+
+struct Machine {
+    int gpus = static_cast<int>(std::clamp<long>(setting("SIMULATOR_GPUS", 4), 0, max_gpus));
+    bool peer_access = setting("SIMULATOR_PEER_ACCESS", 1);
+    bool mps = setting("SIMULATOR_MPS", 0);
+    bool virtual_memory = setting("SIMULATOR_VMM", 1);
+    size_t memory_bytes = static_cast<size_t>(setting("SIMULATOR_MEMORY_MIB", 16384)) << 20;
+    unsigned long seed = setting("SIMULATOR_SEED", 1);
+};
+
+inline unsigned char uuid_byte(int gpu, int index)
+{
+    return static_cast<unsigned char>(index == 0 ? gpu : 0xc0 + index);
+}
+
+inline std::string uuid_text(int gpu)
+{
+    std::string text = "GPU";
+    for (int i = 0; i < 16; i++) {
+        char digits[4];
+        snprintf(digits, sizeof digits, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x",
+                 uuid_byte(gpu, i));
+        text += digits;
+    }
+    return text;
+}
+
+} // namespace simulator
+
+#endif
