@@ -1,0 +1,277 @@
+/* A staged collective runs in rounds with a meeting between them. Round r stages chunk r, consumes chunk r - 1 and
+ * collects chunk r - 2, so the copies of one chunk overlap with those of the next on other ranks.
+ *
+ * Unless it is small, its first meeting also carries each rank's offer of its buffers. A rank with plain buffers knows
+ * that the data will be staged, and stages its first chunk at once; one whose buffers peers can reach withholds it.
+ * Every rank reads the same offers and so takes the same path: direct if all can be reached, and else staged, from the
+ * start again if anyone withheld. Only ranks with mixed kinds of buffers pay for that extra meeting.
+ */
+#include "collective/host_collective.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+_Static_assert(sizeof(covey_host_offer) == COVEY_LINE, "an offer ends with the word before the data");
+
+enum { ALIGNED_FROM = 512 };
+
+covey_status covey_host_collective_open(covey_host_collective *self, covey_comm *comm, covey_transport *transport)
+{
+    const int size = covey_comm_size(comm);
+    *self = (covey_host_collective){
+        .calls = covey_calls_of(comm),
+        .transport = transport,
+        .facts = {.size = size, .crowded = covey_comm_is_crowded(comm), .box_capacity = covey_box_capacity(size)},
+        .rank = covey_comm_rank(comm),
+        .size = size,
+        .simd = covey_cpu_simd((covey_simd)covey_comm_settings(comm)->simd),
+    };
+    /* Padded, because they change in every call and other ranks may be threads that allocate next to them. */
+    const size_t each = covey_round_up(((size_t)size + 1) * sizeof(uint64_t), COVEY_APART);
+    char *room = aligned_alloc(COVEY_APART, 3 * each);
+    if (room == NULL) {
+        return covey_fail_memory();
+    }
+    self->scalars = (uint64_t *)(void *)room;
+    self->inputs = (const void **)(void *)(room + each);
+    self->outputs = (void **)(void *)(room + 2 * each);
+    return COVEY_OK;
+}
+
+void covey_host_collective_close(covey_host_collective *self)
+{
+    free(self->scalars);
+}
+
+static void name_algorithm(const covey_host_collective *self, const char *name)
+{
+    covey_comm_set_algorithm(self->calls->comm, name);
+}
+
+/* Adds collectives while they are small and fit, and returns how many entries of the batch they span. Messages do not
+ * count, since they lie differently in each rank's batch. */
+static int gather_members(covey_host_collective *self, const covey_operation *batch, int count, size_t *filled)
+{
+    int span = 0;
+    *filled = COVEY_STAMP_BYTES;
+    self->member_count = 0;
+    for (int index = 0; index < count && self->member_count < COVEY_MOST_FUSED; index++) {
+        const covey_operation *operation = &batch[index];
+        if (covey_verb_is_message(operation->verb)) {
+            continue;
+        }
+        covey_host_member *member = &self->members[self->member_count];
+        covey_host_plan_make(&self->facts, operation, &member->plan);
+        member->operation = operation;
+        member->offset = *filled + (operation->op == COVEY_PREMUL_SUM ? sizeof(uint64_t) : 0);
+        if (!member->plan.is_small || member->plan.footprint >= ALIGNED_FROM) {
+            member->offset = covey_round_up(member->offset, COVEY_LINE);
+        }
+        /* In place, the lines are in the cache already. */
+        member->streams = !member->plan.is_small && operation->input != operation->output &&
+                          covey_host_plan_streams(self->size, operation->output_bytes);
+        const size_t end = member->offset + member->plan.footprint;
+        if (self->member_count > 0 && (!member->plan.is_small || end > covey_host_plan_fusion_limit(&self->facts))) {
+            break;
+        }
+        self->member_count++;
+        span = index + 1;
+        *filled = end;
+        if (!member->plan.is_small) {
+            break;
+        }
+    }
+    return span;
+}
+
+static uint64_t hash_pair(int sender, int receiver, uint64_t count)
+{
+    return covey_hash_add(covey_hash_add(0, (uint64_t)sender << 32 | (uint64_t)receiver), count);
+}
+
+static void offer_counts(const covey_host_collective *self, covey_host_offer *offer)
+{
+    const covey_host_member *member = &self->members[0];
+    const covey_operation *operation = member->operation;
+    uint64_t *starts = (uint64_t *)(void *)((char *)offer + covey_host_tables_offset(member));
+    uint64_t *received = starts + self->size + 1;
+    uint64_t longest = 0;
+    uint64_t balance = 0;
+    starts[0] = 0;
+    for (int peer = 0; peer < self->size; peer++) {
+        const uint64_t sent = operation->counts[peer];
+        starts[peer + 1] = starts[peer] + sent;
+        received[peer] = operation->recv_counts[peer];
+        longest = sent > longest ? sent : longest;
+        balance += hash_pair(self->rank, peer, sent) - hash_pair(peer, self->rank, received[peer]);
+    }
+    offer->longest = longest * member->plan.element;
+    offer->balance = balance;
+}
+
+static bool is_uneven_all_to_all(const covey_operation *operation)
+{
+    return operation->verb == COVEY_VERB_ALL_TO_ALL && operation->counts != NULL;
+}
+
+static void make_offer(covey_host_collective *self)
+{
+    const covey_host_member *member = &self->members[0];
+    covey_host_offer *offer = (covey_host_offer *)(void *)covey_outbox(self->calls);
+    covey_host_offer mine = {.scalar = member->operation->scalar};
+    covey_host_direct_offer(self, &mine);
+    const bool withholds = mine.is_reachable && member->operation->input_bytes > 0;
+    if (!withholds) {
+        covey_host_stage(self, member, 0);
+    }
+    if (is_uneven_all_to_all(member->operation)) {
+        offer_counts(self, offer);
+    }
+    /* Last and together, since peers are polling this line. */
+    offer->input = mine.input;
+    offer->output = mine.output;
+    offer->is_reachable = mine.is_reachable;
+    offer->has_withheld = withholds;
+    offer->scalar = mine.scalar;
+}
+
+int covey_host_collective_start(covey_host_collective *self, const covey_operation *batch, int count, uint64_t number,
+                                const covey_signature *signature)
+{
+    size_t filled;
+    const int span = gather_members(self, batch, count, &filled);
+    covey_signature signatures[COVEY_MOST_FUSED];
+    for (int index = 0; index < self->member_count; index++) {
+        signatures[index] =
+            signature != NULL ? *signature : covey_operation_signature(self->members[index].operation, 1, self->size);
+    }
+    covey_call_begin(self->calls, number, signatures, self->member_count);
+
+    self->round = 1;
+    if (!self->members[0].plan.is_small) {
+        make_offer(self);
+        covey_meeting_join(self->calls, COVEY_LINE);
+        self->phase = COVEY_HOST_OFFERED;
+        return span;
+    }
+    for (int index = 0; index < self->member_count; index++) {
+        covey_host_stage(self, &self->members[index], 0);
+    }
+    covey_meeting_join(self->calls, filled);
+    self->phase = COVEY_HOST_STAGED;
+    if (signature == NULL) {
+        name_algorithm(self, self->member_count > 1 ? "host_fused" : "host_one_shot");
+    }
+    return span;
+}
+
+static covey_status report_pair(const covey_host_collective *self)
+{
+    const char *type = covey_type_name(self->members[0].operation->type);
+    const uint64_t ordinal = covey_call_ordinal(self->calls, self->calls->number);
+    for (int sender = 0; sender < self->size; sender++) {
+        const uint64_t *starts = covey_host_tables_of(self, sender);
+        for (int receiver = 0; receiver < self->size; receiver++) {
+            const uint64_t sent = starts[receiver + 1] - starts[receiver];
+            const uint64_t expected = covey_host_tables_of(self, receiver)[self->size + 1 + sender];
+            if (sent == expected) {
+                continue;
+            }
+            const int pair[2] = {sender < receiver ? sender : receiver, sender < receiver ? receiver : sender};
+            return covey_fail_ranks(COVEY_ERROR_MISMATCH, pair, sender == receiver ? 1 : 2,
+                                    "all_to_all #%" PRIu64 " disagrees: rank %d sends %" PRIu64
+                                    " %s to rank %d, which expects %" PRIu64 " %s",
+                                    ordinal, sender, sent, type, receiver, expected, type);
+        }
+    }
+    return covey_fail(COVEY_ERROR_MISMATCH, "all_to_all #%" PRIu64 " disagrees in its counts", ordinal);
+}
+
+static covey_status agree_on_counts(covey_host_collective *self)
+{
+    uint64_t longest = 0;
+    uint64_t balance = 0;
+    for (int rank = 0; rank < self->size; rank++) {
+        const covey_host_offer *offer = covey_host_offer_of(self, rank);
+        longest = offer->longest > longest ? offer->longest : longest;
+        balance += offer->balance;
+    }
+    covey_host_plan_set_longest(&self->members[0].plan, longest);
+    return balance == 0 ? COVEY_OK : report_pair(self);
+}
+
+static covey_status choose_path(covey_host_collective *self)
+{
+    if (is_uneven_all_to_all(self->members[0].operation)) {
+        COVEY_TRY(agree_on_counts(self));
+    }
+    bool are_reachable = true;
+    bool has_withheld = false;
+    for (int rank = 0; rank < self->size; rank++) {
+        are_reachable &= covey_host_offer_of(self, rank)->is_reachable != 0;
+        has_withheld |= covey_host_offer_of(self, rank)->has_withheld != 0;
+    }
+    self->phase = are_reachable ? COVEY_HOST_DIRECT : COVEY_HOST_STAGED;
+    self->round = has_withheld ? 0 : 1;
+    self->distance = 0;
+    self->moved = 0;
+    name_algorithm(self, are_reachable                    ? "host_direct"
+                         : self->members[0].plan.two_shot ? "host_two_shot"
+                                                          : "host_staged");
+    return COVEY_OK;
+}
+
+static void run_round(covey_host_collective *self)
+{
+    const uint64_t round = self->round++;
+    const covey_host_plan *plan = &self->members[0].plan;
+    for (int index = 0; index < self->member_count; index++) {
+        const covey_host_member *member = &self->members[index];
+        if (plan->two_shot && round >= 2) {
+            covey_host_collect(self, member, round - 2);
+        }
+        if (round >= 1 && round <= plan->chunks) {
+            covey_host_consume(self, member, round - 1);
+        }
+        if (round < plan->chunks) {
+            covey_host_stage(self, member, round);
+        }
+    }
+    if (round == plan->chunks + plan->two_shot) {
+        self->phase = COVEY_HOST_IDLE;
+    } else {
+        covey_meeting_join(self->calls, COVEY_LINE);
+    }
+}
+
+/* The closing meeting tells each rank that its output is whole and that nobody reads its input any more. */
+static covey_status run_direct(covey_host_collective *self)
+{
+    const covey_status status = covey_host_direct_advance(self);
+    if (status == COVEY_OK) {
+        covey_meeting_join(self->calls, COVEY_LINE);
+        self->phase = COVEY_HOST_LEAVING;
+    }
+    return status == COVEY_IN_PROGRESS ? COVEY_OK : status;
+}
+
+covey_status covey_host_collective_advance(covey_host_collective *self)
+{
+    if (self->calls->stamp != 0 && !covey_meeting_poll(self->calls)) {
+        return COVEY_IN_PROGRESS;
+    }
+    if (self->phase == COVEY_HOST_OFFERED) {
+        COVEY_TRY(choose_path(self));
+    }
+    if (self->phase == COVEY_HOST_DIRECT) {
+        return run_direct(self);
+    }
+    if (self->phase == COVEY_HOST_STAGED) {
+        run_round(self);
+    } else {
+        self->phase = COVEY_HOST_IDLE;
+    }
+    return COVEY_OK;
+}

@@ -1,0 +1,149 @@
+/* Why a meeting does not complete: the reading side of the slots. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/os.h"
+#include "comm/call_meeting.h"
+#include "comm/health.h"
+#include "comm/wait_graph.h"
+
+/* A mismatch waits this long for the ranks that have not arrived, since they decide who is the minority. */
+#define MISMATCH_GRACE COVEY_SECOND
+
+enum { WHOLE_CALL = -1 };
+
+/* Pairs with publish in call.c. */
+static uint64_t peek(const _Atomic uint64_t *word)
+{
+    return atomic_load_explicit(word, memory_order_acquire);
+}
+
+static void peek_signature(const covey_shared_signature *shared, covey_signature *signature)
+{
+    const uint64_t words[3] = {peek(&shared->words[0]), peek(&shared->words[1]), peek(&shared->words[2])};
+    memcpy(signature, words, sizeof words);
+}
+
+static bool is_settled(const _Atomic uint64_t *version, uint64_t before)
+{
+    return before != 0 && before % 2 == 0 && peek(version) == before;
+}
+
+/* A GPU call whose arguments later ones have pushed out of the slot. */
+static const covey_signature forgotten_gpu_call = {.verb = COVEY_VERB_COUNT, .flags = COVEY_SIGNATURE_GPU};
+
+static bool read_gpu_call(const covey_call_slot *slot, uint64_t number, covey_signature *signature)
+{
+    const uint64_t version = peek(&slot->gpu_version);
+    const uint64_t first = peek(&slot->gpu_first);
+    const bool is_in_run = number - first <= peek(&slot->gpu_last) - first;
+    const bool is_listed = peek(&slot->gpu_history[number % COVEY_GPU_HISTORY].number) == number;
+    peek_signature(&slot->gpu_history[number % COVEY_GPU_HISTORY].signature, signature);
+    const bool is_known = is_listed && (signature->flags & COVEY_SIGNATURE_GPU) != 0; /* not a zeroed entry */
+    if (!is_known) {
+        *signature = forgotten_gpu_call;
+    }
+    return (is_known || is_in_run) && is_settled(&slot->gpu_version, version);
+}
+
+/* What `rank` asked for under this rank's current number, if it has got that far. */
+static bool read_call(const covey_calls *calls, int rank, int member, covey_signature *signature)
+{
+    const covey_call_slot *slot = &calls->slots[rank];
+    const uint64_t version = peek(&slot->version);
+    const int64_t lead = (int64_t)(peek(&slot->number) - calls->number);
+    peek_signature(member == WHOLE_CALL ? &slot->signature : &slot->members[member], signature);
+    const bool is_valid = is_settled(&slot->version, version);
+    if (is_valid && lead == 0) {
+        return true;
+    }
+    if (read_gpu_call(slot, calls->number, signature)) {
+        return true;
+    }
+    /* Only a GPU call lets a rank pass a number without coming to its meeting. */
+    *signature = forgotten_gpu_call;
+    return is_valid && lead > 0 && covey_meeting_lacks(calls, rank);
+}
+
+typedef struct survey {
+    covey_signature *values;
+    const covey_signature **known; /* NULL for a rank that has not arrived */
+    bool is_complete, differs, groups_differ;
+} survey;
+
+static void take_survey(const covey_calls *calls, int member, survey *all)
+{
+    covey_signature mine;
+    read_call(calls, calls->rank, member, &mine);
+    all->is_complete = true;
+    all->differs = all->groups_differ = false;
+    for (int rank = 0; rank < calls->size; rank++) {
+        covey_signature *theirs = &all->values[rank];
+        const bool has_arrived = read_call(calls, rank, member, theirs);
+        all->known[rank] = has_arrived ? theirs : NULL;
+        all->is_complete &= has_arrived;
+        all->differs |= has_arrived && memcmp(theirs, &mine, sizeof mine) != 0;
+        all->groups_differ |= has_arrived && theirs->fused != mine.fused;
+    }
+}
+
+/* Groups of one length are told apart by the first member that differs. */
+static covey_status report_mismatch(const covey_calls *calls, survey *all)
+{
+    const uint64_t ordinal = covey_call_ordinal(calls, calls->number);
+    const covey_status status = covey_signature_mismatch(calls->comm, ordinal, all->known);
+    const int fused = all->groups_differ ? 0 : all->values[calls->rank].fused;
+    for (int member = 0; fused > 0 && member <= fused; member++) {
+        take_survey(calls, member, all);
+        if (all->differs) {
+            return covey_signature_mismatch(calls->comm, ordinal + (uint64_t)member, all->known);
+        }
+    }
+    return status;
+}
+
+static covey_status find_mismatch(const covey_calls *calls, bool is_urgent)
+{
+    survey all = {
+        .values = malloc((size_t)calls->size * sizeof(covey_signature)),
+        .known = (const covey_signature **)malloc((size_t)calls->size * sizeof(covey_signature *)),
+    };
+    covey_status status = COVEY_OK;
+    if (all.values != NULL && all.known != NULL) { /* else the next inspection tries again */
+        take_survey(calls, WHOLE_CALL, &all);
+        if (all.differs && (all.is_complete || is_urgent)) {
+            status = report_mismatch(calls, &all);
+        }
+    }
+    free(all.values);
+    free((void *)all.known);
+    return status;
+}
+
+covey_status covey_meeting_inspect(covey_calls *calls, uint64_t waited, uint64_t timeout)
+{
+    int closed[COVEY_ERROR_MAX_RANKS];
+    int closed_count = 0;
+    for (int rank = 0; rank < calls->size && closed_count < COVEY_ERROR_MAX_RANKS; rank++) {
+        /* In this order: a rank may stamp, and then close. */
+        if (covey_health_has_closed(calls->comm, rank) && covey_meeting_lacks(calls, rank)) {
+            closed[closed_count++] = rank;
+        }
+    }
+    if (waited == 0 && closed_count == 0) {
+        return COVEY_OK;
+    }
+    COVEY_TRY(find_mismatch(calls, closed_count > 0 || waited >= MISMATCH_GRACE || waited >= timeout));
+
+    char call[64];
+    snprintf(call, sizeof call, "%s #%" PRIu64, covey_verb_name(calls->verb), covey_call_ordinal(calls, calls->number));
+    if (closed_count > 0) {
+        char names[256];
+        return covey_fail_ranks(COVEY_ERROR_PEER_LOST, closed, closed_count,
+                                "%s cannot finish: %s closed the communicator or exited without making this call", call,
+                                covey_format_ranks(names, sizeof names, closed, closed_count));
+    }
+    return waited >= timeout ? covey_wait_graph_time_out(calls->graph, call, COVEY_WAIT_MEETING, timeout) : COVEY_OK;
+}

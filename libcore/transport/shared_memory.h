@@ -1,0 +1,12 @@
+/* The transport between the ranks of one host. */
+#ifndef COVEY_TRANSPORT_SHARED_MEMORY_H
+#define COVEY_TRANSPORT_SHARED_MEMORY_H
+
+#include "transport/transport.h"
+
+size_t covey_shared_transport_bytes(int size);
+
+/* `area` is zeroed shared memory of that many bytes, aligned to a page. */
+covey_status covey_shared_transport_open(covey_comm *comm, void *area, covey_transport **transport);
+
+#endif
