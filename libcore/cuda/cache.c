@@ -28,8 +28,8 @@ typedef struct file_header {
     char magic[8];
     uint64_t version;
     uint64_t size;
-    covey_cuda_digest key;
-    covey_cuda_digest checksum;
+    covey_digest key;
+    covey_digest checksum;
 } file_header;
 
 static atomic_flag warned_unwritable = ATOMIC_FLAG_INIT;
@@ -58,11 +58,11 @@ covey_status covey_cache_choose(const covey_settings *settings, const char *dire
     return COVEY_OK;
 }
 
-covey_cache_entry covey_cache_name(const char *name, int arch, int cuda_major, const covey_cuda_digest *content)
+covey_cache_entry covey_cache_name(const char *name, int arch, int cuda_major, const covey_digest *content)
 {
-    covey_cache_entry entry = {.key = *content};
-    const int32_t target[] = {arch, cuda_major};
-    covey_cuda_digest_extend(&entry.key, target, sizeof target);
+    char target[32];
+    snprintf(target, sizeof target, "%d %d", arch, cuda_major);
+    covey_cache_entry entry = {.key = covey_digest_with(*content, target)};
     uint64_t prefix = 0;
     for (size_t i = 0; i < sizeof prefix; i++) {
         prefix = prefix << 8 | entry.key.bytes[i];
@@ -106,8 +106,7 @@ static bool write_all(int descriptor, const void *bytes, size_t size)
 
 static file_header header_for(const covey_cache_entry *entry, const covey_jit_image *image)
 {
-    return (file_header){MAGIC, FORMAT_VERSION, image->size, entry->key,
-                         covey_cuda_digest_of(image->bytes, image->size)};
+    return (file_header){MAGIC, FORMAT_VERSION, image->size, entry->key, covey_digest_of(image->bytes, image->size)};
 }
 
 static bool parse(int file, const covey_cache_entry *entry, covey_jit_image *image)

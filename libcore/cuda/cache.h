@@ -4,7 +4,7 @@
 
 #include <limits.h>
 
-#include "cuda/digest.h"
+#include "base/digest.h"
 #include "cuda/jit.h"
 
 typedef struct covey_cache {
@@ -15,13 +15,13 @@ typedef struct covey_cache {
 
 typedef struct covey_cache_entry {
     char file[200];
-    covey_cuda_digest key;
+    covey_digest key;
 } covey_cache_entry;
 
 /* `directory` is as for covey_jit_build. The cache refers to the settings. */
 covey_status covey_cache_choose(const covey_settings *settings, const char *directory, covey_cache *cache);
 
-covey_cache_entry covey_cache_name(const char *name, int arch, int cuda_major, const covey_cuda_digest *content);
+covey_cache_entry covey_cache_name(const char *name, int arch, int cuda_major, const covey_digest *content);
 
 /* Anything but a whole, trusted file with this key is a miss. */
 bool covey_cache_read(const covey_cache *cache, const covey_cache_entry *entry, covey_jit_image *image);

@@ -14,33 +14,30 @@
 #define LINK_OPTIONS "-lto", "-O3", "-fma=0", "-ftz=0", "-prec-div=1", "-prec-sqrt=1"
 #define MAX_OPTIONS (16 + 2 * COVEY_COMPILER_MAX_DEFINES)
 
-static covey_cuda_digest sources_digest;
+static covey_digest sources_digest;
 static pthread_once_t sources_digest_once = PTHREAD_ONCE_INIT;
-
-static void extend_with_text(covey_cuda_digest *digest, const char *text)
-{
-    covey_cuda_digest_extend(digest, text, strlen(text));
-}
 
 static void digest_sources(void)
 {
     for (const char *const *option = (const char *const[]){COMPILE_OPTIONS, LINK_OPTIONS, NULL}; *option; option++) {
-        extend_with_text(&sources_digest, *option);
+        sources_digest = covey_digest_with(sources_digest, *option);
     }
     for (const covey_embedded_file *file = covey_embedded_files; file->name; file++) {
-        extend_with_text(&sources_digest, file->name);
-        covey_cuda_digest_extend(&sources_digest, file->text, file->size);
+        sources_digest = covey_digest_with(sources_digest, file->name);
+        sources_digest = covey_digest_with(sources_digest, file->text);
     }
 }
 
-covey_cuda_digest covey_compiler_digest(const covey_jit_job *job)
+covey_digest covey_compiler_digest(const covey_jit_job *job)
 {
     pthread_once(&sources_digest_once, digest_sources);
-    covey_cuda_digest digest = sources_digest;
-    extend_with_text(&digest, job->source);
-    covey_cuda_digest_extend(&digest, &job->max_registers, sizeof job->max_registers);
+    covey_digest digest = sources_digest;
+    digest = covey_digest_with(digest, job->source);
+    char registers[16];
+    snprintf(registers, sizeof registers, "%d", job->max_registers);
+    digest = covey_digest_with(digest, registers);
     for (const char *const *define = job->defines; define && *define; define++) {
-        extend_with_text(&digest, *define);
+        digest = covey_digest_with(digest, *define);
     }
     return digest;
 }

@@ -2,7 +2,7 @@
 #ifndef COVEY_CUDA_COMPILER_H
 #define COVEY_CUDA_COMPILER_H
 
-#include "cuda/digest.h"
+#include "base/digest.h"
 #include "cuda/driver.h"
 #include "cuda/jit.h"
 
@@ -21,7 +21,7 @@ covey_status covey_compiler_find(const covey_settings *settings, int arch, int n
                                  const covey_compiler **compiler);
 
 /* A digest of everything but the architecture and the compiler that decides what the job turns into. */
-covey_cuda_digest covey_compiler_digest(const covey_jit_job *job);
+covey_digest covey_compiler_digest(const covey_jit_job *job);
 
 /* Compiles the job's source to LTO-IR. */
 covey_status covey_compiler_compile(const covey_compiler *compiler, const covey_jit_job *job, covey_jit_image *ir);

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/digest.h"
 #include "base/log.h"
 #include "base/os.h"
-#include "cuda/digest.h"
 #include "cuda/library.h"
 
 #define OLDEST_ARCH 75
@@ -42,7 +42,7 @@ static void add_reachable(covey_cuda_identity *identity, uint64_t gpu)
 
 static uint64_t hash_of(const CUuuid *uuid)
 {
-    const covey_cuda_digest digest = covey_cuda_digest_of(uuid->bytes, sizeof uuid->bytes);
+    const covey_digest digest = covey_digest_of(uuid->bytes, sizeof uuid->bytes);
     uint64_t hash;
     memcpy(&hash, digest.bytes, sizeof hash);
     return hash;

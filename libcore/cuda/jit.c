@@ -1,5 +1,6 @@
 #include "cuda/jit.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +15,7 @@
 /* The device library's LTO-IR, kept for the life of the process. */
 typedef struct kept_library {
     struct kept_library *next;
-    covey_cuda_digest key;
+    covey_digest key;
     covey_jit_image ir;
 } kept_library;
 
@@ -51,7 +52,7 @@ static void install_fork_handler(void)
     pthread_atfork(NULL, NULL, after_fork_in_child);
 }
 
-static const covey_jit_image *find_kept(const covey_cuda_digest *key)
+static const covey_jit_image *find_kept(const covey_digest *key)
 {
     for (const kept_library *kept = kept_libraries; kept; kept = kept->next) {
         if (memcmp(&kept->key, key, sizeof *key) == 0) {
@@ -105,8 +106,9 @@ static void plan_library(const build *kernel, library_task *task)
     task->job = (covey_jit_job){.name = "covey_device", .source = "covey_device.cu", .arch = kernel->job->arch};
     task->build = (build){.compiler = compiler, .cache = kernel->cache, .job = &task->job};
     /* Unlike a cubin, IR does not suit an older release of the same major version. */
-    covey_cuda_digest content = covey_compiler_digest(&task->job);
-    covey_cuda_digest_extend(&content, &compiler->minor, sizeof compiler->minor);
+    char minor[16];
+    snprintf(minor, sizeof minor, "%d", compiler->minor);
+    const covey_digest content = covey_digest_with(covey_compiler_digest(&task->job), minor);
     task->entry = covey_cache_name(task->job.name, task->job.arch, compiler->major, &content);
     task->ir = find_kept(&task->entry.key);
 }
@@ -195,7 +197,7 @@ covey_status covey_jit_build(const covey_settings *settings, const covey_jit_job
     COVEY_TRY(check_job(job));
     covey_cache cache;
     COVEY_TRY(covey_cache_choose(settings, directory, &cache));
-    const covey_cuda_digest content = covey_compiler_digest(job);
+    const covey_digest content = covey_compiler_digest(job);
     /* A named directory is filled for other machines, so another major version's image is no reason to stop. */
     for (int major = newest_usable_major(); !directory && major >= COVEY_CUDA_OLDEST_MAJOR; major--) {
         const covey_cache_entry entry = covey_cache_name(job->name, job->arch, major, &content);

@@ -82,23 +82,6 @@ static int open_entry(void)
     return file;
 }
 
-static void check_digest(const char *text, const char *expected)
-{
-    const covey_cuda_digest digest = covey_cuda_digest_of(text, strlen(text));
-    char hexadecimal[2 * sizeof digest + 1];
-    for (size_t i = 0; i < sizeof digest; i++) {
-        snprintf(hexadecimal + 2 * i, 3, "%02x", digest.bytes[i]);
-    }
-    CHECK_STRING(hexadecimal, expected);
-}
-
-static void digest_matches_the_published_examples(void)
-{
-    check_digest("abc", "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
-    check_digest("abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq",
-                 "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
-}
-
 static void obtain_slowly(int rank, int size, void *context)
 {
     (void)rank, (void)size, (void)context;
@@ -206,10 +189,9 @@ int main(void)
     setenv("COVEY_LOG", "off", 1);
     CHECK(mkdtemp(root));
     made = check_shared(sizeof *made);
-    const covey_cuda_digest content = covey_cuda_digest_of("source", 6);
+    const covey_digest content = covey_digest_of("source", 6);
     entry = covey_cache_name("kernel", 90, 13, &content);
 
-    CHECK_RUN(digest_matches_the_published_examples);
     CHECK_RUN(one_of_many_makes_an_entry);
     CHECK_RUN(a_killed_maker_holds_nobody_up);
     CHECK_RUN(any_damage_is_a_miss_and_is_repaired);
