@@ -154,7 +154,7 @@ covey_status covey_socket_listen(const char *directory, covey_digest key, covey_
     COVEY_TRY(open_directory(directory, &listener->directory));
     const int socket = open_socket(SOCK_SEQPACKET);
     int failure = socket < 0 ? errno : bind_name(socket, listener->directory, listener->name);
-    if (failure == 0) {
+    if (socket >= 0 && failure == 0) {
         listener->socket = socket;
         if (listen(socket, SOMAXCONN) == 0) {
             return COVEY_OK;

@@ -5,7 +5,7 @@
 
 #include <sys/types.h>
 
-#include "bootstrap/digest.h"
+#include "base/digest.h"
 #include "covey.h"
 
 #define COVEY_SOCKET_NAME_BYTES 39 /* "covey-", 32 hexadecimal digits and a NUL */

@@ -2,8 +2,8 @@
 #ifndef COVEY_BOOTSTRAP_PLACE_H
 #define COVEY_BOOTSTRAP_PLACE_H
 
+#include "base/digest.h"
 #include "bootstrap/bootstrap.h"
-#include "bootstrap/digest.h"
 
 /* How every error about ranks on several hosts ends. */
 #define COVEY_ONE_HOST_ONLY "this version of Covey connects only ranks on one host"

@@ -12,8 +12,8 @@
 #ifndef COVEY_BOOTSTRAP_WIRE_H
 #define COVEY_BOOTSTRAP_WIRE_H
 
+#include "base/digest.h"
 #include "base/settings.h"
-#include "bootstrap/digest.h"
 
 #define COVEY_WIRE_VERSION 1
 

@@ -1,6 +1,6 @@
-/* SHA-256, from which socket names and proofs are derived so that none of them reveals the secret or another. */
-#ifndef COVEY_BOOTSTRAP_DIGEST_H
-#define COVEY_BOOTSTRAP_DIGEST_H
+/* SHA-256. What is derived through it reveals neither its source nor anything else derived from that. */
+#ifndef COVEY_BASE_DIGEST_H
+#define COVEY_BASE_DIGEST_H
 
 #include <stdbool.h>
 #include <stddef.h>
