@@ -1,10 +1,10 @@
-/* Allocating, copying and sharing GPU memory. It needs a GPU. */
+/* Allocating, copying and sharing GPU memory. */
 #include <sys/socket.h>
 
 #include "base/os.h"
-#include "check.h"
 #include "cuda/allocation.h"
 #include "cuda/library.h"
+#include "tests/simulator/check_gpu.h"
 
 #define MIB ((size_t)1 << 20)
 #define OFFSET (MIB + 4100)
@@ -259,6 +259,7 @@ static void no_context_is_left_current_or_alive(void)
 int main(void)
 {
     check_timeout(40);
+    check_gpu_select();
     CHECK_RUN(peers_in_this_process_and_in_another_share_each_kind); /* first, as it forks */
     acquire_or_skip();
     CHECK_RUN(memory_starts_zeroed_and_outlives_its_owner_while_mapped);
