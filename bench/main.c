@@ -227,8 +227,10 @@ int main(int count, char **words)
     }
     bench.job.rank = (int)parse_number(arguments.rank, 0, bench.job.size - 1, "--rank");
     report_set_rank(bench.job.rank);
-    /* The launcher keeps the deadlines, so a rank must not outlive it. */
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (bench.library != &library_mpi) {
+        /* The launcher keeps the deadlines, so a rank must not outlive it. MPI sees to that itself. */
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+    }
     if (arguments.cores) {
         pin(arguments.cores, bench.job.rank);
     }

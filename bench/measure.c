@@ -11,6 +11,8 @@
 #define BATCHES 5
 #define SLOW_BATCHES 3      /* for calls that outlast a batch's share of the budget */
 #define GLACIAL_SECONDS 1.0 /* a call that is slower than this is timed once */
+#define CLOCK_TICK 1e-9
+#define ATTEMPTS 3
 #define MOST_GRAPH_CALLS 100
 #define PIECE_ALIGNMENT 16
 #define FIRST_RESULT_BYTES 128
@@ -20,6 +22,16 @@ typedef struct batch {
     long repeats;
     long graph_calls; /* 0 when eager */
 } batch;
+
+/* Seconds for one call, over the batches. All ranks have the same. */
+typedef struct timing {
+    double median;
+    double fastest;
+    double slowest;
+    long calls; /* in each batch */
+    int batches;
+    bool right;
+} timing;
 
 static call make_call(const bench *bench, const cell *cell, buffers buffers)
 {
@@ -69,18 +81,15 @@ static double time_batch(const bench *bench, const call *call, batch batch)
     return board_maximum(seconds_now() - start);
 }
 
-/* Warms up while it finds how many repeats fill `goal` seconds, and returns the seconds of one. */
-static double calibrate(const bench *bench, const call *call, double goal, batch *batch)
+/* Returns an estimate of one call's seconds. */
+static double warm_up(const bench *bench, const call *call, double goal)
 {
-    batch->repeats = 1;
-    double seconds = time_batch(bench, call, *batch);
-    while (seconds < goal / 8) {
-        batch->repeats *= 4;
-        seconds = time_batch(bench, call, *batch);
+    for (long calls = 1;; calls *= 4) {
+        double seconds = time_batch(bench, call, (batch){calls, 0});
+        if (seconds >= goal / 8) {
+            return seconds / (double)calls;
+        }
     }
-    double each = seconds / (double)batch->repeats;
-    batch->repeats = each < goal ? (long)(goal / each + 0.5) : 1;
-    return each;
 }
 
 static bool all_are_right(const bench *bench, const call *call)
@@ -119,49 +128,58 @@ static int compare_times(const void *left, const void *right)
     return (one > other) - (one < other);
 }
 
-static void time_call(const bench *bench, const cell *cell, const call *call)
+/* Times batches that last about `goal` seconds if a call takes `estimate`. */
+static timing time_batches(const bench *bench, const call *call, bool graph, double goal, double estimate)
 {
-    double goal = bench->budget / BATCHES;
-    bool right = one_call_is_right(bench, call);
-    batch batch = {1, 0};
-    double each = calibrate(bench, call, goal, &batch);
-    int batches = each > goal ? SLOW_BATCHES : BATCHES;
-    if (each > GLACIAL_SECONDS) {
-        batches = 1;
-    }
-    if (cell->graph) {
-        batch.graph_calls = batch.repeats < MOST_GRAPH_CALLS ? batch.repeats : MOST_GRAPH_CALLS;
+    long calls = estimate < goal ? (long)(goal / (estimate + CLOCK_TICK) + 0.5) : 1;
+    batch batch = {calls, 0};
+    if (graph) {
+        batch.graph_calls = calls < MOST_GRAPH_CALLS ? calls : MOST_GRAPH_CALLS;
+        batch.repeats = (calls + batch.graph_calls / 2) / batch.graph_calls;
+        calls = batch.repeats * batch.graph_calls;
         device_capture_begin();
         issue(bench, call, batch.graph_calls);
         device_capture_end();
-        batch.repeats = 1;
-        time_batch(bench, call, batch); /* the first launch uploads the graph */
-        if (batch.graph_calls == MOST_GRAPH_CALLS) {
-            calibrate(bench, call, goal, &batch);
-        }
+        time_batch(bench, call, (struct batch){1, batch.graph_calls}); /* the first launch uploads the graph */
+    }
+    int batches = estimate > goal ? SLOW_BATCHES : BATCHES;
+    if (estimate > GLACIAL_SECONDS) {
+        batches = 1;
     }
 
     /* New data, so that only the timed calls can have produced the result. */
     data_prepare(&bench->job, call);
-    double calls = (double)batch.repeats * (double)(cell->graph ? batch.graph_calls : 1);
     double times[BATCHES];
     for (int index = 0; index < batches; index++) {
-        times[index] = time_batch(bench, call, batch) / calls;
+        times[index] = time_batch(bench, call, batch) / (double)calls;
     }
-    right = all_are_right(bench, call) && right;
-    if (cell->graph) {
+    bool right = all_are_right(bench, call);
+    if (graph) {
         device_graph_free();
     }
-
     qsort(times, (size_t)batches, sizeof *times, compare_times);
+    return (timing){times[batches / 2], times[0], times[batches - 1], calls, batches, right};
+}
+
+static void time_call(const bench *bench, const cell *cell, const call *call)
+{
+    double goal = bench->budget / BATCHES;
+    bool right = one_call_is_right(bench, call);
+    timing timing = {.median = warm_up(bench, call, goal)};
+    /* A hiccup during warm-up gives batches so short that their own start and end would show in the time. */
+    for (int attempt = 0; attempt < ATTEMPTS && timing.median * (double)timing.calls < goal / 4; attempt++) {
+        timing = time_batches(bench, call, cell->graph, goal, timing.median);
+        right = right && timing.right;
+    }
+
     size_t pieces = data_is_in_pieces(cell->collective) ? (size_t)bench->job.size : 1;
     report_begin("cell");
     report_number("used_bytes", (double)(pieces * call->count * covey_type_size(call->type)));
-    report_number("seconds", times[batches / 2]);
-    report_number("fastest", times[0]);
-    report_number("slowest", times[batches - 1]);
-    report_number("calls", calls);
-    report_number("batches", batches);
+    report_number("seconds", timing.median);
+    report_number("fastest", timing.fastest);
+    report_number("slowest", timing.slowest);
+    report_number("calls", (double)timing.calls);
+    report_number("batches", timing.batches);
     report_flag("correct", right);
     if (bench->library->algorithm && cell->collective != COPY) {
         report_text("algorithm", bench->library->algorithm(bench->comm));

@@ -1,10 +1,10 @@
 """`python -m covey.bench.compare`: times Covey beside NCCL and Open MPI, and renders the tables."""
 
 import argparse
+import dataclasses
 import importlib.util
 import math
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -93,6 +93,7 @@ def _take_step(launcher: Launcher, step: Step, label: str) -> None:
 
     if live:
         print(label, end="", file=sys.stderr, flush=True)
+    launcher = dataclasses.replace(launcher, milliseconds=launcher.milliseconds * step.budgets)
     launcher.measure(run, step.cells, step.use_mps, show)
     if run.memory == "gpu" and run.version and run.mps != step.use_mps:
         run.notes.append(f"the driver says that MPS was {'on' if run.mps else 'off'}, which was not intended")
@@ -155,5 +156,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the MPS server is stopped
     sys.exit(main())

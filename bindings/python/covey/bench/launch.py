@@ -114,8 +114,10 @@ class Launcher:
         # Covey's deadline comes first, because it names the rank at fault and ends its kernels cleanly.
         environment = {"COVEY_TIMEOUT": f"{self.timeout * 0.7:.3f}"} | machine.environment() | run.environment
         with contextlib.ExitStack() as stack:
-            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-bench-")))
+            temporary = tempfile.TemporaryDirectory(prefix="covey-bench-", ignore_cleanup_errors=True)
+            directory = Path(stack.enter_context(temporary))
             if use_mps:
+                environment.pop("CUDA_VISIBLE_DEVICES", None)  # the server applies it, and renumbers the GPUs
                 try:
                     environment |= stack.enter_context(mps.server(directory))
                 except BenchError as error:

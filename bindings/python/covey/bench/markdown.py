@@ -10,6 +10,7 @@ from covey.bench.figures import MIB, Pair, Point
 from covey.bench.plan import BUDGET_BLOCKS, BUDGETED, DEFAULT
 from covey.bench.results import COLLECTIVES, Cell, Results, format_figure, format_size
 
+SHOWN_FAILURES = 4
 NAMES = {"covey": "Covey", "nccl": "NCCL", "mpi": "Open MPI"}
 TITLES = {
     "gpu": "GPU: Covey / NCCL at its faster setting",
@@ -137,7 +138,9 @@ def _numpy(results: Results) -> list[str]:
 def _remarks(results: Results) -> list[str]:
     remarks = list(results.notes)
     for run in results.runs:
-        remarks += [f"FAILED {run}: {failure}" for failure in run.failures]
+        remarks += [f"FAILED {run}: {failure}" for failure in run.failures[:SHOWN_FAILURES]]
+        if len(run.failures) > SHOWN_FAILURES:
+            remarks.append(f"FAILED {run}: {len(run.failures) - SHOWN_FAILURES} more, which the JSON file lists")
         remarks += [f"{run}: {note}" for note in run.notes]
         remarks += [
             f"{NAMES[run.library]} has no {timing.cell.type}, so it ran {timing.stand_in} in its place."

@@ -5,13 +5,14 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from covey.bench.results import BenchError
 
 CONTROL = "nvidia-cuda-mps-control"
-CONTROL_SECONDS = 10
+CONTROL_SECONDS = 5
 
 
 def is_installed() -> bool:
@@ -41,6 +42,29 @@ def _control(directory: Path, arguments: list[str], command: str) -> bool:
     return True
 
 
+def _is_running(pid: int) -> bool:
+    try:
+        return CONTROL.encode() in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
+def _stop(directory: Path) -> None:
+    """Waits until the daemon is gone, so that the next launch has the GPU to itself."""
+    try:
+        daemon = int((directory / f"{CONTROL}.pid").read_text())
+    except (OSError, ValueError):
+        daemon = 0
+    if not _control(directory, [], "quit\n"):
+        _control(directory, [], "quit -t 1\n")
+    deadline = time.monotonic() + CONTROL_SECONDS
+    while _is_running(daemon):
+        if time.monotonic() > deadline:
+            os.kill(daemon, signal.SIGKILL)
+            return
+        time.sleep(0.02)
+
+
 @contextlib.contextmanager
 def server(directory: Path) -> Iterator[dict[str, str]]:
     """Gives the clients' environment. Use one for each launch: after a client is killed it refuses the next ones."""
@@ -49,6 +73,4 @@ def server(directory: Path) -> Iterator[dict[str, str]]:
     try:
         yield absent(directory)
     finally:
-        if not _control(directory, [], "quit\n") and not _control(directory, [], "quit -t 1\n"):
-            with contextlib.suppress(OSError, ValueError):
-                os.kill(int((directory / f"{CONTROL}.pid").read_text()), signal.SIGKILL)
+        _stop(directory)

@@ -1,11 +1,14 @@
 """The command-line words that `covey bench` and the comparison share."""
 
 import argparse
+import contextlib
 import math
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from covey.bench.results import BUFFERS, COLLECTIVES, MODES, TYPES, BenchError, Cell
@@ -98,24 +101,36 @@ def add_grid(parser: argparse.ArgumentParser) -> None:
 def grid(
     collectives: Sequence[str], types: Sequence[str], sizes: Sequence[int], modes: Sequence[str], buffers: Sequence[str]
 ) -> list[Cell]:
-    """Plain buffers come first, so that they are timed before any window exists."""
+    """Eager calls come first, because a library may order them more dearly once a graph has captured it."""
     cells = (
         Cell(collective, types[0], 0, mode, "plain")
         if collective == "barrier"
         else Cell(collective, type_name, size, mode, kind)
+        for mode in sorted(modes)
         for kind in sorted(buffers)
         for collective in collectives
         for type_name in types
-        for mode in modes
         for size in sizes
     )
     return list(dict.fromkeys(cells))
 
 
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """So that the ranks and the MPS server are stopped, as they are after Ctrl-C."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if in_main_thread and signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
+
+
 def guarded(program: str, work: Callable[[], int]) -> int:
     """Turns what the user can put right into one line and an exit status."""
     try:
-        return work()
+        with _signals_interrupt():
+            return work()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 141

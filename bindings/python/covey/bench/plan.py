@@ -32,6 +32,7 @@ class Step:
     run: Run
     cells: list[Cell]
     use_mps: bool = False
+    budgets: int = 1  # how many times the usual time each cell gets
 
 
 @dataclass
@@ -115,8 +116,8 @@ class Plan:
             if self.machine.sharers(ranks) == 1:
                 self.notes.append(f"{ranks} ranks without MPS were skipped: each has a GPU of its own")
                 continue
-            yield from (Step(run, cells) for run in self._covey("no_mps", "gpu", ranks))
-            yield Step(self._nccl("no_mps", WIDE, ranks), cells)
+            yield from (Step(run, cells, budgets=5) for run in self._covey("no_mps", "gpu", ranks))
+            yield Step(self._nccl("no_mps", WIDE, ranks), cells, budgets=5)
 
     def _creation(self) -> Iterator[Step]:
         largest = [max(self.sizes or GPU_SIZES)]
@@ -155,4 +156,4 @@ class Plan:
     def _numpy(self) -> Iterator[Step]:
         for ranks in self._ranks_with_a_core_each("numpy", [1, 2]):
             for library in ("covey", "numpy"):
-                yield Step(Run("numpy", library, DEFAULT, "host", ranks), [NUMPY_CELL])
+                yield Step(Run("numpy", library, DEFAULT, "host", ranks), [NUMPY_CELL], budgets=10)
