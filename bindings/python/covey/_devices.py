@@ -30,7 +30,7 @@ def parse(device: Device) -> int:
             raise ValueError(f"device is {str(device)!r}, but must be 'cpu', 'cuda', 'cuda:N' or an ordinal")
         return HOST if match[1] else int(match[2] or UNKNOWN_GPU)
     try:
-        ordinal = operator.index(getattr(device, "id", device))
+        ordinal = operator.index(device.id if hasattr(device, "id") else device)
     except TypeError:
         raise TypeError(f"device must be 'cpu', 'cuda', 'cuda:N' or an ordinal, not {type(device).__name__}") from None
     if not 0 <= ordinal < 2**31:

@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
     start = time.monotonic()
     pool = ThreadPoolExecutor(arguments.jobs)
     try:
-        for done, _ in enumerate(pool.map(lambda item: _core.precompile(*item, arguments.output), work), 1):
+        for done, _ in enumerate(pool.map(lambda item: _core.precompile(item[0], item[1], arguments.output), work), 1):
             if sys.stderr.isatty():
                 print(f"{done} of {len(work)}", end="\r", file=sys.stderr)
     finally:

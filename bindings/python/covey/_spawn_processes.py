@@ -1,7 +1,7 @@
 """covey.spawn with a process for each rank: the parent's half, and then the rank's.
 
 A rank is a fresh interpreter that never imports the parent's __main__. Over a socket it gets its task, and sends back
-one report, before it closes its communicator: so a cause is on its way before any consequence exists.
+one report. It reports a failure before it aborts, so a cause is on its way before any consequence exists.
 """
 
 import contextlib
@@ -131,7 +131,6 @@ def be_rank() -> None:
             fn, args = pickle.loads(channel.recv_bytes())
             comm = _connect.init(device=_devices.of_rank(device, int(os.environ["COVEY_RANK"])), **options)
             result = cloudpickle.dumps(fn(comm, *args))
-            _lifetime.settle([comm])
             comm.close()
         except BaseException as error:
             if os.getpid() != process:  # a forked child is on its own way out

@@ -19,7 +19,6 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], comms: list[Communicator]
     def be_rank(comm: Communicator) -> None:
         try:
             results[comm.rank] = fn(comm, *args)
-            _lifetime.settle([comm])
             comm.close()
         except BaseException as error:
             reports.put((comm.rank, _outcome.Failure.now(error)))

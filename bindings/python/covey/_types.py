@@ -89,7 +89,7 @@ def to_numpy(index: int) -> Any:
 def encode(number: Any, index: int) -> bytes:
     """One element that holds `number`, rounded to nearest even."""
     entry = TYPES[index]
-    if isinstance(number, complex) or getattr(number, "imag", 0) or entry.kind in "bc":
+    if number.imag or entry.kind in "bc":
         raise ValueError(f"premul_sum takes integers and real floats, not {number!r} times {entry.name}")
     if entry.kind in "iu":
         try:
@@ -98,16 +98,16 @@ def encode(number: Any, index: int) -> bytes:
         except (TypeError, OverflowError):
             raise ValueError(f"scalar is {number!r}, which {entry.name} cannot hold") from None
     if entry.name == "float64":
-        return struct.pack("d", float(number))
-    return _round(float(number), entry).to_bytes(entry.bytes, sys.byteorder)
+        return struct.pack("d", float(number.real))
+    return _round(float(number.real), entry).to_bytes(entry.bytes, sys.byteorder)
 
 
 def _round(value: float, entry: Type) -> int:
     """The bits of the nearest narrow float. It is done here so that PyTorch's users need no ml_dtypes."""
     width = entry.bytes * 8 - 1
     fraction_bits = width - _EXPONENT_BITS[entry.name]
-    lowest = 2 - 2 ** (_EXPONENT_BITS[entry.name] - 1)
-    nan = 2**width - 1
+    lowest = 2 - (1 << _EXPONENT_BITS[entry.name] - 1)
+    nan = (1 << width) - 1
     overflow = nan if entry.name == "float8_e4m3fn" else nan >> fraction_bits << fraction_bits
     if math.isnan(value):
         return nan

@@ -18,14 +18,14 @@ cdef class Call:
     cdef View output
     cdef View first  # settles the type, the memory and the kind of a new output
     cdef View stream_source  # whose framework gave the stream, if the caller did not
-    cdef object scalar
+    cdef View scalar
+    cdef uint64_t number  # the scalar, if it was given as one
     cdef object stream  # as the caller gave it
     cdef object event
     cdef object unwrap  # turns the result back into the kind of scalar that was passed
     cdef void *source
     cdef void *target
     cdef bint detached  # wait=False
-    cdef bint owns_gpu_output
 
     cdef int read_options(self, dict options) except -1:
         for name, value in options.items():
@@ -56,7 +56,7 @@ cdef class Call:
             self.first = view
             self.options.memory = COVEY_MEMORY_HOST if view.device == COVEY_DEVICE_HOST else COVEY_MEMORY_GPU
         elif view.type != first.type:
-            raise TypeError(f"{what} is {text(covey_type_name(view.type))}, but x is {text(covey_type_name(first.type))}")
+            raise TypeError(f"{what} is {_types.TYPES[view.type].name}, but x is {_types.TYPES[first.type].name}")
         elif (view.device == COVEY_DEVICE_HOST) != (first.device == COVEY_DEVICE_HOST):
             raise ValueError(f"x and {what} must both be in host memory, or both in GPU memory")
         if view.device != COVEY_DEVICE_HOST and self.stream is None and self.stream_source is None:
@@ -104,10 +104,9 @@ cdef class Call:
         cdef View like = self.input
         if out is not None:
             return self.write_exactly(out, elements(rows, row_size(like)))
-        elements(rows, row_size(like))
+        elements(rows, row_size(like))  # refuses a size that would overflow
         stream = None if self.stream is None else <uintptr_t>self.options.stream
         if like.producer.kind == OTHER and like.device != COVEY_DEVICE_HOST:
-            self.owns_gpu_output = True
             stream = <uintptr_t>self.options.stream
         out = _frameworks.empty_like(like.array, like.producer.kind, (rows,) + like.shape()[1:], like.type, like.device,
                                      <uintptr_t>like.data, stream)
@@ -131,13 +130,12 @@ cdef class Call:
         cdef View view
         if producer.kind == SCALAR:
             encoded = _types.encode(scalar, self.first.type)
-            # A bytearray's storage is aligned for any element.
-            self.scalar = encoded = bytearray(encoded)
-            self.options.scalar = <char *>encoded
+            memcpy(&self.number, <char *>encoded, len(encoded))
+            self.options.scalar = &self.number
             return 0
         self.scalar = view = view_of(scalar, producer, "scalar", False, <uintptr_t>self.options.stream)
         if view.type != self.first.type:
-            raise TypeError(f"scalar must be a number, or an array of {text(covey_type_name(self.first.type))} as x is")
+            raise TypeError(f"scalar must be a number, or an array of {_types.TYPES[self.first.type].name} as x is")
         if view.count != 1:
             raise ValueError(f"scalar has {view.count} elements, but must have one")
         if view.device != COVEY_DEVICE_HOST and self.first.device == COVEY_DEVICE_HOST:
@@ -153,7 +151,7 @@ cdef class Call:
         if unfinished:
             forget_finished(False)
         cdef covey_comm *handle = self.comm.claim(group)
-        if self.detached or (self.owns_gpu_output and group is None):
+        if self.detached:
             self.options.request = &self.request
         return handle
 
@@ -171,10 +169,7 @@ cdef class Call:
         elif group is not None and status == COVEY_OK:
             group.calls.append(self)
         check(status)
-        if self.detached:
-            return request
-        # An array of no known framework may be freed at any time, so a request keeps it until the GPU is done.
-        return self.result() if request is None else request.wait()
+        return request if self.detached else self.result()
 
 
 cdef inline Call new_call(Communicator comm, dict options):

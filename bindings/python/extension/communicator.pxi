@@ -204,7 +204,7 @@ cdef class Communicator:
         return call.finish(status)
 
     def all_gather(self, x, *, out=None, counts=None, **options):
-        """Joins all ranks' x along axis 0, into `out` or a new array. `counts` gives each rank's rows if they differ."""
+        """Joins all ranks' x along axis 0, into `out` or a new array. `counts` gives each rank's rows."""
         return self.join(new_call(self, options), x, out, counts, -1)
 
     def gather(self, x, root=0, *, out=None, counts=None, **options):
@@ -250,7 +250,7 @@ cdef class Communicator:
         if chosen == self.rank or (x is not None and (out is None or counts is not None)):
             uneven = self.cut(call, x, out, counts)
         elif out is None:
-            raise TypeError("scatter needs the result's shape and type on every rank: pass out=, or an x like the root's")
+            raise TypeError("scatter needs a shape and type on every rank: pass out=, or an x like the root's")
         else:
             call.write(out, "out")
             if counts is not None:

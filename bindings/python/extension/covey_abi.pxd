@@ -11,8 +11,8 @@ cdef extern from "covey.h" nogil:
     ctypedef struct covey_buffer
 
     enum:
-        COVEY_OK, COVEY_IN_PROGRESS, COVEY_ERROR_STATE
-        COVEY_SUM, COVEY_PREMUL_SUM
+        COVEY_OK, COVEY_IN_PROGRESS
+        COVEY_PREMUL_SUM
         COVEY_DEVICE_AUTO, COVEY_DEVICE_HOST, COVEY_COLOR_NONE, COVEY_UNIQUE_ID_BYTES
         COVEY_CONFIG_NONBLOCKING, COVEY_CONFIG_SHARE, COVEY_CONFIG_COPY_ENGINE
         COVEY_MEMORY_HOST, COVEY_MEMORY_GPU, COVEY_CALL_COPY_ENGINE
@@ -47,7 +47,6 @@ cdef extern from "covey.h" nogil:
     const char *covey_error_message()
     int covey_error_ranks(int *, int)
     size_t covey_type_size(covey_type)
-    const char *covey_type_name(covey_type)
     const char *covey_op_name(covey_op)
 
     covey_status covey_unique_id_create(covey_unique_id *)

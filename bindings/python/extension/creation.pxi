@@ -83,11 +83,12 @@ def create(kind, through, rank, size, Config config not None):
     elif callable(through):
         state = [through, ranks]
         with nogil:
-            status = covey_comm_create_from_callback(run_all_gather, <void *>state, mine, ranks, &config.config, &handle)
+            status = covey_comm_create_from_callback(run_all_gather, <void *>state, mine, ranks, &config.config,
+                                                     &handle)
         if len(state) > 2:
             raise state[2]
     else:
-        raise TypeError(f"connect takes an address, a unique id or an all-gather function, not {type(through).__name__}")
+        raise TypeError(f"connect takes an address, a unique id or a function, not {type(through).__name__}")
     return adopt(kind, handle, status)
 
 

@@ -102,7 +102,7 @@ cdef Request request_of(covey_request *handle, list calls, Call single):
 
 
 cdef int forget_finished(bint thorough) except -1:
-    """Unless thorough, it passes over one unfinished request at most, so a call costs the same however many there are."""
+    """Unless thorough, it stops at the first unfinished request, so a call costs the same however many there are."""
     cdef Request request
     for _ in range(len(unfinished)):
         if not unfinished:  # freeing arrays runs foreign code, and so other threads

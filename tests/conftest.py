@@ -1,0 +1,17 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+
+
+@functools.cache
+def has_gpu():
+    # Asked in another process, so that this one has not initialised CUDA when a test forks it.
+    probe = "import covey, sys; sys.exit(covey.gpu_count() == 0)"
+    return subprocess.run([sys.executable, "-c", probe], timeout=100).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")

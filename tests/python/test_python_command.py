@@ -1,0 +1,93 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+COVEY = [sys.executable, "-m", "covey"]
+
+
+def covey(*words, **options):
+    options.setdefault("input", "")
+    return subprocess.run([*COVEY, *words], capture_output=True, text=True, timeout=100, **options)
+
+
+def test_run_labels_whole_lines(script):
+    path = script("""
+        import os, sys, covey
+        comm = covey.init()
+        os.write(1, b"half")
+        comm.barrier()
+        print(" and half", comm.all_reduce(comm.rank), sys.argv[1:], sys.stdin.read())
+        sys.stderr.write("no newline")
+        """)[1]
+    result = covey("run", "-n", "3", path, "-n", "a; b", input="typed")
+    assert result.returncode == 0, result.stderr
+    lines = [f"[{rank}] half and half 3 ['-n', 'a; b'] {'' if rank else 'typed'}" for rank in range(3)]
+    assert sorted(result.stdout.splitlines()) == lines
+    assert sorted(result.stderr.splitlines()) == [f"[{rank}] no newline" for rank in range(3)]
+
+
+def test_run_replaces_another_launchers_variables():
+    outer = {"RANK": "5", "WORLD_SIZE": "9", "OMPI_COMM_WORLD_RANK": "5", "SLURM_PROCID": "5"}
+    output = covey("run", "-n", "1", "--no-label", "--", "env", "-0", env=os.environ | outer).stdout
+    variables = dict(entry.split("=", 1) for entry in output.split("\0")[:-1])
+    assert (variables["COVEY_RANK"], variables["COVEY_SIZE"]) == ("0", "1")
+    assert re.fullmatch("[0-9a-f]{256}", variables["COVEY_ID"])
+    assert not outer.keys() & variables.keys()
+
+
+@pytest.mark.parametrize(("failure", "code"), [("exit 7", 7), ("kill -9 $$", 137)])
+def test_run_ends_the_job_with_the_failed_ranks_code(assert_gone, failure, code):
+    program = f'sleep 1000 & echo $!; if [ "$COVEY_RANK" = 1 ]; then {failure}; fi; wait'
+    result = covey("run", "-n", "3", "--no-label", "sh", "-c", program)
+    assert result.returncode == code
+    assert "rank 1" in result.stderr
+    assert_gone([int(word) for word in result.stdout.split()])
+
+
+def test_run_forwards_signals(start):
+    program = "trap 'echo user' USR1; trap 'echo term; exit' TERM; echo up; while :; do sleep 0.05; done"
+    process = start([*COVEY, "run", "-n", "2", "--no-label", "sh", "-c", program])
+    for expected, number in (("up\n", signal.SIGUSR1), ("user\n", signal.SIGTERM)):
+        assert [process.stdout.readline() for _ in range(2)] == [expected] * 2
+        process.send_signal(number)
+    assert process.stdout.read() == "term\n" * 2
+    assert process.wait(30) == 128 + signal.SIGTERM
+
+
+def test_killing_run_kills_the_ranks(start, assert_gone):
+    process = start([*COVEY, "run", "-n", "2", "--no-label", "sh", "-c", "sleep 1000 & echo $$ $!; wait"])
+    descendants = [int(word) for _ in range(2) for word in process.stdout.readline().split()]
+    process.kill()
+    assert_gone(descendants)
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ("run -n 2 no-such-program", 127, "cannot start 'no-such-program'"),
+        ("run -n 0 true", 2, "at least one rank"),
+        ("run -n 2", 2, "a program"),
+        ("precompile", 2, "--arch"),
+        ("precompile --arch hopper", 2, "architectures"),
+        ("precompile --arch 90 no-such-kernel", 2, "no kernel matches"),
+        ("bench --no-such-option", 2, "covey bench"),
+    ],
+)
+def test_a_bad_command_gets_one_clear_message(words, code, message):
+    result = covey(*words.split())
+    assert result.returncode == code
+    assert message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_precompile_fills_a_folder(tmp_path):
+    name = covey("precompile", "--list").stdout.split()[0]
+    result = covey("precompile", "--arch", "sm_80,9.0", "--output", str(tmp_path / "a b"), f"[{name[0]}]{name[1:]}")
+    if result.returncode == 1 and "install" in result.stderr:
+        pytest.skip(result.stderr)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("2 kernels")
+    assert sum(path.is_file() and path.stat().st_size > 0 for path in (tmp_path / "a b").rglob("*")) >= 2

@@ -1,0 +1,219 @@
+"""The C ABI, through covey.ffi. Each exercise stands alone, and together they must call every function."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import covey
+from covey.ffi import FUNCTIONS, check, ffi, handle, lib, new_config, new_options
+
+INT32, SUM, NULL = lib.COVEY_INT32, lib.COVEY_SUM, ffi.NULL
+
+
+class Recorder:
+    """lib without its prefix, noting what is called."""
+
+    def __init__(self):
+        self.called = set()
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self.called.add(f"covey_{name}")
+            return getattr(lib, f"covey_{name}")(*arguments)
+
+        return call
+
+
+def text(pointer):
+    return ffi.string(pointer).decode()
+
+
+def made(function, kind, *arguments):
+    result = ffi.new(f"{kind} **")
+    check(function(*arguments, result))
+    return result[0]
+
+
+def on_two_ranks(c, work):
+    comms = ffi.new("covey_comm *[2]")
+    check(c.comm_create_all(2, NULL, new_config(timeout=20), comms))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, comms, range(2)))
+    for comm in comms:
+        check(c.comm_close(comm))
+
+
+def queries(c, _):
+    assert c.version() == lib.COVEY_VERSION_MAJOR * 10000 + lib.COVEY_VERSION_MINOR * 100 + lib.COVEY_VERSION_PATCH
+    assert "timeout" in text(c.status_name(lib.COVEY_ERROR_TIMEOUT)).lower()
+    assert (c.type_size(INT32), text(c.type_name(INT32)), text(c.op_name(SUM))) == (4, "int32", "sum")
+    assert c.op_supports(lib.COVEY_XOR, INT32) and not c.op_supports(lib.COVEY_XOR, lib.COVEY_FLOAT32)
+    name = ffi.new("const char **")
+    assert c.setting_describe(0, name, NULL, NULL) and text(name[0]).startswith("COVEY_")
+    assert not c.setting_describe(10_000, NULL, NULL, NULL)
+    assert c.gpu_count(ffi.new("int *")) in (lib.COVEY_OK, lib.COVEY_ERROR_UNAVAILABLE)
+
+
+def creation(c, _):
+    @ffi.callback("covey_all_gather_callback")
+    def alone(_, mine, everyone, size):
+        ffi.memmove(everyone, mine, size)
+        return 0
+
+    unique = ffi.new("covey_unique_id *")
+    check(c.unique_id_create(unique))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}".encode()
+    name = ffi.new("char[]", b"named")
+    config = new_config(name=name)
+    comms = [
+        made(c.comm_create, "covey_comm", unique, 0, 1, config),
+        made(c.comm_connect, "covey_comm", address, 0, 1, config),
+        made(c.comm_create_from_environment, "covey_comm", config),
+        made(c.comm_create_from_callback, "covey_comm", alone, NULL, 0, 1, config),
+    ]
+    for comm in [*comms, made(c.comm_split, "covey_comm", comms[0], 0, 0, config)]:
+        assert (c.comm_rank(comm), c.comm_size(comm), c.comm_local_rank(comm), c.comm_local_size(comm)) == (0, 1, 0, 1)
+        assert (c.comm_device(comm), text(c.comm_name(comm))) == (lib.COVEY_DEVICE_AUTO, "named")
+        check(c.comm_synchronize(comm))
+        check(c.comm_abort(comm))
+        assert c.comm_check(comm) == lib.COVEY_ERROR_ABORTED
+        assert "abort" in text(c.error_message())
+        blamed = ffi.new("int[]", [-1])
+        assert (c.error_ranks(blamed, 1), blamed[0]) == (1, 0)
+        check(c.comm_close(comm))
+
+
+def collectives(c, _):
+    def work(comm, rank):
+        x = ffi.new("int32_t[]", [10 * rank + 1, 10 * rank + 2, 10 * rank + 3])
+
+        def result(function, *arguments):
+            out = ffi.new("int32_t[4]")
+            check(function(comm, x, out, *arguments, NULL))
+            return [value for value in out if value]
+
+        def all_to_all_uneven(comm, x, out, *rest):
+            return c.all_to_all_uneven(comm, x, [[1, 2], [0, 1]][rank], out, [[1, 0], [2, 1]][rank], *rest)
+
+        assert result(c.all_reduce, 2, INT32, SUM) == [12, 14]
+        assert text(c.comm_last_algorithm(comm))
+        assert result(c.reduce, 2, INT32, SUM, 1) == [[], [12, 14]][rank]
+        assert result(c.broadcast, 2, INT32, 1) == [11, 12]
+        assert result(c.all_gather, 2, INT32) == [1, 2, 11, 12]
+        assert result(c.all_gather_uneven, [1, 2], INT32) == [1, 11, 12]
+        assert result(c.reduce_scatter, 1, INT32, SUM) == [[12], [14]][rank]
+        assert result(c.reduce_scatter_uneven, [1, 2], INT32, SUM) == [[12], [14, 16]][rank]
+        assert result(c.all_to_all, 1, INT32) == [[1, 11], [2, 12]][rank]
+        assert result(all_to_all_uneven, INT32) == [[1], [2, 3, 11]][rank]
+        assert result(c.gather, 1, INT32, 0) == [[1, 11], []][rank]
+        assert result(c.gather_uneven, [2, 1], INT32, 0) == [[1, 2, 11], []][rank]
+        assert result(c.scatter, 1, INT32, 1) == [[11], [12]][rank]
+        assert result(c.scatter_uneven, [2, 1], INT32, 1) == [[11, 12], [13]][rank]
+        check(c.barrier(comm, new_options(timeout=10)))
+
+    on_two_ranks(c, work)
+
+
+def messages_and_requests(c, _):
+    def work(comm, rank):
+        mine, theirs = ffi.new("int32_t *", rank + 5), ffi.new("int32_t *")
+        check(c.group_begin())
+        check(c.send(comm, theirs, 1, INT32, 1 - rank, 7, NULL))
+        check(c.group_cancel())
+        check(c.group_begin())
+        check(c.recv(comm, theirs, 1, INT32, 1 - rank, 7, NULL))
+        check(c.send(comm, mine, 1, INT32, 1 - rank, 7, NULL))
+        request = made(c.group_end, "covey_request")
+        notified = threading.Event()
+        callback = ffi.callback("void(void *)", lambda _: notified.set())
+        callbacks.append(callback)
+        check(c.request_notify(request, callback, NULL))
+        assert notified.wait(20)
+        assert c.request_test(request) == c.request_wait(request) == c.request_order(request, NULL) == lib.COVEY_OK
+        c.request_free(request)
+        assert theirs[0] == 6 - rank
+
+    callbacks = []  # until the threads that call them have ended
+    on_two_ranks(c, work)
+
+
+def windows(c, _):
+    def work(comm, rank):
+        memory = made(c.memory_allocate, "void", lib.COVEY_DEVICE_HOST, 64)
+        for window in (
+            made(c.window_allocate, "covey_window", comm, 64, lib.COVEY_DEVICE_HOST),
+            made(c.window_register, "covey_window", comm, memory, 64),
+        ):
+            assert c.window_is_shared(window) and c.window_bytes(window, 1 - rank) == 64
+            assert c.window_device(window) == lib.COVEY_DEVICE_HOST
+            ffi.cast("int *", c.window_peer(window, 1 - rank))[3] = rank + 5
+            local = ffi.cast("int *", c.window_local(window))
+            check(c.barrier(comm, NULL))
+            c.window_retain(window)
+            check(c.window_free(window))
+            assert local[3] == 6 - rank
+            c.window_release(window)
+        buffer = made(c.buffer_register, "covey_buffer", comm, memory, 64)
+        assert c.buffer_is_shared(buffer)
+        check(c.buffer_deregister(buffer))
+        check(c.memory_free(memory))
+
+    on_two_ranks(c, work)
+
+
+def kernels(c, folder):
+    check(c.library_path_add(bytes(folder)))
+    name = c.kernel_name(0)
+    assert text(name)
+    assert c.kernel_precompile(b"no such kernel", 90, bytes(folder)) == lib.COVEY_ERROR_ARGUMENT
+    status = c.kernel_write_ptx(name, 90, bytes(folder / "kernel.ptx"))
+    assert status == lib.COVEY_ERROR_UNAVAILABLE or ".entry" in (folder / "kernel.ptx").read_text()
+
+
+EXERCISES = [queries, creation, collectives, messages_and_requests, windows, kernels]
+
+
+@pytest.mark.parametrize("exercise", EXERCISES)
+def test_the_abi_works(exercise, tmp_path):
+    exercise(Recorder(), tmp_path)
+
+
+def test_every_function_is_exercised(tmp_path):
+    recorder = Recorder()
+    for exercise in EXERCISES:
+        exercise(recorder, tmp_path)
+    assert recorder.called == set(FUNCTIONS) == {name for name in dir(lib) if name.startswith("covey_")}
+
+
+def test_handles_are_shared_with_the_package(pair):
+    x = np.array([1, 2], np.int32)
+    request = pair[1].all_reduce(x * 10, wait=False)
+    check(lib.covey_all_reduce(handle(pair[0]), ffi.from_buffer(x), ffi.from_buffer(x), 2, INT32, SUM, NULL))
+    assert x.tolist() == request.wait().tolist() == [11, 22]
+    with pytest.raises(ValueError, match="NULL"):
+        check(lib.covey_all_reduce(handle(pair[0]), NULL, NULL, 2, INT32, SUM, NULL))
+    with open("/proc/self/maps") as maps:
+        assert len({line.split(maxsplit=5)[5] for line in maps if "libcovey" in line}) == 1
+
+
+def test_each_status_has_its_exception():
+    for name, kind in {
+        "ARGUMENT": ValueError,
+        "STATE": covey.StateError,
+        "MISMATCH": covey.MismatchError,
+        "TIMEOUT": covey.TimeoutError,
+        "PEER_LOST": covey.PeerLostError,
+        "ABORTED": covey.AbortedError,
+        "DEADLOCK": covey.DeadlockError,
+        "UNAVAILABLE": covey.UnavailableError,
+        "MEMORY": covey.OutOfMemoryError,
+        "SYSTEM": covey.Error,
+        "CUDA": covey.CudaError,
+    }.items():
+        with pytest.raises(kind) as caught:
+            check(getattr(lib, f"COVEY_ERROR_{name}"))
+        assert type(caught.value) is kind
