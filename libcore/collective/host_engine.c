@@ -21,7 +21,7 @@ typedef struct host_engine {
     pthread_t thread;
     atomic_bool has_thread;
     atomic_bool wanted;
-    atomic_bool is_unfinished; /* for the monitor */
+
     bool is_asleep, is_stopping;
     covey_host_message *messages; /* for blocking batches; it only ever grows */
     int message_capacity;
@@ -31,11 +31,6 @@ typedef struct host_engine {
 static host_engine *engine_of(const covey_comm *comm)
 {
     return covey_comm_state(comm, COVEY_MODULE_HOST);
-}
-
-static void note_unfinished(host_engine *engine, bool is_unfinished)
-{
-    atomic_store_explicit(&engine->is_unfinished, is_unfinished, memory_order_relaxed);
 }
 
 static void *run_in_background(void *argument)
@@ -49,7 +44,7 @@ static void *run_in_background(void *argument)
             covey_host_progress_turn(&engine->progress, &driver);
             continue;
         }
-        note_unfinished(engine, has_work);
+        covey_host_progress_note(&engine->progress, has_work);
         pthread_cond_wait(&engine->resume, &engine->lock);
         driver.backoff = (covey_backoff){0};
     }
@@ -98,7 +93,7 @@ static covey_status hand_back(host_engine *engine, covey_status status)
             status = engine->progress.failure;
         }
     }
-    note_unfinished(engine, covey_host_progress_has_work(&engine->progress));
+    covey_host_progress_note(&engine->progress, covey_host_progress_has_work(&engine->progress));
     pthread_mutex_unlock(&engine->lock);
     return status;
 }
@@ -126,19 +121,13 @@ static covey_status reserve_messages(host_engine *engine, int count)
     return COVEY_OK;
 }
 
-static covey_status check_health(const host_engine *engine)
-{
-    const bool is_healthy = atomic_load_explicit(engine->progress.health, memory_order_relaxed) == 0;
-    return is_healthy ? COVEY_OK : covey_health_check(engine->progress.comm);
-}
-
 static covey_status run_blocking(host_engine *engine, const covey_operation *batch, int count,
                                  const covey_signature *signature)
 {
-    COVEY_TRY(check_health(engine));
+    COVEY_TRY(covey_host_progress_check(&engine->progress));
     COVEY_TRY(reserve_messages(engine, count > MESSAGES_AT_FIRST ? count_messages(batch, count) : 0));
     covey_host_job job = {.batch = batch, .count = count, .signature = signature, .messages = engine->messages};
-    note_unfinished(engine, true);
+    covey_host_progress_note(&engine->progress, true);
     covey_host_progress_submit(&engine->progress, &job);
     return covey_host_progress_wait(&engine->progress, &job);
 }
@@ -146,7 +135,7 @@ static covey_status run_blocking(host_engine *engine, const covey_operation *bat
 /* Everything that can fail comes before the part is added, so that a refused call leaves nothing behind. */
 static covey_status submit(host_engine *engine, const covey_operation *batch, int count, covey_request *request)
 {
-    COVEY_TRY(check_health(engine));
+    COVEY_TRY(covey_host_progress_check(&engine->progress));
     COVEY_TRY(start_thread(engine));
     covey_host_job *job = malloc(sizeof *job + (size_t)count_messages(batch, count) * sizeof(covey_host_message));
     covey_operation *copy = covey_operation_copy(batch, count, engine->progress.calls->size);
@@ -204,7 +193,7 @@ static covey_status host_synchronize(covey_comm *comm)
 static bool is_unfinished(void *context)
 {
     const host_engine *engine = context;
-    return atomic_load_explicit(&engine->is_unfinished, memory_order_relaxed);
+    return atomic_load_explicit(&engine->progress.is_unfinished, memory_order_relaxed);
 }
 
 static void free_engine(host_engine *engine)

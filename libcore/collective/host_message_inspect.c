@@ -23,10 +23,9 @@ static covey_status settle_with_closed(covey_host_messages *self, int peer)
         for (const covey_host_message *at = self->links[peer].queues[stage].head; at != NULL; at = at->next) {
             if (at->owner != NULL) {
                 char text[128];
-                return covey_fail_ranks(
-                    COVEY_ERROR_PEER_LOST, &peer, 1,
-                    "%s cannot finish: rank %d closed the communicator or exited without matching it",
-                    describe(self, at, text, sizeof text), peer);
+                return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &peer, 1, "%s cannot finish: rank %d %s",
+                                        describe(self, at, text, sizeof text), peer,
+                                        covey_health_departure(self->calls->comm, peer));
             }
         }
     }

@@ -1,6 +1,5 @@
 #include "collective/host_progress.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/os.h"
@@ -21,9 +20,11 @@ static void finish_piece(void *owner)
         return;
     }
     covey_part *part = job->part;
-    const covey_host_progress *self = job->progress;
+    covey_host_progress *self = job->progress;
     free((void *)job->batch);
     free(job);
+    /* First, since the user may exit as soon as the request is done. */
+    covey_host_progress_note(self, covey_host_progress_has_work(self));
     covey_part_finish(part, self->failure == COVEY_OK ? COVEY_OK : covey_health_check(self->comm));
 }
 
@@ -86,6 +87,7 @@ static covey_status advance_collectives(covey_host_progress *self)
     covey_host_job *job = self->first;
     covey_host_collective *collective = &self->collective;
     if (collective->phase == COVEY_HOST_IDLE) {
+        COVEY_TRY(covey_host_progress_check(self));
         job->cursor += covey_host_collective_start(collective, job->batch + job->cursor, job->count - job->cursor,
                                                    job->number, job->signature);
         job->number += (uint64_t)collective->member_count;
@@ -103,18 +105,23 @@ static covey_status advance_collectives(covey_host_progress *self)
     return COVEY_OK;
 }
 
-/* COVEY_IN_PROGRESS if nothing could be done. */
-static covey_status advance(covey_host_progress *self, bool thorough)
+static covey_status advance_all(covey_host_progress *self, bool thorough)
 {
-    if (atomic_load_explicit(self->health, memory_order_relaxed) != 0) {
-        COVEY_TRY(covey_health_check(self->comm));
-    }
     const covey_status collectives = self->first != NULL ? advance_collectives(self) : COVEY_IN_PROGRESS;
     if (collectives > COVEY_IN_PROGRESS || (self->messages.busy_count == 0 && !thorough)) {
         return collectives;
     }
     const covey_status messages = covey_host_messages_advance(&self->messages, thorough);
     return messages == COVEY_IN_PROGRESS ? collectives : messages;
+}
+
+/* COVEY_IN_PROGRESS if nothing could be done. A failure ends only work that still has to wait: a call that its peers
+ * completed before they failed succeeds here too. */
+static covey_status advance(covey_host_progress *self, bool thorough)
+{
+    const bool had_failed = atomic_load_explicit(self->health, memory_order_acquire) != 0;
+    const covey_status status = advance_all(self, thorough);
+    return had_failed && status == COVEY_IN_PROGRESS ? covey_health_check(self->comm) : status;
 }
 
 /* A queued collective whose timeout is shorter than the running one's also gives up when that one does not move. */
@@ -150,7 +157,8 @@ static covey_status inspect(covey_host_progress *self, covey_host_driver *driver
     }
     const bool has_waited = driver->next_interrupt_poll != 0;
     driver->next_interrupt_poll = now + INTERRUPT_PERIOD;
-    return has_waited ? covey_health_poll(self->comm) : COVEY_OK;
+    const covey_status status = has_waited ? covey_health_poll(self->comm) : COVEY_OK;
+    return status == COVEY_ERROR_INTERRUPTED ? status : COVEY_OK; /* other failures are for advance() to judge */
 }
 
 static bool is_done(const covey_host_progress *self, const covey_host_job *job)
@@ -212,6 +220,18 @@ static covey_status rest(covey_host_progress *self, covey_host_driver *driver)
     return status;
 }
 
+/* Work that keeps moving must not hide an interrupt, a failure, or other work that is stuck. */
+static covey_status inspect_while_busy(covey_host_progress *self, covey_host_driver *driver)
+{
+    const uint64_t now = covey_now();
+    driver->busy_since = driver->busy_since != 0 ? driver->busy_since : now;
+    if (now < self->next_inspection + BUSY_INSPECTION_DELAY) {
+        return COVEY_OK;
+    }
+    COVEY_TRY(inspect(self, driver, now));
+    return now - driver->busy_since >= BUSY_INSPECTION_DELAY ? covey_host_progress_check(self) : COVEY_OK;
+}
+
 void covey_host_progress_turn(covey_host_progress *self, covey_host_driver *driver)
 {
     covey_status status = advance(self, false);
@@ -223,10 +243,9 @@ void covey_host_progress_turn(covey_host_progress *self, covey_host_driver *driv
             covey_wait_graph_withdraw(self->calls->graph);
         }
         driver->backoff = (covey_backoff){0};
-        /* Work that keeps moving must not hide an interrupt, or other work that is stuck. */
+
         if (++self->busy_turns % BUSY_TURNS_PER_CLOCK == 0 && !is_done(self, driver->job)) {
-            const uint64_t now = covey_now();
-            status = now >= self->next_inspection + BUSY_INSPECTION_DELAY ? inspect(self, driver, now) : COVEY_OK;
+            status = inspect_while_busy(self, driver);
         }
     }
     if (status > COVEY_IN_PROGRESS) {

@@ -7,6 +7,7 @@
 
 #include "collective/host_collective.h"
 #include "collective/host_message.h"
+#include "comm/health.h"
 #include "comm/request.h"
 
 typedef struct covey_host_progress covey_host_progress;
@@ -35,6 +36,8 @@ struct covey_host_progress {
     covey_transport *transport;
     const _Atomic uint32_t *health;
     covey_status failure;
+    atomic_bool is_unfinished; /* for the monitor */
+
     covey_host_job *first, *last; /* the jobs with collectives left */
     uint64_t stalled_since;       /* when an inspection first saw the current meeting, or 0 */
     uint64_t next_inspection, deadline;
@@ -50,19 +53,30 @@ typedef struct covey_host_driver {
     pthread_mutex_t *lock;     /* set only by the progress thread, which releases it while it sleeps... */
     bool *is_asleep;           /* ...and says so here */
     covey_backoff backoff;
-    uint64_t next_interrupt_poll;
+    uint64_t next_interrupt_poll, busy_since;
 } covey_host_driver;
 
 /* `area` is for the transport. */
 covey_status covey_host_progress_open(covey_host_progress *self, covey_comm *comm, void *area);
 void covey_host_progress_close(covey_host_progress *self);
 
-/* Never waits. The job's first five fields after `progress` are set, and the rest are zero. */
+/* Never waits. The caller sets the job's fields from `batch` to `part`, and zeroes the rest. */
 void covey_host_progress_submit(covey_host_progress *self, covey_host_job *job);
 
 static inline bool covey_host_progress_has_work(const covey_host_progress *self)
 {
     return self->first != NULL || self->messages.unfinished > 0;
+}
+
+static inline void covey_host_progress_note(covey_host_progress *self, bool is_unfinished)
+{
+    atomic_store_explicit(&self->is_unfinished, is_unfinished, memory_order_relaxed);
+}
+
+/* As covey_health_check, for the price of a load. */
+static inline covey_status covey_host_progress_check(const covey_host_progress *self)
+{
+    return atomic_load_explicit(self->health, memory_order_relaxed) == 0 ? COVEY_OK : covey_health_check(self->comm);
 }
 
 /* Does a little work, or waits a little. */

@@ -104,8 +104,26 @@ static covey_status report_mismatch(const covey_calls *calls, survey *all)
     return status;
 }
 
+static bool any_differs(const covey_calls *calls)
+{
+    covey_signature mine;
+    covey_signature theirs;
+    read_call(calls, calls->rank, WHOLE_CALL, &mine);
+    for (int rank = 0; rank < calls->size; rank++) {
+        if (covey_meeting_lacks(calls, rank) && read_call(calls, rank, WHOLE_CALL, &theirs) &&
+            memcmp(&theirs, &mine, sizeof mine) != 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static covey_status find_mismatch(const covey_calls *calls, bool is_urgent)
 {
+    if (!any_differs(calls)) {
+        return COVEY_OK;
+    }
+
     survey all = {
         .values = malloc((size_t)calls->size * sizeof(covey_signature)),
         .known = (const covey_signature **)malloc((size_t)calls->size * sizeof(covey_signature *)),
@@ -141,9 +159,10 @@ covey_status covey_meeting_inspect(covey_calls *calls, uint64_t waited, uint64_t
     snprintf(call, sizeof call, "%s #%" PRIu64, covey_verb_name(calls->verb), covey_call_ordinal(calls, calls->number));
     if (closed_count > 0) {
         char names[256];
-        return covey_fail_ranks(COVEY_ERROR_PEER_LOST, closed, closed_count,
-                                "%s cannot finish: %s closed the communicator or exited without making this call", call,
-                                covey_format_ranks(names, sizeof names, closed, closed_count));
+        return covey_fail_ranks(COVEY_ERROR_PEER_LOST, closed, closed_count, "%s cannot finish: %s %s", call,
+                                covey_format_ranks(names, sizeof names, closed, closed_count),
+                                closed_count == 1 ? covey_health_departure(calls->comm, closed[0])
+                                                  : "closed the communicator, exited or died");
     }
     return waited >= timeout ? covey_wait_graph_time_out(calls->graph, call, COVEY_WAIT_MEETING, timeout) : COVEY_OK;
 }
