@@ -2,7 +2,7 @@ from collections.abc import Callable, Generator, Iterable
 from types import TracebackType
 from typing import Any, Generic, Literal, SupportsIndex, TypedDict, TypeVar, final, overload
 
-from typing_extensions import Self, Unpack, disjoint_base
+from typing_extensions import Never, Self, Unpack, disjoint_base
 
 _T = TypeVar("_T")
 _Result_co = TypeVar("_Result_co", covariant=True)
@@ -27,6 +27,9 @@ class _Either(_Options):
 
 @final
 class Request(Generic[_Result_co]):
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
+    @classmethod
+    def __class_getitem__(cls, item: object) -> type[Self]: ...
     def done(self) -> bool: ...
     def wait(self, stream: object = None) -> _Result_co: ...
     def synchronize(self) -> _Result_co: ...
@@ -35,7 +38,7 @@ class Request(Generic[_Result_co]):
 
 @final
 class Group:
-    def __init__(self, *, wait: bool = True) -> None: ...
+    def __new__(cls, *, wait: bool = True) -> Self: ...
     @property
     def request(self) -> Request[None]: ...
     def wait(self, stream: object = None) -> None: ...
@@ -48,6 +51,7 @@ class Group:
 
 @disjoint_base
 class Communicator:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
     @property
     def rank(self) -> int: ...
     @property
@@ -243,8 +247,8 @@ class Communicator:
 
 @final
 class Config:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         *,
         timeout: float | None = None,
         connect_timeout: float | None = None,
@@ -254,11 +258,11 @@ class Config:
         copy_engine: bool = False,
         blocking: bool = True,
         share: bool = False,
-    ) -> None: ...
+    ) -> Self: ...
 
 @final
 class Allocation:
-    def __init__(self, device: int, size: int) -> None: ...
+    def __new__(cls, device: int, size: int) -> Self: ...
     @property
     def address(self) -> int: ...
 

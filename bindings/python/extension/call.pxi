@@ -10,6 +10,7 @@ while covey_op_name(op_index) != NULL:
 @cython.final
 @cython.no_gc
 @cython.freelist(4)
+@cython.internal
 cdef class Call:
     cdef covey_options options
     cdef covey_request *request

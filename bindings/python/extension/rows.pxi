@@ -25,6 +25,7 @@ cdef uint64_t rows_each(View view, int size) except? 0:
 
 
 @cython.final
+@cython.internal
 cdef class Counts:
     """One number of rows for each rank."""
 

@@ -10,6 +10,7 @@ cdef dict producers = {}
 
 
 @cython.final
+@cython.internal
 cdef class Producer:
     """How to read the instances of one class."""
     cdef Kind kind
@@ -47,6 +48,7 @@ cdef inline covey_type type_of(dtype) except -1:
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
+@cython.internal
 cdef class View:
     cdef object array
     cdef object lease  # what else keeps the memory valid: a memoryview or a DLPack capsule
