@@ -1,4 +1,4 @@
-"""`covey bench` and the comparison, run for real on host memory."""
+"""`covey bench` and the comparison, run for real."""
 
 import json
 import os
@@ -43,6 +43,15 @@ def test_every_collective_is_timed_and_right(tmp_path, capsys):
     assert all(timing.correct and 0 < timing.fastest <= timing.seconds <= timing.slowest for timing in run.timings)
     assert all(timing.algorithm for timing in run.timings if timing.cell.collective == "all_reduce")
     assert capsys.readouterr().out.count(" ok ") == len(run.timings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fault", "verdict"), [("none", " ok "), ("one element short", " WRONG ")])
+def test_gpu_results_are_checked_in_every_mode_and_kind_of_buffer(fault, verdict, spoil, capsys):
+    spoil(fault)
+    words = ["--memory", "gpu", "--no-mps", "-n", "2", "-s", "128,100000", "--modes", "all", "--buffers", "all"]
+    assert bench.main([*BRIEF, *words]) == (fault != "none")
+    assert capsys.readouterr().out.count(verdict) == 8
 
 
 @pytest.mark.parametrize("ranks", ["1", "9"])

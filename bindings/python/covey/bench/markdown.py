@@ -160,7 +160,9 @@ def _targets(results: Results) -> list[str]:
 
 def render(results: Results, full: bool = False) -> str:
     """With `full`, each type and mode has a row of its own. The targets come last, where a terminal leaves them."""
-    versions = dict.fromkeys(f"{NAMES[run.library]} {run.version}" for run in results.runs if run.version)
+    versions = dict.fromkeys(
+        f"{NAMES.get(run.library, run.library)} {run.version}" for run in results.runs if run.version
+    )
     heading = f"{results.date}. {results.machine}. {', '.join(versions)}."
     if results.machine.gpus == 1 and any(run.memory == "gpu" for run in results.runs):
         heading += " Ranks share one GPU."
