@@ -201,11 +201,10 @@ covey_status covey_comm_enter(covey_comm *comm)
 
 covey_status covey_comm_drain(covey_comm *comm)
 {
-    covey_status outcome = covey_comm_await(comm);
+    const uint32_t interrupt_count = comm->interrupt_count;
+    covey_comm_await(comm);
+    covey_status outcome = COVEY_OK;
     covey_error first;
-    if (outcome != COVEY_OK) {
-        first = *covey_error_current();
-    }
     for (int module = 0; module < comm->open_modules; module++) {
         const covey_module_ops *ops = comm->blueprint.modules[module];
         const covey_status status = ops->synchronize ? ops->synchronize(comm) : COVEY_OK;
@@ -213,6 +212,10 @@ covey_status covey_comm_drain(covey_comm *comm)
             outcome = status;
             first = *covey_error_current();
         }
+    }
+    /* A module goes on waiting after an interrupt, until its calls have ended, and then sees only the abort. */
+    if (comm->interrupt_count != interrupt_count) {
+        return covey_health_fail_interrupted(comm);
     }
     return outcome == COVEY_OK ? covey_health_check(comm) : covey_error_restore(&first);
 }

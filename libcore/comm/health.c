@@ -132,6 +132,13 @@ void covey_comm_revoke(covey_comm *comm)
                                              "rank %d aborted the communicator%s", rank, stage));
 }
 
+covey_status covey_health_fail_interrupted(covey_comm *comm)
+{
+    const int rank = comm->rank;
+    return covey_health_fail(comm, covey_fail_ranks(COVEY_ERROR_INTERRUPTED, &rank, rank >= 0,
+                                                    "rank %d was interrupted, which aborts the communicator", rank));
+}
+
 covey_status covey_health_poll_interrupt(covey_comm *comm)
 {
     const covey_blueprint *blueprint = &comm->blueprint;
@@ -139,9 +146,8 @@ covey_status covey_health_poll_interrupt(covey_comm *comm)
         !blueprint->interrupt(blueprint->interrupt_context)) {
         return COVEY_OK;
     }
-    const int rank = comm->rank;
-    return covey_health_fail(comm, covey_fail_ranks(COVEY_ERROR_INTERRUPTED, &rank, rank >= 0,
-                                                    "rank %d was interrupted, which aborts the communicator", rank));
+    comm->interrupt_count++;
+    return covey_health_fail_interrupted(comm);
 }
 
 covey_status covey_health_poll(covey_comm *comm)

@@ -6,8 +6,7 @@
  * A kill looks the same from here as the _exit() with which a worker process ends after its last call, while its peers
  * are still finishing that call. So a vanished rank is a failure
  *   - at once, for a wait that needs it;
- *   - after GRACE, if a call on this rank has stayed unfinished that long, or when covey_comm_check asks;
- *   - after GPU_GRACE, on a rank with a GPU, because the host cannot see whether a graph is being replayed.
+ *   - after GRACE, if a call on this rank has stayed unfinished that long, or when covey_comm_check asks.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -23,7 +22,6 @@
 #include "comm/state.h"
 
 #define GRACE (500 * COVEY_MILLISECOND)
-#define GPU_GRACE (2 * COVEY_SECOND)
 
 static const char vanished_words[] = "died: its process was killed, crashed, or ended without closing the communicator";
 
@@ -142,8 +140,7 @@ void covey_liveness_tick(covey_comm *comm, bool busy)
     if (watch->loss_at == 0) {
         watch->loss_at = now;
     }
-    const uint64_t elapsed = now - watch->loss_at;
-    if ((elapsed >= GRACE && now - watch->idle_at >= GRACE) || (elapsed >= GPU_GRACE && comm->device >= 0)) {
+    if (now - watch->loss_at >= GRACE && now - watch->idle_at >= GRACE) {
         fail_for_loss(comm);
     }
 }

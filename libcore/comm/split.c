@@ -1,5 +1,5 @@
-/* Splitting: the ranks trade colors and keys, each color's first rank makes a fresh id, and creation does the rest.
- * A non-blocking split borrows the parent for a thread of its own; the parent's next call waits for it. */
+/* Splitting: the ranks trade colors, keys and fresh ids, each color takes its first rank's id, and creation does the
+ * rest. A non-blocking split borrows the parent for a thread of its own; the parent's next call waits for it. */
 #include <stdlib.h>
 
 #include "comm/call.h"
@@ -8,21 +8,15 @@
 typedef struct wish {
     int32_t color;
     int32_t key;
+    covey_unique_id id;
 } wish;
 
 typedef struct split {
     covey_comm *parent;
     covey_comm *child; /* NULL for COVEY_COLOR_NONE */
     wish mine;
-    wish *wishes;
-    covey_unique_id *ids;
+    wish wishes[];
 } split;
-
-static covey_status exchange(const split *job, const void *mine, size_t bytes, void *all)
-{
-    const covey_signature signature = {.verb = COVEY_VERB_SPLIT};
-    return covey_call_exchange(job->parent, &signature, covey_comm_settings(job->parent)->timeout, mine, bytes, all);
-}
 
 static bool comes_before(const wish *wishes, int rank, int other)
 {
@@ -65,26 +59,18 @@ static covey_status poll_split(void *context)
 
 static covey_status run(split *job)
 {
-    COVEY_TRY(exchange(job, &job->mine, sizeof job->mine, job->wishes));
-    const int leader = job->child ? find_place(job) : -1;
-    covey_unique_id id = {{0}};
-    if (leader == job->parent->rank) {
-        COVEY_TRY(covey_health_fail(job->parent, covey_bootstrap_unique_id(&id)));
-    }
-    COVEY_TRY(exchange(job, &id, sizeof id, job->ids));
+    covey_comm *parent = job->parent;
+    const covey_signature signature = {.verb = COVEY_VERB_SPLIT};
+    COVEY_TRY(covey_health_fail(parent, covey_bootstrap_unique_id(&job->mine.id)));
+    COVEY_TRY(covey_call_exchange(parent, &signature, covey_comm_settings(parent)->timeout, &job->mine,
+                                  sizeof job->mine, job->wishes));
     if (!job->child) {
         return COVEY_OK;
     }
+    const int leader = find_place(job);
     covey_rendezvous rendezvous;
-    COVEY_TRY(covey_rendezvous_from_id(&job->ids[leader], job->child->rank, job->child->size, &rendezvous));
+    COVEY_TRY(covey_rendezvous_from_id(&job->wishes[leader].id, job->child->rank, job->child->size, &rendezvous));
     return covey_comm_form(job->child, &rendezvous, job->parent, poll_split, job);
-}
-
-static void free_split(split *job)
-{
-    free(job->wishes);
-    free(job->ids);
-    free(job);
 }
 
 static void *run_in_background(void *argument)
@@ -96,7 +82,7 @@ static void *run_in_background(void *argument)
         covey_comm_release(job->child);
     }
     covey_comm_set_phase(job->parent, COVEY_PHASE_READY);
-    free_split(job);
+    free(job);
     return NULL;
 }
 
@@ -128,20 +114,14 @@ static covey_status start_in_background(split *job)
 covey_status covey_comm_start_split(const covey_blueprint *blueprint, covey_comm *parent, int color, int key,
                                     covey_comm **child)
 {
-    split *job = calloc(1, sizeof *job);
-    if (!job) {
-        return covey_health_fail(parent, covey_fail_memory());
-    }
-    *job = (split){.parent = parent,
-                   .mine = {color, key},
-                   .wishes = calloc((size_t)parent->size, sizeof *job->wishes),
-                   .ids = calloc((size_t)parent->size, sizeof *job->ids)};
+    split *job = malloc(sizeof *job + (size_t)parent->size * sizeof(wish));
     covey_comm *made = NULL;
-    if (!job->wishes || !job->ids ||
-        (color != COVEY_COLOR_NONE && covey_comm_allocate(blueprint, -1, 0, &made) != COVEY_OK)) {
-        free_split(job);
+    if (!job || (color != COVEY_COLOR_NONE && covey_comm_allocate(blueprint, -1, 0, &made) != COVEY_OK)) {
+        free(job);
         return covey_health_fail(parent, covey_fail_memory());
     }
+    job->parent = parent;
+    job->mine = (wish){.color = color, .key = key};
     job->child = made;
 
     covey_status status = COVEY_OK;
@@ -156,7 +136,7 @@ covey_status covey_comm_start_split(const covey_blueprint *blueprint, covey_comm
         status = run(job);
         status = made ? covey_comm_conclude(made, status) : status;
     }
-    free_split(job);
+    free(job);
     if (status != COVEY_OK) {
         return made ? covey_comm_discard(made, status) : status;
     }

@@ -94,6 +94,7 @@ struct covey_comm {
     covey_mapping *mapping;
     _Atomic uint32_t failed; /* set once `failure` is final */
     atomic_bool reported;    /* a user's thread has been given the failure */
+    _Atomic uint32_t interrupt_count;
     covey_error failure;
 
     _Atomic int references;
@@ -127,6 +128,7 @@ const covey_error *covey_health_failure(covey_comm *comm);
 
 /* COVEY_OK, or COVEY_ERROR_INTERRUPTED after failing the communicator. */
 covey_status covey_health_poll_interrupt(covey_comm *comm);
+covey_status covey_health_fail_interrupted(covey_comm *comm);
 
 /* liveness.c */
 void covey_liveness_describe_self(covey_seat *seat);

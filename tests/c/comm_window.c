@@ -1,0 +1,225 @@
+/* Windows and registered buffers in host memory. */
+#include "comm/region.h"
+#include "comm_check.h"
+
+#define COUNT ((size_t)70001)
+#define BYTES (COUNT * sizeof(int32_t))
+
+static size_t count_of(int rank)
+{
+    return rank == 1 ? 0 : COUNT + (size_t)rank;
+}
+
+static void load_from_peers(covey_comm *comm, void *context)
+{
+    (void)context;
+    const int rank = covey_comm_rank(comm);
+    for (int round = 0; round < 3; round++) {
+        covey_window *window = NULL;
+        CHECK_OK(covey_window_allocate(comm, count_of(rank) * sizeof(int32_t), COVEY_DEVICE_HOST, &window));
+        CHECK(covey_window_is_shared(window) && covey_window_device(window) == COVEY_DEVICE_HOST);
+        int32_t *local = covey_window_local(window);
+        CHECK(rank == 1 ? local == NULL : local[COUNT - 1] == 0);
+        fill_terms(comm, local, count_of(rank), round);
+        CHECK_OK(covey_barrier(comm, NULL));
+        for (int peer = 0; peer < covey_comm_size(comm); peer++) {
+            const int32_t *theirs = covey_window_peer(window, peer);
+            CHECK_EQUAL(covey_window_bytes(window, peer), count_of(peer) * sizeof(int32_t));
+            for (size_t index = 0; index < count_of(peer); index++) {
+                CHECK_EQUAL(theirs[index], term(peer, index, round));
+            }
+        }
+        CHECK(covey_window_peer(window, -1) == NULL && covey_window_peer(window, covey_comm_size(comm)) == NULL);
+        CHECK_OK(covey_window_free(window));
+    }
+}
+
+static void peers_reach_windows_of_any_size(void)
+{
+    in_both_modes(3, load_from_peers);
+}
+
+static void register_heap_on_one_rank(covey_comm *comm, void *shareable)
+{
+    void *memory = NULL;
+    const bool on_heap = covey_comm_rank(comm) == 1;
+    if (on_heap) {
+        memory = malloc(BYTES);
+    } else {
+        CHECK_OK(covey_memory_allocate(COVEY_DEVICE_HOST, BYTES, &memory));
+    }
+    covey_window *window = NULL;
+    CHECK_OK(covey_window_register(comm, memory, BYTES, &window));
+    CHECK_EQUAL(covey_window_is_shared(window), *(bool *)shareable);
+    CHECK_EQUAL(covey_window_peer(window, 1 - covey_comm_rank(comm)) != NULL, *(bool *)shareable);
+    check_sums_in(comm, covey_window_local(window), COUNT, 1);
+    CHECK_OK(covey_window_free(window));
+
+    covey_buffer *buffer = NULL;
+    CHECK_OK(covey_buffer_register(comm, memory, BYTES, &buffer));
+    CHECK_EQUAL(covey_buffer_is_shared(buffer), *(bool *)shareable || !on_heap);
+    check_sums_in(comm, memory, COUNT, 2);
+    CHECK_OK(covey_buffer_deregister(buffer));
+    if (on_heap) {
+        free(memory);
+    } else {
+        CHECK_OK(covey_memory_free(memory));
+    }
+}
+
+static void heap_memory_is_shared_only_among_threads(void)
+{
+    check_comms(CHECK_PROCESSES, 2, NULL, register_heap_on_one_rank, &(bool){false});
+    check_comms(CHECK_THREADS, 2, NULL, register_heap_on_one_rank, &(bool){true});
+}
+
+static void ask_too_much_on_one_rank(covey_comm *comm, void *context)
+{
+    (void)context;
+    covey_window *window = NULL;
+    const size_t bytes = covey_comm_rank(comm) == 1 ? (size_t)1 << 50 : BYTES;
+    CHECK_ERROR(covey_window_allocate(comm, bytes, COVEY_DEVICE_HOST, &window), COVEY_ERROR_MEMORY, "rank 1 cannot");
+    check_blames(1);
+    CHECK(window == NULL);
+    CHECK_OK(covey_window_allocate(comm, BYTES, COVEY_DEVICE_HOST, &window));
+    CHECK(covey_window_is_shared(window));
+    check_sums_in(comm, covey_window_local(window), COUNT, 1);
+}
+
+static void a_failed_allocation_fails_the_window_and_nothing_else(void)
+{
+    in_both_modes(3, ask_too_much_on_one_rank);
+}
+
+/* Rank 1 waits in a broadcast while its helper maps. */
+static void register_on_one_rank(covey_comm *comm, void *context)
+{
+    (void)context;
+    for (int round = 0; round < 20; round++) {
+        int32_t *memory = NULL;
+        covey_buffer *buffer = NULL;
+        uint64_t reference = 0;
+        if (covey_comm_rank(comm) == 0) {
+            CHECK_OK(covey_memory_allocate(COVEY_DEVICE_HOST, BYTES, (void **)&memory));
+            CHECK_OK(covey_buffer_register(comm, memory + 1001, 400, &buffer));
+            CHECK(covey_buffer_is_shared(buffer));
+            CHECK_EQUAL(covey_region_find(comm, memory + 1000, 8, COVEY_MEMORY_HOST), 0);
+            CHECK_EQUAL(covey_region_find(comm, memory + 1100, 8, COVEY_MEMORY_HOST), 0);
+            CHECK_EQUAL(covey_region_find(comm, memory + 1100, 4, COVEY_MEMORY_GPU), 0);
+            reference = covey_region_find(comm, memory + 1100, 4, COVEY_MEMORY_HOST);
+            memory[1100] = round + 1;
+        }
+        CHECK_OK(covey_broadcast(comm, &reference, &reference, 1, COVEY_UINT64, 0, NULL));
+        CHECK(reference != 0);
+        CHECK_EQUAL(*(int32_t *)covey_region_resolve(comm, 0, reference), round + 1);
+        CHECK_OK(covey_barrier(comm, NULL));
+        CHECK_OK(covey_buffer_deregister(buffer));
+        CHECK(!memory || covey_region_find(comm, memory + 1100, 4, COVEY_MEMORY_HOST) == 0);
+        CHECK_OK(covey_memory_free(memory));
+    }
+}
+
+static void registering_a_buffer_needs_no_call_from_peers(void)
+{
+    in_both_modes(2, register_on_one_rank);
+}
+
+static void register_again_and_again(covey_comm *comm, void *context)
+{
+    (void)context;
+    void *memory = NULL;
+    covey_window *window = NULL;
+    CHECK_OK(covey_memory_allocate(COVEY_DEVICE_HOST, BYTES, &memory));
+    const int mappings = count_mappings();
+    const int descriptors = count_files("/proc/self/fd");
+    for (int round = 0; round < 100; round++) {
+        CHECK_OK(covey_window_register(comm, memory, BYTES, &window));
+        CHECK_OK(covey_window_free(window));
+    }
+    CHECK_EQUAL(count_mappings(), mappings);
+    for (int round = 0; round < 10000; round++) {
+        CHECK_OK(covey_window_register(comm, memory, BYTES, &window));
+        CHECK(covey_window_is_shared(window));
+    }
+    CHECK_EQUAL(count_mappings(), mappings + 1);
+    CHECK_EQUAL(count_files("/proc/self/fd"), descriptors);
+    CHECK_OK(covey_window_free(window));
+    CHECK(covey_region_find(comm, memory, BYTES, COVEY_MEMORY_HOST) != 0);
+    check_sums_in(comm, memory, COUNT, 1);
+    CHECK_OK(covey_memory_free(memory));
+}
+
+static void one_allocation_registered_many_times_is_mapped_once(void)
+{
+    check_comms(CHECK_PROCESSES, 2, NULL, register_again_and_again, NULL);
+}
+
+static void a_full_table_falls_back_to_staging(void)
+{
+    static char memory[COVEY_REGION_LIMIT];
+    covey_comm *comm = NULL;
+    CHECK_OK(covey_comm_create_all(1, NULL, NULL, &comm));
+    for (int index = 0; index < COVEY_REGION_LIMIT; index++) {
+        covey_buffer *buffer = NULL;
+        CHECK_OK(covey_buffer_register(comm, &memory[index], 1, &buffer));
+        CHECK_EQUAL(covey_buffer_is_shared(buffer), index < COVEY_REGION_LIMIT - 1);
+    }
+    CHECK_OK(covey_comm_close(comm));
+}
+
+static void keep_a_window(covey_comm *parent, void *alone_in_process)
+{
+    const int rank = covey_comm_rank(parent);
+    const int mappings = count_mappings();
+    covey_comm *comm = NULL;
+    covey_window *window = NULL;
+    CHECK_OK(covey_comm_split(parent, 0, 0, NULL, &comm));
+    CHECK_OK(covey_window_allocate(comm, BYTES, COVEY_DEVICE_HOST, &window));
+    fill_terms(comm, covey_window_local(window), COUNT, 1);
+    if (rank == 0) {
+        covey_window_retain(window);
+    }
+    CHECK_OK(covey_comm_close(comm));
+    CHECK_OK(covey_barrier(parent, NULL));
+    if (rank == 0) {
+        CHECK_EQUAL(((int32_t *)covey_window_local(window))[9], term(0, 9, 1));
+        CHECK_EQUAL(((int32_t *)covey_window_peer(window, 1))[9], term(1, 9, 1));
+        CHECK_ERROR(covey_window_free(window), COVEY_ERROR_STATE, "closed");
+        covey_window_release(window);
+    }
+    CHECK(!alone_in_process || count_mappings() == mappings);
+}
+
+static void a_retained_window_outlives_close_on_all_ranks(void)
+{
+    check_comms(CHECK_PROCESSES, 2, NULL, keep_a_window, &(bool){true});
+    check_comms(CHECK_THREADS, 2, NULL, keep_a_window, NULL);
+}
+
+static void free_in_another_order(covey_comm *comm, void *context)
+{
+    (void)context;
+    covey_window *windows[2];
+    CHECK_OK(covey_window_allocate(comm, 8, COVEY_DEVICE_HOST, &windows[0]));
+    CHECK_OK(covey_window_allocate(comm, 8, COVEY_DEVICE_HOST, &windows[1]));
+    CHECK_ERROR(covey_window_free(windows[covey_comm_rank(comm)]), COVEY_ERROR_MISMATCH, "window_free");
+    CHECK_STATUS(covey_window_free(windows[1 - covey_comm_rank(comm)]), COVEY_ERROR_MISMATCH);
+}
+
+static void freeing_different_windows_is_a_mismatch(void)
+{
+    in_both_modes(2, free_in_another_order);
+}
+
+int main(void)
+{
+    check_timeout(120);
+    CHECK_RUN(peers_reach_windows_of_any_size);
+    CHECK_RUN(heap_memory_is_shared_only_among_threads);
+    CHECK_RUN(a_failed_allocation_fails_the_window_and_nothing_else);
+    CHECK_RUN(registering_a_buffer_needs_no_call_from_peers);
+    CHECK_RUN(one_allocation_registered_many_times_is_mapped_once);
+    CHECK_RUN(a_full_table_falls_back_to_staging);
+    CHECK_RUN(a_retained_window_outlives_close_on_all_ranks);
+    CHECK_RUN(freeing_different_windows_is_a_mismatch);
+}
