@@ -1,5 +1,5 @@
-/* Every instruction with which the device library synchronises. Peers may be other GPUs or the host, so all of them
- * have system scope: GPU scope passes every test on one card, and is wrong on two. */
+/* Every instruction with which the device library synchronises. Peers may be other GPUs or the host, so whatever
+ * they can see has system scope: GPU scope passes every test on one card, and is wrong on two. */
 #ifndef COVEY_PTX_CUH
 #define COVEY_PTX_CUH
 
@@ -49,6 +49,16 @@ static __device__ __forceinline__ void fence_acquire_release()
 static __device__ __forceinline__ void fence_sequential()
 {
     asm volatile("fence.sc.sys;" ::: "memory");
+}
+
+/* Adds to a counter that only this GPU touches, and returns its old value. Whoever adds later sees all that this
+ * thread had written or seen. */
+static __device__ __forceinline__ unsigned long long add_to_own_counter(unsigned long long *word,
+                                                                        unsigned long long amount)
+{
+    unsigned long long old;
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(word), "l"(amount) : "memory");
+    return old;
 }
 
 static __device__ __forceinline__ unsigned long long clock_nanoseconds()

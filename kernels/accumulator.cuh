@@ -1,0 +1,140 @@
+/* The running reduction of one packet. A kernel is compiled for one pair, COVEY_KERNEL_TYPE and COVEY_KERNEL_OP, or
+ * without them for any. The second is slow, and gives the same bits. */
+#ifndef COVEY_KERNELS_ACCUMULATOR_CUH
+#define COVEY_KERNELS_ACCUMULATOR_CUH
+
+#include "element.cuh"
+
+/* Bits above the element are unspecified. */
+__device__ __forceinline__ u64 element_of(const Packet &packet, unsigned bytes, unsigned lane)
+{
+    if (bytes == 8) {
+        return static_cast<u64>(packet.words[2 * lane + 1]) << 32 | packet.words[2 * lane];
+    }
+    return packet.words[lane * bytes / 4] >> lane * bytes % 4 * 8;
+}
+
+/* The packet starts as zeroes. */
+__device__ __forceinline__ void set_element(Packet &packet, unsigned bytes, unsigned lane, u64 bits)
+{
+    if (bytes == 8) {
+        packet.words[2 * lane + 1] = static_cast<unsigned>(bits >> 32);
+    }
+    packet.words[lane * bytes / 4] |= static_cast<unsigned>(bits) << lane * bytes % 4 * 8;
+}
+
+#ifdef COVEY_KERNEL_TYPE
+
+template <int Class, bool Wide> struct SumOf {
+    typedef unsigned type;
+};
+template <int Class> struct SumOf<Class, true> {
+    typedef u64 type;
+};
+template <> struct SumOf<COVEY_CLASS_SIGNED, false> {
+    typedef int type;
+};
+template <> struct SumOf<COVEY_CLASS_SIGNED, true> {
+    typedef long long type;
+};
+template <> struct SumOf<COVEY_CLASS_FLOAT, false> {
+    typedef float type;
+};
+template <> struct SumOf<COVEY_CLASS_FLOAT, true> {
+    typedef double type;
+};
+
+class Accumulator
+{
+    static constexpr int TYPE = COVEY_KERNEL_TYPE, OP = COVEY_KERNEL_OP;
+    static constexpr unsigned BYTES = bytes_of(TYPE), LANES = PACKET_BYTES / BYTES;
+    static constexpr bool WIDE = BYTES == 8 || (BYTES == 4 && OP == OP_AVG && TYPE != TYPE_FLOAT32);
+    typename SumOf<class_of(TYPE), WIDE>::type sums[LANES];
+
+  public:
+    /* How many a thread has registers for. */
+    static constexpr unsigned AT_ONCE = sizeof(sums) <= 32 ? 2 : 1;
+
+    static __device__ __forceinline__ bool has_scalars(int)
+    {
+        return OP == OP_PREMUL_SUM;
+    }
+
+    __device__ __forceinline__ void add(int, int, bool first, const Packet &packet, u64 scalar)
+    {
+#pragma unroll
+        for (unsigned lane = 0; lane < LANES; lane++) {
+            sums[lane] = accumulate(TYPE, OP, first, sums[lane], element_of(packet, BYTES, lane), scalar);
+        }
+    }
+
+    __device__ __forceinline__ Packet result(int, int, int ranks) const
+    {
+        Packet packet = {};
+#pragma unroll
+        for (unsigned lane = 0; lane < LANES; lane++) {
+            set_element(packet, BYTES, lane, conclude(TYPE, OP, sums[lane], ranks));
+        }
+        return packet;
+    }
+};
+
+#else
+
+class Accumulator
+{
+    union Sum {
+        float narrow;
+        double wide;
+        long long integer;
+        u64 natural;
+    } sums[PACKET_BYTES];
+
+  public:
+    static constexpr unsigned AT_ONCE = 1;
+
+    static __device__ __forceinline__ bool has_scalars(int op)
+    {
+        return op == OP_PREMUL_SUM;
+    }
+
+    __device__ __noinline__ void add(int type, int op, bool first, Packet packet, u64 scalar)
+    {
+        const unsigned bytes = bytes_of(type);
+        const int group = class_of(type);
+#pragma unroll 1
+        for (unsigned lane = 0; lane * bytes < PACKET_BYTES; lane++) {
+            const u64 bits = element_of(packet, bytes, lane);
+            Sum &sum = sums[lane];
+            if (type == TYPE_FLOAT64) {
+                sum.wide = accumulate(type, op, first, sum.wide, bits, scalar);
+            } else if (group == COVEY_CLASS_FLOAT) {
+                sum.narrow = accumulate(type, op, first, sum.narrow, bits, scalar);
+            } else if (group == COVEY_CLASS_SIGNED) {
+                sum.integer = accumulate(type, op, first, sum.integer, bits, scalar);
+            } else {
+                sum.natural = accumulate(type, op, first, sum.natural, bits, scalar);
+            }
+        }
+    }
+
+    __device__ __noinline__ Packet result(int type, int op, int ranks) const
+    {
+        const unsigned bytes = bytes_of(type);
+        const int group = class_of(type);
+        Packet packet = {};
+#pragma unroll 1
+        for (unsigned lane = 0; lane * bytes < PACKET_BYTES; lane++) {
+            const Sum &sum = sums[lane];
+            set_element(packet, bytes, lane,
+                        type == TYPE_FLOAT64          ? conclude(type, op, sum.wide, ranks)
+                        : group == COVEY_CLASS_FLOAT  ? conclude(type, op, sum.narrow, ranks)
+                        : group == COVEY_CLASS_SIGNED ? conclude(type, op, sum.integer, ranks)
+                                                      : conclude(type, op, sum.natural, ranks));
+        }
+        return packet;
+    }
+};
+
+#endif
+#endif

@@ -1,0 +1,35 @@
+/* The GPU engine's parts, for one rank of one communicator. Each belongs to the file of its name. */
+#ifndef COVEY_COLLECTIVE_GPU_H
+#define COVEY_COLLECTIVE_GPU_H
+
+#include "collective/gpu_board.h"
+#include "collective/gpu_lane.h"
+#include "comm/comm.h"
+#include "cuda/device.h"
+
+typedef struct covey_gpu {
+    covey_comm *comm;
+    int rank, size;
+    covey_gpu_board *board; /* NULL if the communicator has too many ranks for GPU calls */
+    struct covey_gpu_watch *watch;
+    struct covey_gpu_arenas *arenas;
+
+    /* Set when the rank gets its GPU. */
+    covey_cuda_device *device;
+    CUdeviceptr board_on_device;
+    struct covey_gpu_kernels *kernels;
+    covey_gpu_lane lane; /* of the collectives */
+    struct covey_gpu_messages *messages;
+    struct covey_gpu_side *side;
+
+    /* Set when all ranks have theirs. */
+    struct covey_gpu_team *team;
+} covey_gpu;
+
+/* Where the GPU sees a field of the board's pinned part. */
+static inline CUdeviceptr covey_gpu_on_device(const covey_gpu *gpu, const volatile void *field)
+{
+    return gpu->board_on_device + (CUdeviceptr)((const volatile char *)field - (const volatile char *)gpu->board);
+}
+
+#endif

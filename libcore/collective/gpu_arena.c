@@ -1,0 +1,443 @@
+#include "collective/gpu_arena.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "collective/gpu_staging.h"
+#include "comm/health.h"
+#include "comm/region.h"
+
+#define KIB ((size_t)1024)
+#define MIB (KIB * KIB)
+
+/* Ranks in one context need no mapping: this region starts at address 0, and holds everything. */
+#define WHOLE_CONTEXT ((uint64_t)COVEY_REGION_LIMIT << COVEY_REGION_OFFSET_BITS)
+
+_Static_assert(COVEY_REGION_OFFSET_BITS == COVEY_REFERENCE_OFFSET_BITS, "host and device must read references alike");
+
+typedef struct mapped {
+    covey_cuda_mapping *mapping; /* NULL for this rank's own */
+    void *memory;
+} mapped;
+
+/* The allocation on the GPU holds the arena, and then this. */
+typedef struct private_part {
+    uint64_t nonce;
+    alignas(256) covey_device_comm comm;
+    covey_word regions[]; /* [index][rank] */
+} private_part;
+
+struct covey_gpu_arenas {
+    covey_gpu_layout device_layout, host_layout;
+    covey_gpu_staging *own_staging;
+    int descriptors[2]; /* of the arena and the staging, while they are offered */
+
+    pthread_mutex_t lock; /* guards the mappings below while they are made */
+    mapped arena[COVEY_GPU_MAX_RANKS], staging[COVEY_GPU_MAX_RANKS];
+    void *host_arenas;          /* as the GPU sees them, once pinned */
+    _Atomic uint64_t connected; /* a bit for each peer */
+    bool collectives_are_direct;
+};
+
+static covey_gpu_layout lay_out(int size, size_t packet_bytes, size_t spare_bytes, size_t mailboxes_bytes)
+{
+    const size_t ranks = (size_t)size;
+    const size_t row = 32 * sizeof(covey_device_packet);
+    covey_gpu_layout layout = {.spare_bytes = spare_bytes, .mailbox_bytes = mailboxes_bytes / ranks / KIB * KIB};
+    layout.peer_packets = (unsigned)(packet_bytes / (ranks > 1 ? ranks - 1 : 1) / row * 32);
+    layout.half_lines = (unsigned)(ranks * COVEY_GREETING_LINES + (ranks - 1) * 2 * layout.peer_packets);
+    layout.meetings_offset = (size_t)2 * layout.half_lines * COVEY_LINE_BYTES;
+    layout.spare_offset =
+        covey_gpu_round_up(layout.meetings_offset + COVEY_DEVICE_MAX_BLOCKS * ranks * sizeof(covey_word), KIB);
+    layout.mailboxes_offset = layout.spare_offset + spare_bytes;
+    layout.bytes = covey_gpu_round_up(layout.mailboxes_offset + ranks * layout.mailbox_bytes, COVEY_GPU_PAGE);
+    return layout;
+}
+
+/* Pinned arenas have no large staging, so their spare one is large. */
+static covey_gpu_layout lay_out_on_host(int size)
+{
+    return lay_out(size, 128 * KIB, 8 * MIB, 4 * MIB);
+}
+
+size_t covey_gpu_arenas_host_bytes(int size)
+{
+    return (size_t)size * lay_out_on_host(size).bytes;
+}
+
+static bool is_compact(const covey_gpu *gpu)
+{
+    return (covey_comm_flags(gpu->comm) & COVEY_CONFIG_SHARE) != 0;
+}
+
+static char *host_arenas_of(const covey_gpu *gpu)
+{
+    return (char *)gpu->board + covey_gpu_round_up(sizeof *gpu->board, COVEY_GPU_PAGE);
+}
+
+static private_part *private_part_of(const covey_gpu *gpu, int rank)
+{
+    return (private_part *)((char *)gpu->arenas->arena[rank].memory + gpu->arenas->device_layout.bytes);
+}
+
+covey_status covey_gpu_arenas_create(covey_gpu *gpu, const covey_gpu *lender)
+{
+    struct covey_gpu_arenas *arenas = calloc(1, sizeof *arenas);
+    if (arenas == NULL) {
+        return covey_fail_memory();
+    }
+    if (is_compact(gpu)) {
+        arenas->device_layout = lay_out(gpu->size, 128 * KIB, 512 * KIB, 768 * KIB);
+        arenas->own_staging =
+            lender != NULL && lender->arenas != NULL ? covey_gpu_staging_borrow(lender->arenas->own_staging) : NULL;
+    } else {
+        arenas->device_layout = lay_out(gpu->size, 2 * MIB, 512 * KIB, 16 * MIB);
+        const covey_status status = covey_gpu_staging_create(&arenas->own_staging);
+        if (status != COVEY_OK) {
+            free(arenas);
+            return status;
+        }
+    }
+    arenas->host_layout = lay_out_on_host(gpu->size);
+    arenas->descriptors[0] = arenas->descriptors[1] = -1;
+    pthread_mutex_init(&arenas->lock, NULL);
+    gpu->arenas = arenas;
+    return COVEY_OK;
+}
+
+void covey_gpu_arenas_destroy(covey_gpu *gpu)
+{
+    if (gpu->arenas != NULL) {
+        covey_gpu_staging_release(gpu->arenas->own_staging);
+        pthread_mutex_destroy(&gpu->arenas->lock);
+        free(gpu->arenas);
+    }
+}
+
+bool covey_gpu_has_attached(const covey_gpu *gpu, int rank)
+{
+    /* pairs with the release in covey_gpu_arenas_attach */
+    return atomic_load_explicit(&gpu->board->cards[rank].ready, memory_order_acquire) != 0;
+}
+
+bool covey_gpu_is_direct(const covey_gpu *gpu, int a, int b)
+{
+    if (!covey_gpu_has_attached(gpu, a) || !covey_gpu_has_attached(gpu, b)) {
+        return false;
+    }
+    const covey_gpu_card *cards = gpu->board->cards;
+    return a == b || (cards[a].arena.exists && cards[b].arena.exists &&
+                      covey_cuda_can_map(&cards[a].identity, &cards[b].identity));
+}
+
+static bool region_is_direct(void *context, int rank)
+{
+    const covey_gpu *gpu = context;
+    return covey_gpu_is_direct(gpu, gpu->rank, rank);
+}
+
+static covey_status region_mapped(void *context, int rank, uint32_t index, void *memory)
+{
+    const covey_gpu *gpu = context;
+    const covey_word start = (uintptr_t)memory;
+    covey_word *entry = private_part_of(gpu, gpu->rank)->regions + (size_t)index * (size_t)gpu->size + rank;
+    return covey_cuda_write(gpu->device, entry, &start, sizeof start);
+}
+
+/* Memory that cannot be shared is not offered, and the rank then talks through pinned memory. */
+static covey_status offer(const covey_gpu *gpu, void *memory, size_t bytes, covey_gpu_offer *made, int *descriptor)
+{
+    const covey_settings *settings = covey_comm_settings(gpu->comm);
+    if (memory == NULL || gpu->size == 1 || !settings->peer_access) {
+        return COVEY_OK;
+    }
+    int descriptors[COVEY_CUDA_MAX_SEGMENTS];
+    const covey_status status = covey_cuda_export_range(gpu->device, memory, bytes, &made->exported, descriptors);
+    if (status != COVEY_OK) {
+        return status == COVEY_ERROR_UNAVAILABLE ? COVEY_OK : status;
+    }
+    if (made->exported.segment_count != 0) { /* our allocations are one segment */
+        const covey_status offered = covey_courier_offer(settings, descriptors[0], &made->ticket);
+        if (offered != COVEY_OK) {
+            covey_descriptor_close(descriptors[0]);
+            return offered;
+        }
+        *descriptor = descriptors[0];
+    }
+    made->exists = true;
+    return COVEY_OK;
+}
+
+covey_status covey_gpu_arenas_attach(covey_gpu *gpu)
+{
+    struct covey_gpu_arenas *arenas = gpu->arenas;
+    covey_gpu_card *card = &gpu->board->cards[gpu->rank];
+    const size_t bytes = arenas->device_layout.bytes + sizeof(private_part) +
+                         (COVEY_REGION_LIMIT + 1) * (size_t)gpu->size * sizeof(covey_word);
+    void **arena = &arenas->arena[gpu->rank].memory;
+    void **staging = &arenas->staging[gpu->rank].memory;
+    COVEY_TRY(covey_cuda_allocate(gpu->device, bytes, arena));
+    if (gpu->size > 1 && covey_comm_settings(gpu->comm)->peer_access) {
+        COVEY_TRY(covey_gpu_staging_get(arenas->own_staging, gpu->device, staging));
+    }
+
+    private_part *on_device = private_part_of(gpu, gpu->rank);
+    private_part start = {.comm = {.view = {.sequence = covey_comm_settings(gpu->comm)->first_sequence,
+                                            .rank = gpu->rank,
+                                            .size = gpu->size,
+                                            .host_failed = covey_gpu_on_device(gpu, &gpu->board->failed),
+                                            .slots = covey_gpu_on_device(gpu, gpu->board->slots)},
+                                   .regions = (uintptr_t)on_device->regions}};
+    COVEY_TRY(covey_random(&start.nonce, sizeof start.nonce));
+    COVEY_TRY(covey_cuda_write(gpu->device, on_device, &start, offsetof(private_part, regions)));
+
+    card->compact = is_compact(gpu);
+    card->nonce = start.nonce;
+    card->identity = gpu->device->identity;
+    COVEY_TRY(offer(gpu, *arena, bytes, &card->arena, &arenas->descriptors[0]));
+    COVEY_TRY(offer(gpu, *staging, COVEY_GPU_STAGING_BYTES, &card->staging, &arenas->descriptors[1]));
+
+    covey_region_set_gpu(gpu->comm, &(covey_region_gpu){gpu->device, region_is_direct, region_mapped, gpu});
+    atomic_store_explicit(&card->ready, 1, memory_order_release); /* pairs with covey_gpu_has_attached */
+    return COVEY_OK;
+}
+
+void covey_gpu_arenas_detach(covey_gpu *gpu)
+{
+    struct covey_gpu_arenas *arenas = gpu->arenas;
+    covey_gpu_card *card = &gpu->board->cards[gpu->rank];
+    if (covey_gpu_has_attached(gpu, gpu->rank)) {
+        covey_region_set_gpu(gpu->comm, NULL);
+    }
+    const covey_ticket *tickets[] = {&card->arena.ticket, &card->staging.ticket};
+    for (int i = 0; i < 2; i++) {
+        if (arenas->descriptors[i] >= 0) {
+            covey_courier_withdraw(tickets[i]);
+            covey_descriptor_close(arenas->descriptors[i]);
+            arenas->descriptors[i] = -1;
+        }
+    }
+    if (arenas->arena[gpu->rank].memory != NULL) {
+        covey_cuda_free(arenas->arena[gpu->rank].memory);
+    }
+    for (int rank = 0; rank < gpu->size; rank++) {
+        mapped *both[] = {&arenas->arena[rank], &arenas->staging[rank]};
+        for (int i = 0; i < 2; i++) {
+            if (both[i]->mapping != NULL) {
+                covey_cuda_unmap(both[i]->mapping);
+            }
+            *both[i] = (mapped){0};
+        }
+    }
+    if (arenas->host_arenas != NULL) {
+        covey_cuda_unpin(gpu->device, host_arenas_of(gpu));
+        arenas->host_arenas = NULL;
+    }
+}
+
+typedef struct fetch {
+    const covey_gpu *gpu;
+    int peer;
+    uint64_t deadline;
+} fetch;
+
+static covey_status poll_fetch(void *context)
+{
+    const fetch *pending = context;
+    if (covey_now() > pending->deadline) {
+        return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &pending->peer, 1,
+                                "rank %d did not hand its GPU memory to rank %d in time; is it stopped?", pending->peer,
+                                pending->gpu->rank);
+    }
+    return covey_health_poll(pending->gpu->comm);
+}
+
+static covey_status map_offer(const covey_gpu *gpu, int peer, const covey_gpu_offer *offered, mapped *result)
+{
+    if (result->memory != NULL || !offered->exists) {
+        return COVEY_OK;
+    }
+    const covey_settings *settings = covey_comm_settings(gpu->comm);
+    int descriptor = -1;
+    if (offered->exported.segment_count != 0) {
+        fetch pending = {gpu, peer, covey_deadline(settings->timeout)};
+        const covey_status status = covey_courier_fetch(settings, &offered->ticket, poll_fetch, &pending, &descriptor);
+        if (status == COVEY_ERROR_PEER_LOST && covey_health_check(gpu->comm) == COVEY_OK) {
+            return covey_fail_ranks(status, &peer, 1, "rank %d was gone before rank %d could map its GPU memory", peer,
+                                    gpu->rank);
+        }
+        COVEY_TRY(status);
+    }
+    const covey_status status =
+        covey_cuda_map(gpu->device, &offered->exported, &descriptor, &result->mapping, &result->memory);
+    if (descriptor >= 0) {
+        covey_descriptor_close(descriptor);
+    }
+    return status;
+}
+
+/* Makes the peer's arena reachable. The lock is held. */
+static covey_status reach(covey_gpu *gpu, int peer, bool direct)
+{
+    struct covey_gpu_arenas *arenas = gpu->arenas;
+    const covey_gpu_card *card = &gpu->board->cards[peer];
+    if (card->compact != is_compact(gpu)) {
+        const int pair[] = {gpu->rank < peer ? gpu->rank : peer, gpu->rank < peer ? peer : gpu->rank};
+        return covey_fail_ranks(COVEY_ERROR_MISMATCH, pair, 2,
+                                "rank %d asked for a split that shares and rank %d did not; all must agree",
+                                card->compact ? peer : gpu->rank, card->compact ? gpu->rank : peer);
+    }
+    if (!direct) {
+        return arenas->host_arenas != NULL
+                   ? COVEY_OK
+                   : covey_cuda_pin(gpu->device, host_arenas_of(gpu), covey_gpu_arenas_host_bytes(gpu->size),
+                                    &arenas->host_arenas);
+    }
+    if (arenas->arena[peer].memory != NULL) {
+        return COVEY_OK;
+    }
+    COVEY_TRY(map_offer(gpu, peer, &card->arena, &arenas->arena[peer]));
+    uint64_t nonce = 0;
+    COVEY_TRY(covey_cuda_read(gpu->device, &nonce, &private_part_of(gpu, peer)->nonce, sizeof nonce));
+    if (nonce != card->nonce) {
+        return covey_fail_ranks(COVEY_ERROR_CUDA, &gpu->rank, 1,
+                                "rank %d's GPU mapped rank %d's memory but reads wrong data from it; check the IOMMU "
+                                "and PCIe ACS, or set COVEY_PEER_ACCESS=off",
+                                gpu->rank, peer);
+    }
+    return COVEY_OK;
+}
+
+const covey_gpu_layout *covey_gpu_arenas_layout(const covey_gpu *gpu, bool direct)
+{
+    return direct ? &gpu->arenas->device_layout : &gpu->arenas->host_layout;
+}
+
+static covey_word arena_of(const covey_gpu *gpu, int rank, bool direct)
+{
+    const struct covey_gpu_arenas *arenas = gpu->arenas;
+    return direct ? (uintptr_t)arenas->arena[rank].memory
+                  : (uintptr_t)arenas->host_arenas + (size_t)rank * arenas->host_layout.bytes;
+}
+
+size_t covey_gpu_mailbox_bytes(const covey_gpu *gpu, int peer)
+{
+    return covey_gpu_arenas_layout(gpu, covey_gpu_is_direct(gpu, gpu->rank, peer))->mailbox_bytes;
+}
+
+static covey_status open_mailboxes(covey_gpu *gpu, int peer)
+{
+    const bool direct = covey_gpu_is_direct(gpu, gpu->rank, peer);
+    COVEY_TRY(reach(gpu, peer, direct));
+    const covey_gpu_layout *layout = covey_gpu_arenas_layout(gpu, direct);
+    const covey_word outbox =
+        arena_of(gpu, peer, direct) + layout->mailboxes_offset + (size_t)gpu->rank * layout->mailbox_bytes;
+    const covey_word inbox =
+        arena_of(gpu, gpu->rank, direct) + layout->mailboxes_offset + (size_t)peer * layout->mailbox_bytes;
+    covey_device_comm *comm = &private_part_of(gpu, gpu->rank)->comm;
+    COVEY_TRY(covey_cuda_write(gpu->device, &comm->outbox[peer], &outbox, sizeof outbox));
+    return covey_cuda_write(gpu->device, &comm->inbox[peer], &inbox, sizeof inbox);
+}
+
+covey_status covey_gpu_connect(covey_gpu *gpu, int peer)
+{
+    struct covey_gpu_arenas *arenas = gpu->arenas;
+    const uint64_t bit = UINT64_C(1) << peer;
+    if (atomic_load(&arenas->connected) & bit) {
+        return COVEY_OK;
+    }
+    if (!covey_gpu_has_attached(gpu, peer)) {
+        return COVEY_IN_PROGRESS;
+    }
+    pthread_mutex_lock(&arenas->lock);
+    const covey_status status = atomic_load(&arenas->connected) & bit ? COVEY_OK : open_mailboxes(gpu, peer);
+    if (status == COVEY_OK) {
+        atomic_fetch_or(&arenas->connected, bit);
+    }
+    pthread_mutex_unlock(&arenas->lock);
+    return status;
+}
+
+covey_status covey_gpu_arenas_connect_all(covey_gpu *gpu, bool direct)
+{
+    struct covey_gpu_arenas *arenas = gpu->arenas;
+    const covey_gpu_layout *layout = covey_gpu_arenas_layout(gpu, direct);
+    covey_device_view view = {.half_lines = layout->half_lines,
+                              .peer_lines = 2 * layout->peer_packets,
+                              .meetings_offset = (unsigned)layout->meetings_offset,
+                              .spare_offset = (unsigned)layout->spare_offset};
+    covey_status status = COVEY_OK;
+    pthread_mutex_lock(&arenas->lock);
+    for (int step = 0; step < gpu->size && status == COVEY_OK; step++) {
+        const int peer = (gpu->rank + step) % gpu->size;
+        status = reach(gpu, peer, direct);
+        if (status == COVEY_OK && direct) {
+            status = map_offer(gpu, peer, &gpu->board->cards[peer].staging, &arenas->staging[peer]);
+        }
+        view.arena[peer] = arena_of(gpu, peer, direct);
+        view.staging[peer] = direct ? (uintptr_t)arenas->staging[peer].memory : 0;
+    }
+    arenas->collectives_are_direct = direct;
+    pthread_mutex_unlock(&arenas->lock);
+    COVEY_TRY(status);
+    covey_device_view *on_device = &private_part_of(gpu, gpu->rank)->comm.view;
+    return covey_cuda_write(gpu->device, &on_device->half_lines, &view.half_lines,
+                            sizeof view - offsetof(covey_device_view, half_lines));
+}
+
+CUdeviceptr covey_gpu_staging_of(const covey_gpu *gpu, int rank, bool large)
+{
+    const bool direct = gpu->arenas->collectives_are_direct;
+    if (large) {
+        return direct ? (uintptr_t)gpu->arenas->staging[rank].memory : 0;
+    }
+    return arena_of(gpu, rank, direct) + covey_gpu_arenas_layout(gpu, direct)->spare_offset;
+}
+
+static bool has_large_staging(const covey_gpu *gpu)
+{
+    return covey_gpu_staging_of(gpu, gpu->rank, true) != 0 && gpu->board->cards[gpu->rank].staging.exists;
+}
+
+bool covey_gpu_may_claim_staging(const covey_gpu *gpu)
+{
+    return has_large_staging(gpu) && (!is_compact(gpu) || covey_gpu_staging_share(gpu->arenas->own_staging));
+}
+
+bool covey_gpu_keeps_staging(const covey_gpu *gpu)
+{
+    return has_large_staging(gpu) && !is_compact(gpu) && covey_gpu_staging_keep(gpu->arenas->own_staging);
+}
+
+CUdeviceptr covey_gpu_device_comm(const covey_gpu *gpu)
+{
+    return (uintptr_t)&private_part_of(gpu, gpu->rank)->comm;
+}
+
+bool covey_gpu_share_context(const covey_gpu *gpu, int a, int b)
+{
+    const covey_gpu_card *cards = gpu->board->cards;
+    return cards[a].identity.process == cards[b].identity.process &&
+           cards[a].identity.context == cards[b].identity.context;
+}
+
+uint64_t covey_gpu_reference(const covey_gpu *gpu, int peer, const void *memory, size_t bytes)
+{
+    if (peer < 0 ? !gpu->arenas->collectives_are_direct : !covey_gpu_is_direct(gpu, gpu->rank, peer)) {
+        return 0;
+    }
+    bool one_context = (uintptr_t)memory + bytes < UINT64_C(1) << COVEY_REGION_OFFSET_BITS;
+    for (int rank = peer < 0 ? 0 : peer; one_context && rank < (peer < 0 ? gpu->size : peer + 1); rank++) {
+        one_context = covey_gpu_share_context(gpu, gpu->rank, rank);
+    }
+    return one_context ? WHOLE_CONTEXT + (uintptr_t)memory
+                       : covey_region_find(gpu->comm, memory, bytes, COVEY_MEMORY_GPU);
+}
+
+CUdeviceptr covey_gpu_resolve(const covey_gpu *gpu, int rank, uint64_t reference)
+{
+    return reference >= WHOLE_CONTEXT ? reference - WHOLE_CONTEXT
+                                      : (uintptr_t)covey_region_resolve(gpu->comm, rank, reference);
+}

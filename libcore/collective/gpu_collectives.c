@@ -1,0 +1,141 @@
+#include "collective/gpu_collectives.h"
+
+#include <string.h>
+
+#include "base/error.h"
+#include "collective/gpu_meeting.h"
+#include "collective/gpu_plan.h"
+#include "collective/gpu_team.h"
+#include "comm/call.h"
+
+bool covey_gpu_collectives_may_block(const covey_gpu *gpu, const covey_operation *batch, int count)
+{
+    bool may = gpu->team == NULL || gpu->team->cohort != NULL;
+    for (int i = 0; i < count && !may; i++) {
+        may = batch[i].copy_engine || (batch[i].recv_counts != NULL && gpu->team->stepped) ||
+              !covey_gpu_kernel_is_loaded(gpu, covey_gpu_kernel_of(&batch[i]));
+    }
+    return may;
+}
+
+/* One call on its way to the stream. */
+typedef struct call {
+    covey_gpu *gpu;
+    covey_gpu_plan plan;
+    covey_signature signature;
+    covey_launch_layout launch;
+    covey_gpu_turn turn;
+    CUfunction function;
+} call;
+
+static covey_status launch_stages(call *next, unsigned first, unsigned last, CUevent started)
+{
+    next->launch.first_stage = first;
+    next->launch.last_stage = last;
+    memcpy(&next->plan.arguments.launch, &next->launch, sizeof next->launch);
+    return covey_gpu_launch(next->gpu, next->function, next->plan.blocks, &next->turn, &next->plan.arguments, started);
+}
+
+/* An uneven all-to-all takes as many stages as its longest piece on any rank. */
+static covey_status find_longest(const call *next, uint64_t *longest)
+{
+    covey_gpu_note *own = covey_gpu_meeting_note(next->gpu);
+    own->signature = next->signature;
+    own->longest = *longest;
+    const covey_gpu_note *notes[COVEY_GPU_MAX_RANKS];
+    COVEY_TRY(covey_gpu_meet(next->gpu, next->plan.timeout, notes));
+    for (int rank = 0; rank < next->gpu->size; rank++) {
+        *longest = notes[rank]->longest > *longest ? notes[rank]->longest : *longest;
+    }
+    return COVEY_OK;
+}
+
+static covey_status launch_stage(call *next, unsigned stage)
+{
+    const covey_gpu *gpu = next->gpu;
+    COVEY_TRY(launch_stages(next, stage, stage, NULL));
+    COVEY_TRY(covey_gpu_team_step(next->gpu, &next->turn));
+    if (!gpu->team->gated) {
+        return COVEY_OK;
+    }
+    const CUdeviceptr gate = covey_gpu_on_device(gpu, &gpu->board->slots[gpu->rank].gate);
+    return COVEY_CUDA(cuStreamWaitValue32, next->turn.stream, gate, 1, CU_STREAM_WAIT_VALUE_EQ);
+}
+
+/* Queues all but the call's last launch, and gives the stage at which that must start. */
+static covey_status launch_early_stages(call *next, const covey_operation *operation, unsigned *stage)
+{
+    const covey_gpu_team *team = next->gpu->team;
+    uint64_t longest = next->plan.arguments.longest;
+    if (team->stepped && operation->recv_counts != NULL) {
+        COVEY_TRY(find_longest(next, &longest));
+    }
+    if (!team->gated && (team->cohort == NULL || next->turn.captured)) {
+        return COVEY_OK;
+    }
+    next->launch.flags = COVEY_LAUNCH_STEPPED | (team->gated ? COVEY_LAUNCH_GATED : 0);
+    const unsigned stages = covey_gpu_plan_stages(next->gpu, &next->plan, longest);
+    while (*stage < stages) {
+        COVEY_TRY(launch_stage(next, (*stage)++));
+    }
+    return COVEY_OK;
+}
+
+static covey_status launch_call(call *next, const covey_operation *batch)
+{
+    covey_gpu *gpu = next->gpu;
+    CUstream stream = next->turn.stream;
+    COVEY_TRY(covey_gpu_team_enter(gpu, &next->turn, next->plan.timeout));
+    next->launch = (covey_launch_layout){.comm = covey_gpu_device_comm(gpu),
+                                         .hash = covey_signature_hash(&next->signature),
+                                         .timeout = next->plan.timeout,
+                                         .ticket = next->turn.ticket,
+                                         .staging_lock = gpu->team->staging_lock};
+    memcpy(next->launch.signature, &next->signature, sizeof next->signature);
+
+    unsigned stage = 0;
+    const covey_status early = covey_gpu_fail(gpu, launch_early_stages(next, batch, &stage));
+    if (early != COVEY_OK) {
+        next->launch.flags |= COVEY_LAUNCH_STEPPED; /* the last launch then hears of it, and only marks the output */
+    }
+    COVEY_TRY(launch_stages(next, stage, COVEY_ALL_STAGES, batch->launch_event));
+    for (int i = 1; i < next->plan.operations; i++) {
+        if (batch[i].launch_event != NULL && batch[i].launch_event != batch->launch_event) {
+            COVEY_TRY(COVEY_CUDA(cuEventRecord, batch[i].launch_event, next->turn.stream));
+        }
+    }
+    COVEY_TRY(covey_gpu_team_leave(gpu, &next->turn, stream));
+    return early;
+}
+
+/* Queues the first collective, and those that share its launch. */
+static covey_status queue_kernel(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,
+                                 int *queued)
+{
+    call next;
+    next.gpu = gpu;
+    next.turn = *start;
+    covey_gpu_plan_make(gpu, batch, count, start->captured, &next.plan);
+    next.signature = covey_operation_signature(batch, next.plan.operations, gpu->size);
+    next.function = covey_gpu_kernel_get(gpu, next.plan.kernel);
+    *queued = next.plan.operations;
+    covey_comm_set_algorithm(gpu->comm, next.plan.algorithm);
+    covey_gpu_meeting_log(gpu, &next.signature, start->captured);
+
+    covey_gpu_kernels_hold(gpu);
+    const covey_status status = launch_call(&next, batch);
+    covey_gpu_kernels_unhold(gpu);
+    return status;
+}
+
+covey_status covey_gpu_collectives_queue(covey_gpu *gpu, const covey_operation *batch, int count,
+                                         const covey_gpu_turn *start)
+{
+    covey_status status = covey_gpu_team_form(gpu, batch->timeout);
+    for (int at = 0, queued = 0; at < count && status == COVEY_OK; at += queued) {
+        queued = 1;
+        status = batch[at].copy_engine ? covey_gpu_copy_engine_queue(gpu, &batch[at], start)
+                                       : queue_kernel(gpu, &batch[at], count - at, start, &queued);
+    }
+    return covey_gpu_fail(gpu, status);
+}

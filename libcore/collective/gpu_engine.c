@@ -1,0 +1,293 @@
+/* The GPU engine's entry points: its life cycle, and the route that a batch takes. */
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "collective/engine.h"
+#include "collective/gpu_collectives.h"
+#include "collective/gpu_messages.h"
+#include "collective/gpu_plan.h"
+#include "collective/gpu_side.h"
+#include "collective/gpu_team.h"
+#include "collective/gpu_watch.h"
+#include "comm/call.h"
+#include "comm/health.h"
+#include "comm/request.h"
+
+typedef struct engine {
+    covey_gpu gpu;
+    _Atomic bool attached;
+    _Atomic bool failure_noted;
+} engine;
+
+static engine *engine_of(const covey_comm *comm)
+{
+    return covey_comm_state(comm, COVEY_MODULE_GPU);
+}
+
+static size_t area_bytes(int size)
+{
+    return size > COVEY_GPU_MAX_RANKS
+               ? 0
+               : covey_gpu_round_up(sizeof(covey_gpu_board), COVEY_GPU_PAGE) + covey_gpu_arenas_host_bytes(size);
+}
+
+static void destroy(engine *state)
+{
+    covey_gpu_watch_destroy(&state->gpu);
+    covey_gpu_arenas_destroy(&state->gpu);
+    free(state);
+}
+
+static covey_status open_engine(covey_comm *comm, covey_comm *parent)
+{
+    engine *state = calloc(1, sizeof *state);
+    if (state == NULL) {
+        return covey_fail_memory();
+    }
+    covey_gpu *gpu = &state->gpu;
+    *gpu = (covey_gpu){.comm = comm, .rank = covey_comm_rank(comm), .size = covey_comm_size(comm)};
+    if (gpu->size <= COVEY_GPU_MAX_RANKS) {
+        gpu->board = covey_comm_area(comm, COVEY_MODULE_GPU);
+        covey_status status = covey_gpu_arenas_create(gpu, parent != NULL ? &engine_of(parent)->gpu : NULL);
+        status = status != COVEY_OK ? status : covey_gpu_watch_create(gpu);
+        if (status != COVEY_OK) {
+            destroy(state);
+            return status;
+        }
+    }
+    covey_comm_set_state(comm, COVEY_MODULE_GPU, state);
+    return COVEY_OK;
+}
+
+/* Undoes as much of attach as was done. */
+static void detach(covey_gpu *gpu)
+{
+    covey_cuda_scope scope;
+    const bool entered = covey_cuda_enter_relaxed(gpu->device, &scope) == COVEY_OK;
+    covey_gpu_side_close(gpu);
+    covey_gpu_kernels_close(gpu);
+    covey_gpu_messages_close(gpu);
+    covey_gpu_team_disband(gpu);
+    covey_gpu_arenas_detach(gpu);
+    covey_gpu_lane_close(&gpu->lane);
+    if (gpu->board_on_device != 0) {
+        covey_cuda_unpin(gpu->device, gpu->board);
+        gpu->board_on_device = 0;
+    }
+    if (entered) {
+        covey_cuda_leave(&scope);
+    }
+    covey_cuda_device_release(gpu->device);
+    gpu->device = NULL;
+}
+
+static covey_status attach(covey_gpu *gpu)
+{
+    void *board = NULL;
+    COVEY_TRY(covey_cuda_pin(gpu->device, gpu->board, COVEY_GPU_PINNED_BYTES, &board));
+    gpu->board_on_device = (uintptr_t)board;
+    COVEY_TRY(covey_gpu_lane_open(gpu, &gpu->board->slots[gpu->rank].done, &gpu->lane));
+    COVEY_TRY(covey_gpu_side_open(gpu));
+    COVEY_TRY(covey_gpu_messages_open(gpu));
+    COVEY_TRY(covey_gpu_kernels_open(gpu));
+    return covey_gpu_arenas_attach(gpu); /* last, since peers then rely on this rank */
+}
+
+covey_status covey_gpu_attach(covey_comm *comm, int ordinal)
+{
+    engine *state = engine_of(comm);
+    covey_gpu *gpu = &state->gpu;
+    if (gpu->device != NULL) {
+        if (ordinal == COVEY_DEVICE_AUTO || ordinal == gpu->device->ordinal) {
+            return COVEY_OK;
+        }
+        return covey_fail(COVEY_ERROR_ARGUMENT,
+                          "rank %d uses GPU %d, and cannot take memory on GPU %d; a rank has one GPU", gpu->rank,
+                          gpu->device->ordinal, ordinal);
+    }
+    if (gpu->board == NULL) {
+        return covey_fail(COVEY_ERROR_UNAVAILABLE,
+                          "GPU calls take at most %d ranks, and this communicator has %d; split it",
+                          COVEY_GPU_MAX_RANKS, gpu->size);
+    }
+    COVEY_TRY(covey_cuda_load());
+    if (ordinal == COVEY_DEVICE_AUTO && covey_cuda.cuCtxGetDevice(&ordinal) != CUDA_SUCCESS) {
+        return covey_fail(COVEY_ERROR_ARGUMENT,
+                          "nothing tells which GPU rank %d should use; give the communicator a device", gpu->rank);
+    }
+    COVEY_TRY(covey_cuda_device_acquire(ordinal, &gpu->device));
+    covey_cuda_scope scope;
+    covey_status status = covey_cuda_enter_relaxed(gpu->device, &scope);
+    if (status == COVEY_OK) {
+        status = attach(gpu);
+        covey_cuda_leave(&scope);
+    }
+    if (status != COVEY_OK) {
+        const covey_error error = *covey_error_current();
+        detach(gpu);
+        return covey_error_restore(&error);
+    }
+    covey_comm_set_device(comm, ordinal);
+    covey_gpu_watch_start(gpu);
+    atomic_store(&state->attached, true);
+    return COVEY_OK;
+}
+
+covey_status covey_gpu_connect_all(covey_comm *comm)
+{
+    covey_gpu *gpu = &engine_of(comm)->gpu;
+    COVEY_TRY(covey_gpu_side_flush(gpu));
+    return covey_gpu_team_form(gpu, covey_comm_settings(comm)->timeout);
+}
+
+void covey_gpu_note_failure(covey_comm *comm)
+{
+    engine *state = engine_of(comm);
+    if (state != NULL && atomic_load(&state->attached) && !atomic_exchange(&state->failure_noted, true)) {
+        covey_gpu_release(&state->gpu);
+        covey_gpu_side_post_failure(&state->gpu);
+    }
+}
+
+static covey_status synchronize(covey_comm *comm)
+{
+    covey_gpu *gpu = &engine_of(comm)->gpu;
+    if (gpu->device == NULL) {
+        return COVEY_OK;
+    }
+    /* All three run, so that nothing still touches the caller's buffers when a failure is returned. */
+    const covey_status flushed = covey_gpu_side_flush(gpu);
+    const covey_status drained = covey_gpu_lane_drain(gpu, &gpu->lane);
+    const covey_status delivered = covey_gpu_messages_drain(gpu);
+    const bool interrupted = flushed == COVEY_ERROR_INTERRUPTED || drained == COVEY_ERROR_INTERRUPTED;
+    return interrupted
+               ? covey_fail(COVEY_ERROR_INTERRUPTED, "rank %d was interrupted while it waited for its GPU", gpu->rank)
+               : delivered;
+}
+
+static void close_engine(covey_comm *comm)
+{
+    engine *state = engine_of(comm);
+    covey_gpu *gpu = &state->gpu;
+    if (gpu->device != NULL) {
+        if (atomic_load(covey_health_word(comm)) != 0) {
+            covey_gpu_release(gpu);
+        }
+        /* Launches that other work still holds up would find their memory gone. */
+        if (!covey_gpu_lane_is_idle(&gpu->lane) || !covey_gpu_messages_are_idle(gpu)) {
+            covey_cuda_scope scope;
+            covey_log(COVEY_LOG_WARN, "rank %d waits for its GPU, where other work holds up a failed call", gpu->rank);
+            if (covey_cuda_enter_relaxed(gpu->device, &scope) == COVEY_OK) {
+                covey_cuda.cuCtxSynchronize();
+                covey_cuda_leave(&scope);
+            }
+        }
+        detach(gpu);
+    }
+    covey_comm_set_state(comm, COVEY_MODULE_GPU, NULL);
+    destroy(state);
+}
+
+const covey_module_ops covey_gpu_module = {area_bytes, open_engine, synchronize, close_engine};
+
+/* All of one kind: collectives, or messages. */
+static covey_status run_kind(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,
+                             covey_request *request)
+{
+    if (count == 0) {
+        return COVEY_OK;
+    }
+    if (covey_verb_is_message(batch->verb)) {
+        return covey_gpu_messages_run(gpu, batch, count, request);
+    }
+    if (!start->captured) {
+        const covey_signature signature = covey_operation_signature(batch, 1, gpu->size);
+        covey_call_note_gpu(gpu->comm, &signature);
+    }
+    if (request != NULL) {
+        return covey_gpu_side_submit(gpu, batch, count, start, request);
+    }
+    COVEY_TRY(covey_gpu_side_flush(gpu));
+    return covey_gpu_collectives_queue(gpu, batch, count, start);
+}
+
+/* Collectives and messages run side by side, since a peer may need either before it gets to the other. */
+static covey_status run_both_kinds(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,
+                                   covey_request *request)
+{
+    covey_operation *sorted = malloc((size_t)count * sizeof *sorted);
+    if (sorted == NULL) {
+        return covey_fail_memory();
+    }
+    int filled = 0;
+    int collectives = 0;
+    for (int messages = 0; messages < 2; messages++) {
+        collectives = filled;
+        for (int i = 0; i < count; i++) {
+            if (covey_verb_is_message(batch[i].verb) == messages) {
+                sorted[filled++] = batch[i];
+            }
+        }
+    }
+    covey_status status = run_kind(gpu, sorted, collectives, start, request);
+    status = status != COVEY_OK ? status : run_kind(gpu, sorted + collectives, count - collectives, start, request);
+    free(sorted);
+    return status;
+}
+
+static covey_status run_and_join(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start)
+{
+    covey_request *request = NULL;
+    COVEY_TRY(covey_request_create(&request));
+    covey_status status = run_both_kinds(gpu, batch, count, start, request);
+    for (int i = 0; i < count && status == COVEY_OK; i++) {
+        if (i == 0 || batch[i].stream != batch[i - 1].stream) {
+            status = covey_request_order(request, batch[i].stream);
+        }
+    }
+    covey_request_free(request);
+    return status;
+}
+
+static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count, covey_request *request)
+{
+    covey_gpu_turn start;
+    COVEY_TRY(covey_gpu_turn_begin(batch->stream, &start));
+    bool one_kind = true;
+    bool one_stream = true;
+    for (int i = 1; i < count; i++) {
+        one_kind &= covey_verb_is_message(batch[i].verb) == covey_verb_is_message(batch->verb);
+        if (batch[i].stream != batch[i - 1].stream) {
+            covey_gpu_turn other;
+            COVEY_TRY(covey_gpu_turn_begin(batch[i].stream, &other));
+            if (other.captured != start.captured || (other.captured && other.capture_id != start.capture_id)) {
+                return covey_fail(COVEY_ERROR_STATE, "a group's streams on one communicator must all belong to one "
+                                                     "graph capture, or all to none");
+            }
+            one_stream = false;
+        }
+    }
+    COVEY_TRY(covey_gpu_kernels_prepare(gpu, covey_gpu_kernel_of(batch)));
+    if (one_kind && (one_stream || request != NULL)) {
+        return run_kind(gpu, batch, count, &start, request);
+    }
+    return request != NULL ? run_both_kinds(gpu, batch, count, &start, request)
+                           : run_and_join(gpu, batch, count, &start);
+}
+
+covey_status covey_gpu_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request)
+{
+    covey_gpu *gpu = &engine_of(comm)->gpu;
+    for (int i = 0; i < count; i++) {
+        if (batch[i].device != COVEY_DEVICE_AUTO) {
+            COVEY_TRY(covey_gpu_attach(comm, batch[i].device));
+        }
+    }
+    COVEY_TRY(covey_gpu_attach(comm, COVEY_DEVICE_AUTO));
+    covey_cuda_scope scope;
+    COVEY_TRY(covey_cuda_enter(gpu->device, &scope));
+    const covey_status status = run(gpu, batch, count, request);
+    covey_cuda_leave(&scope);
+    return status;
+}

@@ -1,0 +1,405 @@
+#include "collective/gpu_kernels.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/os.h"
+#include "base/types.h"
+#include "collective/engine.h"
+#include "collective/gpu_messages.h"
+#include "cuda/jit.h"
+#include "kernels/collectives_arguments.h"
+
+#define TYPES (COVEY_FLOAT64 + 1)
+#define OPS (COVEY_XOR + 1)
+#define FIRST_REDUCTION (COVEY_KERNEL_MESSAGES + 1)
+#define KERNELS (FIRST_REDUCTION + TYPES * OPS)
+
+#define FIRST_PATIENCE (100 * COVEY_MILLISECOND)
+#define LONGEST_PATIENCE (3 * COVEY_SECOND)
+
+/* ---- The catalogue ---- */
+
+static char names[KERNELS][32]; /* empty where the op does not take the type */
+static pthread_once_t names_once = PTHREAD_ONCE_INIT;
+
+static covey_kernel kernel_for(covey_type type, covey_op op)
+{
+    return FIRST_REDUCTION + (int)covey_type_real(type) * OPS + (int)op;
+}
+
+covey_kernel covey_gpu_kernel_of(const covey_operation *operation)
+{
+    return covey_verb_reduces(operation->verb) ? kernel_for(operation->type, operation->op) : COVEY_KERNEL_ANY;
+}
+
+static void name_kernels(void)
+{
+    (void)snprintf(names[COVEY_KERNEL_ANY], sizeof names[0], "any");
+    (void)snprintf(names[COVEY_KERNEL_MESSAGES], sizeof names[0], "messages");
+    for (int type = 0; type < TYPES; type++) {
+        for (int op = 0; op < OPS; op++) {
+            if (covey_op_supports((covey_op)op, (covey_type)type)) {
+                (void)snprintf(names[kernel_for((covey_type)type, (covey_op)op)], sizeof names[0], "%s_%s",
+                               covey_op_name((covey_op)op), covey_type_name((covey_type)type));
+            }
+        }
+    }
+}
+
+const char *covey_gpu_kernel_name(int index)
+{
+    pthread_once(&names_once, name_kernels);
+    for (int kernel = 0; kernel < KERNELS; kernel++) {
+        if (names[kernel][0] != '\0' && index-- == 0) {
+            return names[kernel];
+        }
+    }
+    return NULL;
+}
+
+/* A job for the compiler, with the storage that it points to. */
+typedef struct recipe {
+    covey_jit_job job;
+    const char *defines[4];
+    char type[32], op[32];
+} recipe;
+
+static void write_recipe(covey_kernel kernel, int arch, recipe *made)
+{
+    pthread_once(&names_once, name_kernels);
+    *made = (recipe){.job = {.name = names[kernel],
+                             .source = kernel == COVEY_KERNEL_MESSAGES ? "messages.cu" : "collectives.cu",
+                             .defines = made->defines,
+                             .arch = arch,
+                             .max_registers = COVEY_KERNEL_REGISTERS}};
+    int count = 0;
+    if (kernel >= FIRST_REDUCTION) {
+        (void)snprintf(made->type, sizeof made->type, "COVEY_KERNEL_TYPE=%d", (kernel - FIRST_REDUCTION) / OPS);
+        (void)snprintf(made->op, sizeof made->op, "COVEY_KERNEL_OP=%d", (kernel - FIRST_REDUCTION) % OPS);
+        made->defines[count++] = made->type;
+        made->defines[count++] = made->op;
+    }
+    made->defines[count] = getenv("COVEY_X_DEFINE"); /*TUNE*/
+}
+
+static covey_status find_recipe(const char *name, int arch, covey_settings *settings, recipe *found)
+{
+    pthread_once(&names_once, name_kernels);
+    for (int kernel = 0; kernel < KERNELS && name[0] != '\0'; kernel++) {
+        if (strcmp(names[kernel], name) == 0) {
+            write_recipe(kernel, arch, found);
+            return covey_settings_read(settings);
+        }
+    }
+    write_recipe(COVEY_KERNEL_ANY, arch, found);
+    return covey_fail(COVEY_ERROR_ARGUMENT,
+                      "no built-in kernel is named \"%.100s\"; the names are any, messages, and ones like sum_float32",
+                      name);
+}
+
+covey_status covey_gpu_kernel_precompile(const char *name, int arch, const char *directory)
+{
+    covey_settings settings;
+    recipe found;
+    covey_jit_image image = {0};
+    COVEY_TRY(find_recipe(name, arch, &settings, &found));
+    COVEY_TRY(covey_jit_build(&settings, &found.job, directory, &image));
+    free(image.bytes);
+    return COVEY_OK;
+}
+
+covey_status covey_gpu_kernel_write_ptx(const char *name, int arch, const char *path)
+{
+    covey_settings settings;
+    recipe found;
+    covey_jit_image image = {0};
+    COVEY_TRY(find_recipe(name, arch, &settings, &found));
+    COVEY_TRY(covey_jit_build_ptx(&settings, &found.job, &image));
+    const size_t length = strnlen(image.bytes, image.size);
+    FILE *file = fopen(path, "we");
+    bool written = file != NULL && fwrite(image.bytes, 1, length, file) == length;
+    written = file != NULL && fclose(file) == 0 && written;
+    const covey_status status = written ? COVEY_OK : covey_fail_errno("cannot write %s", path);
+    free(image.bytes);
+    return status;
+}
+
+/* ---- A context's modules ---- */
+
+typedef struct user {
+    struct user *next;
+    const covey_gpu *gpu;
+} user;
+
+struct covey_gpu_kernels {
+    struct covey_gpu_kernels *next;
+    covey_cuda_device *device;
+    user *users;            /* guarded by contexts_lock */
+    pthread_mutex_t lock;   /* held while compiling and loading */
+    pthread_rwlock_t queue; /* read by calls that queue work, written by a load */
+    uint64_t patience;      /* how long the next load waits for a quiet moment */
+    bool unavailable[KERNELS];
+    covey_jit_image images[KERNELS]; /* compiled, and not loaded yet */
+    CUmodule modules[KERNELS];
+    _Atomic(CUfunction) functions[KERNELS];
+};
+
+static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct covey_gpu_kernels *contexts;
+
+covey_status covey_gpu_kernels_open(covey_gpu *gpu)
+{
+    user *added = malloc(sizeof *added);
+    if (added == NULL) {
+        return covey_fail_memory();
+    }
+    pthread_mutex_lock(&contexts_lock);
+    struct covey_gpu_kernels *kernels = contexts;
+    while (kernels != NULL && kernels->device != gpu->device) {
+        kernels = kernels->next;
+    }
+    if (kernels == NULL && (kernels = calloc(1, sizeof *kernels)) != NULL) {
+        kernels->next = contexts;
+        kernels->device = gpu->device;
+        kernels->patience = FIRST_PATIENCE;
+        pthread_mutex_init(&kernels->lock, NULL);
+        pthread_rwlock_init(&kernels->queue, NULL);
+        contexts = kernels;
+    }
+    if (kernels != NULL) {
+        *added = (user){kernels->users, gpu};
+        kernels->users = added;
+    }
+    pthread_mutex_unlock(&contexts_lock);
+    gpu->kernels = kernels;
+    if (kernels == NULL) {
+        free(added);
+        return covey_fail_memory();
+    }
+    return COVEY_OK;
+}
+
+void covey_gpu_kernels_close(covey_gpu *gpu)
+{
+    struct covey_gpu_kernels *kernels = gpu->kernels;
+    if (kernels == NULL) {
+        return;
+    }
+    gpu->kernels = NULL;
+    pthread_mutex_lock(&contexts_lock);
+    user **place = &kernels->users;
+    while ((*place)->gpu != gpu) {
+        place = &(*place)->next;
+    }
+    user *removed = *place;
+    *place = removed->next;
+    const bool last = kernels->users == NULL;
+    for (struct covey_gpu_kernels **link = &contexts; last && *link != NULL; link = &(*link)->next) {
+        if (*link == kernels) {
+            *link = kernels->next;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&contexts_lock);
+    free(removed);
+    if (!last) {
+        return;
+    }
+    for (int kernel = 0; kernel < KERNELS; kernel++) {
+        free(kernels->images[kernel].bytes);
+        if (kernels->modules[kernel] != NULL) {
+            covey_cuda.cuModuleUnload(kernels->modules[kernel]);
+        }
+    }
+    pthread_rwlock_destroy(&kernels->queue);
+    pthread_mutex_destroy(&kernels->lock);
+    free(kernels);
+}
+
+static covey_status compile(const covey_gpu *gpu, covey_kernel kernel)
+{
+    covey_jit_image *image = &gpu->kernels->images[kernel];
+    if (image->bytes != NULL) {
+        return COVEY_OK;
+    }
+    recipe wanted;
+    write_recipe(kernel, gpu->device->identity.arch, &wanted);
+    return covey_jit_build(covey_comm_settings(gpu->comm), &wanted.job, NULL, image);
+}
+
+static covey_status load(const covey_gpu *gpu, covey_kernel kernel)
+{
+    struct covey_gpu_kernels *kernels = gpu->kernels;
+    const char *entry = kernel == COVEY_KERNEL_MESSAGES ? "covey_messages" : "covey_collectives";
+    CUfunction function = NULL;
+    int registers = 0;
+    covey_cuda_scope scope;
+    COVEY_TRY(covey_cuda_enter_relaxed(gpu->device, &scope));
+    covey_status status = COVEY_OK;
+    if (kernels->modules[kernel] == NULL) {
+        status = COVEY_CUDA(cuModuleLoadData, &kernels->modules[kernel], kernels->images[kernel].bytes);
+    }
+    status = status != COVEY_OK ? status : COVEY_CUDA(cuModuleGetFunction, &function, kernels->modules[kernel], entry);
+    /* A driver that loads lazily must finish now, and not at the first launch. */
+    status =
+        status != COVEY_OK ? status : COVEY_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
+    if (status == COVEY_OK && covey_cuda.cuFuncLoad != NULL) {
+        status = COVEY_CUDA(cuFuncLoad, function);
+    }
+    covey_cuda_leave(&scope);
+    COVEY_TRY(status);
+    free(kernels->images[kernel].bytes);
+    kernels->images[kernel] = (covey_jit_image){0};
+    atomic_store(&kernels->functions[kernel], function);
+    return COVEY_OK;
+}
+
+typedef struct errand {
+    const covey_gpu *gpu;
+    covey_kernel kernel;
+    pthread_t thread;
+    bool started;
+} errand;
+
+static void *compile_ahead(void *argument)
+{
+    const errand *task = argument;
+    (void)compile(task->gpu, task->kernel); /* whoever needs the kernel tries again, and gets the error */
+    return NULL;
+}
+
+static covey_status load_general(const covey_gpu *gpu, covey_kernel wanted)
+{
+    errand errands[] = {{.gpu = gpu, .kernel = COVEY_KERNEL_MESSAGES}, {.gpu = gpu, .kernel = wanted}};
+    const int count = wanted >= FIRST_REDUCTION ? 2 : 1;
+    for (int i = 0; i < count; i++) {
+        errands[i].started =
+            covey_thread_start(&errands[i].thread, "covey-compile", compile_ahead, &errands[i]) == COVEY_OK;
+    }
+    const covey_status status = compile(gpu, COVEY_KERNEL_ANY);
+    for (int i = 0; i < count; i++) {
+        if (errands[i].started) {
+            pthread_join(errands[i].thread, NULL);
+        }
+    }
+    COVEY_TRY(status);
+    COVEY_TRY(compile(gpu, COVEY_KERNEL_MESSAGES));
+    COVEY_TRY(load(gpu, COVEY_KERNEL_MESSAGES));
+    if (count == 2 && gpu->kernels->images[wanted].bytes != NULL) {
+        COVEY_TRY(load(gpu, wanted));
+    }
+    return load(gpu, COVEY_KERNEL_ANY); /* last, since it tells other threads that they may launch */
+}
+
+covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, covey_kernel wanted)
+{
+    struct covey_gpu_kernels *kernels = gpu->kernels;
+    if (atomic_load(&kernels->functions[COVEY_KERNEL_ANY]) != NULL) {
+        return COVEY_OK;
+    }
+    pthread_mutex_lock(&kernels->lock);
+    const covey_status status =
+        atomic_load(&kernels->functions[COVEY_KERNEL_ANY]) != NULL ? COVEY_OK : load_general(gpu, wanted);
+    pthread_mutex_unlock(&kernels->lock);
+    return status;
+}
+
+static bool is_quiet(const struct covey_gpu_kernels *kernels)
+{
+    bool quiet = true;
+    pthread_mutex_lock(&contexts_lock);
+    for (const user *each = kernels->users; each != NULL && quiet; each = each->next) {
+        const covey_gpu *gpu = each->gpu;
+        const bool replay_waits = covey_board_load(&gpu->board->slots[gpu->rank].call) % 2 != 0;
+        quiet = !replay_waits && covey_gpu_lane_is_idle(&gpu->lane) && covey_gpu_messages_are_idle(gpu);
+    }
+    pthread_mutex_unlock(&contexts_lock);
+    return quiet;
+}
+
+/* COVEY_IN_PROGRESS if no quiet moment came. A host that runs far ahead of its GPU needs long, so patience grows. */
+static covey_status load_when_quiet(const covey_gpu *gpu, covey_kernel kernel)
+{
+    struct covey_gpu_kernels *kernels = gpu->kernels;
+    for (const uint64_t start = covey_now(); covey_now() - start < kernels->patience; covey_gpu_pause(start)) {
+        if (pthread_rwlock_trywrlock(&kernels->queue) != 0) {
+            continue;
+        }
+        const covey_status status = is_quiet(kernels) ? load(gpu, kernel) : COVEY_IN_PROGRESS;
+        pthread_rwlock_unlock(&kernels->queue);
+        if (status != COVEY_IN_PROGRESS) {
+            kernels->patience = FIRST_PATIENCE;
+            return status;
+        }
+    }
+    kernels->patience = 2 * kernels->patience < LONGEST_PATIENCE ? 2 * kernels->patience : LONGEST_PATIENCE;
+    return COVEY_IN_PROGRESS;
+}
+
+bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_kernel kernel)
+{
+    return atomic_load(&gpu->kernels->functions[kernel]) != NULL;
+}
+
+CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel)
+{
+    struct covey_gpu_kernels *kernels = gpu->kernels;
+    CUfunction function = atomic_load(&kernels->functions[kernel]);
+    if (function != NULL) {
+        return function;
+    }
+    pthread_mutex_lock(&kernels->lock);
+    if (atomic_load(&kernels->functions[kernel]) == NULL && !kernels->unavailable[kernel]) {
+        covey_status status = compile(gpu, kernel);
+        status = status != COVEY_OK ? status : load_when_quiet(gpu, kernel);
+        if (status == COVEY_IN_PROGRESS) {
+            covey_log(COVEY_LOG_INFO,
+                      "the kernel %s cannot be loaded while another call waits, so a slower one stands in",
+                      names[kernel]);
+        } else if (status != COVEY_OK) {
+            kernels->unavailable[kernel] = true;
+            covey_log(COVEY_LOG_WARN, "a slower kernel stands in for %s: %s", names[kernel], covey_error_message());
+        }
+    }
+    pthread_mutex_unlock(&kernels->lock);
+    function = atomic_load(&kernels->functions[kernel]);
+    return function != NULL ? function : atomic_load(&kernels->functions[COVEY_KERNEL_ANY]);
+}
+
+void covey_gpu_kernels_hold(const covey_gpu *gpu)
+{
+    pthread_rwlock_rdlock(&gpu->kernels->queue);
+}
+
+void covey_gpu_kernels_unhold(const covey_gpu *gpu)
+{
+    pthread_rwlock_unlock(&gpu->kernels->queue);
+}
+
+covey_status covey_gpu_launch(const covey_gpu *gpu, CUfunction function, unsigned blocks, const covey_gpu_turn *turn,
+                              void *argument, CUevent started)
+{
+    CUlaunchAttribute attributes[2];
+    CUlaunchConfig config = {blocks, 1, 1, COVEY_KERNEL_THREADS, 1, 1, 0, turn->stream, attributes, 0};
+    const bool recent_driver = covey_cuda.version >= 12030;
+    static int x_pdl = -1; /*TUNE*/
+    if (x_pdl < 0) {
+        x_pdl = getenv("COVEY_X_PDL") ? atoi(getenv("COVEY_X_PDL")) : 1; /*TUNE*/
+    }
+    /* The launch may overlap the end of the kernel before it, for which the device library then waits. */
+    if (x_pdl && recent_driver && gpu->device->identity.arch >= 90) {
+        attributes[config.numAttrs++] = (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                                            {.programmaticStreamSerializationAllowed = 1}};
+    }
+    const bool fires_early = started != NULL && recent_driver && !turn->captured;
+    if (fires_early) {
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT, {.launchCompletionEvent = {started, 0}}};
+    }
+    COVEY_TRY(COVEY_CUDA(cuLaunchKernelEx, &config, function, &argument, NULL));
+    return started == NULL || fires_early ? COVEY_OK : COVEY_CUDA(cuEventRecord, started, turn->stream);
+}

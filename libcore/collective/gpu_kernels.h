@@ -1,0 +1,38 @@
+/* The built-in kernels that a CUDA context has loaded, shared by all its communicators.
+ *
+ * Loading a module waits for every kernel in the context, and one of them may be waiting for a peer that waits for this
+ * thread. So the general kernels are loaded before any can wait, and the faster one for a type and op only at a moment
+ * when no call is in flight. Until then the general one stands in, and gives the same bits. */
+#ifndef COVEY_COLLECTIVE_GPU_KERNELS_H
+#define COVEY_COLLECTIVE_GPU_KERNELS_H
+
+#include "collective/gpu.h"
+#include "collective/operation.h"
+
+typedef int covey_kernel;
+
+enum { COVEY_KERNEL_ANY, COVEY_KERNEL_MESSAGES };
+
+/* The best kernel for a collective; COVEY_KERNEL_ANY for a message. */
+covey_kernel covey_gpu_kernel_of(const covey_operation *operation);
+
+covey_status covey_gpu_kernels_open(covey_gpu *gpu);
+void covey_gpu_kernels_close(covey_gpu *gpu);
+
+/* Loads the general kernels, if this is the first call in the context. `wanted` is compiled alongside. */
+covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, covey_kernel wanted);
+
+bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_kernel kernel);
+
+/* After prepare: that kernel, or else the general one. */
+CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel);
+
+/* A call holds this while it queues work that waits and takes its ticket, so that no load starts in between. */
+void covey_gpu_kernels_hold(const covey_gpu *gpu);
+void covey_gpu_kernels_unhold(const covey_gpu *gpu);
+
+/* Launches `blocks` blocks with one argument. `started`, if set, is an event that fires once they are all running. */
+covey_status covey_gpu_launch(const covey_gpu *gpu, CUfunction function, unsigned blocks, const covey_gpu_turn *turn,
+                              void *argument, CUevent started);
+
+#endif

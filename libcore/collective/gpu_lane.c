@@ -1,0 +1,142 @@
+#include "collective/gpu_lane.h"
+
+#include <sched.h>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "collective/gpu.h"
+#include "collective/gpu_side.h"
+#include "comm/health.h"
+
+/* How long kernels get to end after a failure, and the monitor to name a better cause for a timeout. */
+#define GRACE (3 * COVEY_SECOND)
+
+covey_status covey_gpu_lane_open(const covey_gpu *gpu, covey_word *done, covey_gpu_lane *lane)
+{
+    *lane = (covey_gpu_lane){.done = done, .done_on_device = covey_gpu_on_device(gpu, done)};
+    return COVEY_CUDA(cuEventCreate, &lane->captured, CU_EVENT_DISABLE_TIMING);
+}
+
+void covey_gpu_lane_close(covey_gpu_lane *lane)
+{
+    if (lane->captured != NULL) {
+        covey_cuda.cuEventDestroy(lane->captured);
+        lane->captured = NULL;
+    }
+}
+
+covey_status covey_gpu_turn_begin(CUstream stream, covey_gpu_turn *turn)
+{
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t id = 0;
+    const CUresult result = covey_cuda.cuStreamGetCaptureInfo(stream, &status, &id, NULL, NULL, NULL);
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+        return covey_fail(COVEY_ERROR_STATE, "the default stream cannot be used while a graph is being captured; pass "
+                                             "the stream that is being captured");
+    }
+    if (result == CUDA_ERROR_INVALID_HANDLE || result == CUDA_ERROR_CONTEXT_IS_DESTROYED) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "%p is not a live CUDA stream", (void *)stream);
+    }
+    COVEY_TRY(covey_cuda_check("cuStreamGetCaptureInfo", result));
+    if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+        return covey_fail(COVEY_ERROR_STATE, "an earlier error has spoilt this stream's capture; end the capture");
+    }
+    *turn = (covey_gpu_turn){.stream = stream, .captured = status == CU_STREAM_CAPTURE_STATUS_ACTIVE, .capture_id = id};
+    return COVEY_OK;
+}
+
+bool covey_gpu_lane_is_idle(const covey_gpu_lane *lane)
+{
+    return lane->done == NULL || covey_board_load(lane->done) >= atomic_load(&lane->issued);
+}
+
+covey_status covey_gpu_lane_enter(covey_gpu_lane *lane, covey_gpu_turn *turn, uint64_t timeout)
+{
+    if (turn->captured) {
+        /* Plus 1, so that 0 is no capture. */
+        const bool follows = lane->capture_id == turn->capture_id + 1;
+        return follows ? COVEY_CUDA(cuStreamWaitEvent, turn->stream, lane->captured, 0) : COVEY_OK;
+    }
+    const uint64_t issued = atomic_load_explicit(&lane->issued, memory_order_relaxed);
+    unsigned long long stream_id = 0;
+    COVEY_TRY(COVEY_CUDA(cuStreamGetId, turn->stream, &stream_id));
+    if (stream_id != lane->stream_id && !covey_gpu_lane_is_idle(lane)) {
+        COVEY_TRY(
+            COVEY_CUDA(cuStreamWaitValue64, turn->stream, lane->done_on_device, issued, CU_STREAM_WAIT_VALUE_GEQ));
+    }
+    lane->stream_id = stream_id;
+    lane->longest_timeout = timeout > lane->longest_timeout ? timeout : lane->longest_timeout;
+    turn->ticket = issued + 1;
+    return COVEY_OK;
+}
+
+covey_status covey_gpu_lane_leave(covey_gpu_lane *lane, const covey_gpu_turn *turn)
+{
+    if (!turn->captured) {
+        atomic_store_explicit(&lane->issued, turn->ticket, memory_order_release);
+        return COVEY_OK;
+    }
+    lane->capture_id = turn->capture_id + 1;
+    return COVEY_CUDA(cuEventRecord, lane->captured, turn->stream);
+}
+
+covey_status covey_gpu_lane_drain(covey_gpu *gpu, covey_gpu_lane *lane)
+{
+    const uint64_t start = covey_now();
+    uint64_t progress = 0;
+    uint64_t progressed_at = start;
+    uint64_t give_up_at = COVEY_NEVER;
+    uint64_t poll_at = start + COVEY_MILLISECOND;
+    covey_status failure = COVEY_OK;
+    while (!covey_gpu_lane_is_idle(lane) && covey_now() < give_up_at) {
+        covey_gpu_pause(start);
+        const uint64_t now = covey_now();
+        if (failure != COVEY_OK || now < poll_at) {
+            continue;
+        }
+        poll_at = now + 20 * COVEY_MILLISECOND;
+        if (covey_board_load(lane->done) != progress) {
+            progress = covey_board_load(lane->done);
+            progressed_at = now;
+        }
+        /* A fault in any kernel stops the whole context, and then no ticket comes. */
+        const covey_status fault = covey_gpu_side_check_context(gpu);
+        if (fault != COVEY_OK) {
+            return covey_health_fail(gpu->comm, fault);
+        }
+        if (now - progressed_at > GRACE && now - progressed_at - GRACE > lane->longest_timeout) {
+            covey_health_fail(gpu->comm, covey_fail_ranks(COVEY_ERROR_TIMEOUT, &gpu->rank, 1,
+                                                          "rank %d's GPU has not reached its next call in %.1f s; "
+                                                          "look for earlier work that holds up the stream",
+                                                          gpu->rank, (double)(now - progressed_at) / COVEY_SECOND));
+        }
+        failure = covey_health_poll(gpu->comm);
+        give_up_at = failure == COVEY_OK ? COVEY_NEVER : now + GRACE;
+    }
+    lane->longest_timeout = 0;
+    return failure != COVEY_OK ? failure : covey_health_check(gpu->comm);
+}
+
+covey_status covey_gpu_stream_follow(CUstream waiter, CUstream stream, CUevent event)
+{
+    COVEY_TRY(COVEY_CUDA(cuEventRecord, event, stream));
+    return COVEY_CUDA(cuStreamWaitEvent, waiter, event, 0);
+}
+
+covey_status covey_gpu_stream_create(CUstream *stream)
+{
+    int lowest = 0;
+    int highest = 0;
+    COVEY_TRY(COVEY_CUDA(cuCtxGetStreamPriorityRange, &lowest, &highest));
+    return COVEY_CUDA(cuStreamCreateWithPriority, stream, CU_STREAM_NON_BLOCKING, highest);
+}
+
+void covey_gpu_pause(uint64_t start)
+{
+    const uint64_t waited = covey_now() - start;
+    if (waited < COVEY_MILLISECOND) {
+        sched_yield();
+    } else {
+        covey_sleep(waited < 160 * COVEY_MILLISECOND ? waited / 16 : 10 * COVEY_MILLISECOND);
+    }
+}

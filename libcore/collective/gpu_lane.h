@@ -1,0 +1,59 @@
+/* A lane keeps the launches that share some GPU memory in call order, whatever streams they are given.
+ *
+ * Each uncaptured call has a ticket, which its last launch writes to pinned memory as it ends. So a change of stream
+ * costs one stream wait, staying on one costs nothing, and nothing ever touches an earlier stream, which may be gone.
+ */
+#ifndef COVEY_COLLECTIVE_GPU_LANE_H
+#define COVEY_COLLECTIVE_GPU_LANE_H
+
+#include <stdatomic.h>
+
+#include "covey_device_layout.h"
+#include "cuda/driver.h"
+
+struct covey_gpu;
+
+typedef struct covey_gpu_lane {
+    covey_word *done; /* in the board's pinned part */
+    CUdeviceptr done_on_device;
+    _Atomic uint64_t issued;
+    uint64_t longest_timeout; /* of the calls since the lane was last drained */
+    unsigned long long stream_id;
+    uint64_t capture_id; /* of the capture that `captured` was last recorded in */
+    CUevent captured;
+} covey_gpu_lane;
+
+/* One call's passage through a lane. */
+typedef struct covey_gpu_turn {
+    CUstream stream;
+    bool captured;
+    uint64_t capture_id;
+    uint64_t ticket; /* 0 if captured */
+} covey_gpu_turn;
+
+/* All of these need the device's context to be current, but is_idle. */
+covey_status covey_gpu_lane_open(const struct covey_gpu *gpu, covey_word *done, covey_gpu_lane *lane);
+void covey_gpu_lane_close(covey_gpu_lane *lane);
+
+/* Finds out whether the stream is being captured. It changes nothing, and refuses a stream that cannot take work. */
+covey_status covey_gpu_turn_begin(CUstream stream, covey_gpu_turn *turn);
+
+/* Between these two the caller launches on turn->stream, and has turn->ticket written to `done` last. */
+covey_status covey_gpu_lane_enter(covey_gpu_lane *lane, covey_gpu_turn *turn, uint64_t timeout);
+covey_status covey_gpu_lane_leave(covey_gpu_lane *lane, const covey_gpu_turn *turn);
+
+bool covey_gpu_lane_is_idle(const covey_gpu_lane *lane);
+
+/* Waits until the lane is idle, and then checks the communicator. After a failure it waits a few seconds at most. */
+covey_status covey_gpu_lane_drain(struct covey_gpu *gpu, covey_gpu_lane *lane);
+
+/* Makes `waiter` wait for what `stream` holds now. `event` is scratch. */
+covey_status covey_gpu_stream_follow(CUstream waiter, CUstream stream, CUevent event);
+
+/* A non-blocking stream of the highest priority. */
+covey_status covey_gpu_stream_create(CUstream *stream);
+
+/* A pause in a wait that began at `start`: it yields at first, and then sleeps longer and longer. */
+void covey_gpu_pause(uint64_t start);
+
+#endif

@@ -1,0 +1,35 @@
+/* Chooses how the GPU runs a collective. Whatever ranks must agree on comes from facts that they all share. */
+#ifndef COVEY_COLLECTIVE_GPU_PLAN_H
+#define COVEY_COLLECTIVE_GPU_PLAN_H
+
+#include "collective/gpu_kernels.h"
+#include "collective/operation.h"
+#include "kernels/collectives_arguments.h"
+
+typedef struct covey_gpu_plan {
+    covey_kernel_arguments arguments; /* all but `launch` */
+    int operations;                   /* how many of the batch it covers */
+    covey_kernel kernel;
+    unsigned blocks;
+    uint64_t timeout;
+    const char *algorithm;
+} covey_gpu_plan;
+
+/* Plans the first of the collectives, and with it as many of the next as can share its launch. */
+void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int count, bool captured,
+                         covey_gpu_plan *plan);
+
+/* The last stage that a stepped team's call can have. `longest` is the greatest of all ranks' arguments.longest. */
+unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan, uint64_t longest);
+
+/* The most blocks that a kernel of this rank may have, given the caller's bound. `sharers` ranks need theirs on this
+ * GPU at the same time; 0 means that the kernel waits for nobody. */
+unsigned covey_gpu_block_budget(const covey_gpu *gpu, int sharers, int max_blocks);
+
+/* Where each rank's piece starts, in bytes, and where the last ends. Returns the longest. `counts` may be NULL. */
+uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, uint64_t *offsets);
+
+/* Stores the references to a collective's buffers, and returns its COVEY_KERNEL_*_EXPOSED bits. */
+unsigned covey_gpu_expose(const covey_gpu *gpu, const covey_operation *operation, uint64_t *input, uint64_t *output);
+
+#endif

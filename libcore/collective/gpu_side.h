@@ -1,0 +1,26 @@
+/* Collectives that have a request run beside the caller's stream, on one of Covey's own. If queueing them could block,
+ * a thread of Covey's does it. */
+#ifndef COVEY_COLLECTIVE_GPU_SIDE_H
+#define COVEY_COLLECTIVE_GPU_SIDE_H
+
+#include "collective/gpu.h"
+#include "collective/operation.h"
+
+/* With the context current. Close also follows a failed open. */
+covey_status covey_gpu_side_open(covey_gpu *gpu);
+void covey_gpu_side_close(covey_gpu *gpu);
+
+/* `start` describes the first collective's stream. The others' are captured with it, or not at all. */
+covey_status covey_gpu_side_submit(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,
+                                   covey_request *request);
+
+/* Waits until all that was submitted has been queued, so that the caller may use the lane. */
+covey_status covey_gpu_side_flush(const covey_gpu *gpu);
+
+/* The error, if a fault has stopped the context. */
+covey_status covey_gpu_side_check_context(const covey_gpu *gpu);
+
+/* Sets the GPU's own copy of the failure. It waits for no kernel. */
+void covey_gpu_side_post_failure(const covey_gpu *gpu);
+
+#endif
