@@ -52,13 +52,28 @@ static covey_status describe_host(const covey_regions *regions, covey_export *ex
     return COVEY_OK;
 }
 
+/* With the lock held. A peer that has no GPU yet judges for itself once it has one. */
+static covey_status prepare_gpu(const covey_regions *regions, uint32_t index, void *memory)
+{
+    const covey_region_gpu *gpu = &regions->gpu;
+    if (!gpu->device) {
+        return covey_fail(COVEY_ERROR_UNAVAILABLE, "this rank has no GPU");
+    }
+    for (int peer = 0; peer < regions->size; peer++) {
+        if (peer != regions->rank && covey_regions_board(regions, peer)->has_gpu &&
+            !gpu->is_direct(gpu->context, peer)) {
+            return covey_fail(COVEY_ERROR_UNAVAILABLE, "there is no peer access to the GPU of rank %d%s", peer,
+                              covey_comm_settings(regions->comm)->peer_access ? "" : ", as COVEY_PEER_ACCESS is off");
+        }
+    }
+    return gpu->mapped(gpu->context, regions->rank, index, memory);
+}
+
 static covey_status describe_gpu(covey_regions *regions, uint32_t index, covey_export *export, covey_slot *slot)
 {
     pthread_mutex_lock(&regions->lock);
-    const covey_region_gpu *gpu = &regions->gpu;
-    covey_cuda_device *device = gpu->device;
-    const covey_status status = device ? gpu->mapped(gpu->context, regions->rank, index, slot->address)
-                                       : covey_fail(COVEY_ERROR_UNAVAILABLE, "this rank has no GPU");
+    covey_cuda_device *device = regions->gpu.device;
+    const covey_status status = prepare_gpu(regions, index, slot->address);
     pthread_mutex_unlock(&regions->lock);
     if (status != COVEY_OK || regions->size == 1) {
         return status;

@@ -1,4 +1,7 @@
 /* Creating, splitting and closing communicators. */
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include "comm/comm.h"
 #include "comm_check.h"
 
@@ -7,6 +10,51 @@ static covey_config nonblocking(void)
     covey_config config = COVEY_CONFIG_INIT;
     config.flags = COVEY_CONFIG_NONBLOCKING;
     return config;
+}
+
+typedef struct meeting {
+    char address[32];
+    pthread_barrier_t barrier;
+    uint8_t gathered[2 * 1024];
+} meeting;
+
+static int gather_in_memory(void *context, const void *mine, void *all, size_t bytes)
+{
+    meeting *place = context;
+    CHECK(2 * bytes <= sizeof place->gathered);
+    memcpy(place->gathered + bytes * (size_t)check_rank_, mine, bytes);
+    pthread_barrier_wait(&place->barrier);
+    memcpy(all, place->gathered, 2 * bytes);
+    pthread_barrier_wait(&place->barrier);
+    return 0;
+}
+
+static void create_in_two_ways(int rank, int size, void *context)
+{
+    covey_comm *comms[2];
+    CHECK_OK(covey_comm_create_from_callback(gather_in_memory, context, rank, size, NULL, &comms[0]));
+    CHECK_OK(covey_comm_connect(((meeting *)context)->address, rank, size, NULL, &comms[1]));
+    for (int way = 0; way < 2; way++) {
+        CHECK(covey_comm_local_rank(comms[way]) == rank && covey_comm_local_size(comms[way]) == size);
+        check_works(comms[way], way);
+    }
+    close_all(comms, 2);
+}
+
+static void ranks_meet_by_callback_and_by_address(void)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t length = sizeof address;
+    const int probe = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(bind(probe, (struct sockaddr *)&address, length) == 0);
+    CHECK(getsockname(probe, (struct sockaddr *)&address, &length) == 0);
+    close(probe);
+
+    meeting place;
+    snprintf(place.address, sizeof place.address, "127.0.0.1:%d", ntohs(address.sin_port));
+    pthread_barrier_init(&place.barrier, NULL, 2);
+    check_ranks(CHECK_THREADS, 2, create_in_two_ways, &place);
+    pthread_barrier_destroy(&place.barrier);
 }
 
 static void split_by_parity(covey_comm *comm, void *context)
@@ -179,6 +227,7 @@ static void a_thousand_rounds_leave_nothing_behind(void)
 int main(void)
 {
     check_timeout(120);
+    CHECK_RUN(ranks_meet_by_callback_and_by_address);
     CHECK_RUN(split_orders_by_key_and_inherits);
     CHECK_RUN(one_thread_splits_its_ranks_and_the_children_outlive_them);
     CHECK_RUN(cancelling_a_split_that_peers_have_not_entered_aborts_the_parent);
