@@ -137,34 +137,62 @@ static void make_offer(covey_host_collective *self)
     offer->scalar = mine.scalar;
 }
 
-int covey_host_collective_start(covey_host_collective *self, const covey_operation *batch, int count, uint64_t number,
-                                const covey_signature *signature)
+static void start_small(covey_host_collective *self, size_t filled, bool is_exchange)
 {
-    size_t filled;
-    const int span = gather_members(self, batch, count, &filled);
-    covey_signature signatures[COVEY_MOST_FUSED];
-    for (int index = 0; index < self->member_count; index++) {
-        signatures[index] =
-            signature != NULL ? *signature : covey_operation_signature(self->members[index].operation, 1, self->size);
-    }
-    covey_call_begin(self->calls, number, signatures, self->member_count);
-
-    self->round = 1;
-    if (!self->members[0].plan.is_small) {
-        make_offer(self);
-        covey_meeting_join(self->calls, COVEY_LINE);
-        self->phase = COVEY_HOST_OFFERED;
-        return span;
-    }
     for (int index = 0; index < self->member_count; index++) {
         covey_host_stage(self, &self->members[index], 0);
     }
     covey_meeting_join(self->calls, filled);
-    self->phase = COVEY_HOST_STAGED;
-    if (signature == NULL) {
+    self->phase = COVEY_HOST_SMALL;
+    if (!is_exchange) {
         name_algorithm(self, self->member_count > 1 ? "host_fused" : "host_one_shot");
     }
+}
+
+static bool is_as_planned(const covey_host_collective *self, const covey_operation *operation)
+{
+    const covey_signature *planned = &self->planned;
+    return self->is_planned && operation->counts == NULL && operation->count == planned->count &&
+           operation->verb == planned->verb && operation->type == planned->type && operation->op == planned->op &&
+           operation->root == planned->root;
+}
+
+int covey_host_collective_start(covey_host_collective *self, const covey_operation *batch, int count, uint64_t number,
+                                const covey_signature *signature)
+{
+    covey_host_member *first = &self->members[0];
+    if (count == 1 && signature == NULL && is_as_planned(self, batch)) {
+        first->operation = batch;
+        covey_call_repeat(self->calls, number);
+        start_small(self, first->offset + first->plan.footprint, false);
+        return 1;
+    }
+    size_t filled;
+    const int span = gather_members(self, batch, count, &filled);
+    covey_signature signatures[COVEY_MOST_FUSED];
+    signatures[0] = signature != NULL ? *signature : covey_operation_signature(first->operation, 1, self->size);
+    for (int index = 1; index < self->member_count; index++) {
+        signatures[index] = covey_operation_signature(self->members[index].operation, 1, self->size);
+    }
+    covey_call_begin(self->calls, number, signatures, self->member_count);
+    if (first->plan.is_small) {
+        start_small(self, filled, signature != NULL);
+    } else {
+        make_offer(self);
+        covey_meeting_join(self->calls, COVEY_LINE);
+        self->phase = COVEY_HOST_OFFERED;
+    }
+    self->planned = signatures[0];
+    self->is_planned = first->plan.is_small && self->member_count == 1 && signature == NULL && signatures[0].flags == 0;
     return span;
+}
+
+void covey_host_collective_finish_small(covey_host_collective *self)
+{
+    for (int index = 0; index < self->member_count; index++) {
+        covey_host_consume(self, &self->members[index], 0);
+    }
+    self->phase = COVEY_HOST_IDLE;
 }
 
 static covey_status report_pair(const covey_host_collective *self)
@@ -226,18 +254,16 @@ static covey_status choose_path(covey_host_collective *self)
 static void run_round(covey_host_collective *self)
 {
     const uint64_t round = self->round++;
-    const covey_host_plan *plan = &self->members[0].plan;
-    for (int index = 0; index < self->member_count; index++) {
-        const covey_host_member *member = &self->members[index];
-        if (plan->two_shot && round >= 2) {
-            covey_host_collect(self, member, round - 2);
-        }
-        if (round >= 1 && round <= plan->chunks) {
-            covey_host_consume(self, member, round - 1);
-        }
-        if (round < plan->chunks) {
-            covey_host_stage(self, member, round);
-        }
+    const covey_host_member *member = &self->members[0];
+    const covey_host_plan *plan = &member->plan;
+    if (plan->two_shot && round >= 2) {
+        covey_host_collect(self, member, round - 2);
+    }
+    if (round >= 1 && round <= plan->chunks) {
+        covey_host_consume(self, member, round - 1);
+    }
+    if (round < plan->chunks) {
+        covey_host_stage(self, member, round);
     }
     if (round == plan->chunks + plan->two_shot) {
         self->phase = COVEY_HOST_IDLE;
@@ -270,6 +296,8 @@ covey_status covey_host_collective_advance(covey_host_collective *self)
     }
     if (self->phase == COVEY_HOST_STAGED) {
         run_round(self);
+    } else if (self->phase == COVEY_HOST_SMALL) {
+        covey_host_collective_finish_small(self);
     } else {
         self->phase = COVEY_HOST_IDLE;
     }

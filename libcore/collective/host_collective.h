@@ -30,6 +30,7 @@ typedef struct covey_host_offer {
 
 typedef enum covey_host_phase {
     COVEY_HOST_IDLE,
+    COVEY_HOST_SMALL,
     COVEY_HOST_OFFERED,
     COVEY_HOST_STAGED,
     COVEY_HOST_DIRECT,
@@ -44,9 +45,11 @@ typedef struct covey_host_collective {
     covey_simd simd;
 
     covey_host_phase phase;
-    uint64_t round; /* staged: the chunk to stage next */
-    int distance;   /* direct: how many peers are done */
-    uint64_t moved; /* direct: the bytes done of the current piece */
+    uint64_t round;          /* staged: the chunk to stage next */
+    int distance;            /* direct: how many peers are done */
+    uint64_t moved;          /* direct: the bytes done of the current piece */
+    covey_signature planned; /* of the lone small collective that members[0] is set up for, if `is_planned` */
+    bool is_planned;
     int member_count;
     covey_host_member members[COVEY_MOST_FUSED];
 
@@ -63,6 +66,9 @@ void covey_host_collective_close(covey_host_collective *self);
  * Returns how many entries of the batch that covers. `signature`, if set, stands in for a lone operation's. */
 int covey_host_collective_start(covey_host_collective *self, const covey_operation *batch, int count, uint64_t number,
                                 const covey_signature *signature);
+
+/* What advancing does for small collectives once their meeting is complete. */
+void covey_host_collective_finish_small(covey_host_collective *self);
 
 /* Gives COVEY_IN_PROGRESS if it could do nothing. The collective is done when the phase is COVEY_HOST_IDLE again. */
 covey_status covey_host_collective_advance(covey_host_collective *self);

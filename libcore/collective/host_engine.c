@@ -19,7 +19,9 @@ typedef struct host_engine {
     pthread_mutex_t lock;
     pthread_cond_t resume;
     pthread_t thread;
-    atomic_bool has_thread;
+    bool has_thread;
+    bool is_entered; /* stands in for the lock until there is a thread */
+
     atomic_bool wanted;
 
     bool is_asleep, is_stopping;
@@ -52,17 +54,24 @@ static void *run_in_background(void *argument)
     return NULL;
 }
 
+static covey_status refuse_reentry(void)
+{
+    return covey_fail(COVEY_ERROR_STATE, "a callback made a call on the communicator whose work it interrupted; "
+                                         "make the call after the callback has returned");
+}
+
 /* The lock checks for errors, so a callback that calls back in is refused instead of hanging. */
 static covey_status take_over(host_engine *engine)
 {
+    if (!engine->has_thread) {
+        const bool was_entered = engine->is_entered;
+        engine->is_entered = true;
+        return was_entered ? refuse_reentry() : COVEY_OK;
+    }
     atomic_store_explicit(&engine->wanted, true, memory_order_relaxed);
     const int error = pthread_mutex_lock(&engine->lock);
     atomic_store_explicit(&engine->wanted, false, memory_order_relaxed);
-    if (error != 0) {
-        return covey_fail(COVEY_ERROR_STATE, "a callback made a call on the communicator whose work it interrupted; "
-                                             "make the call after the callback has returned");
-    }
-    return COVEY_OK;
+    return error != 0 ? refuse_reentry() : COVEY_OK;
 }
 
 static void rouse_thread(host_engine *engine)
@@ -73,13 +82,19 @@ static void rouse_thread(host_engine *engine)
     }
 }
 
+/* From here on, being in a call means holding the lock. */
 static covey_status start_thread(host_engine *engine)
 {
-    if (!atomic_load_explicit(&engine->has_thread, memory_order_relaxed)) {
-        COVEY_TRY(covey_thread_start(&engine->thread, "covey-progress", run_in_background, engine));
-        atomic_store_explicit(&engine->has_thread, true, memory_order_relaxed);
+    if (engine->has_thread) {
+        return COVEY_OK;
     }
-    return COVEY_OK;
+    pthread_mutex_lock(&engine->lock);
+    const covey_status status = covey_thread_start(&engine->thread, "covey-progress", run_in_background, engine);
+    engine->has_thread = status == COVEY_OK;
+    if (status != COVEY_OK) {
+        pthread_mutex_unlock(&engine->lock);
+    }
+    return status;
 }
 
 static covey_status hand_back(host_engine *engine, covey_status status)
@@ -94,7 +109,10 @@ static covey_status hand_back(host_engine *engine, covey_status status)
         }
     }
     covey_host_progress_note(&engine->progress, covey_host_progress_has_work(&engine->progress));
-    pthread_mutex_unlock(&engine->lock);
+    engine->is_entered = false;
+    if (engine->has_thread) {
+        pthread_mutex_unlock(&engine->lock);
+    }
     return status;
 }
 
@@ -126,8 +144,11 @@ static covey_status run_blocking(host_engine *engine, const covey_operation *bat
 {
     COVEY_TRY(covey_host_progress_check(&engine->progress));
     COVEY_TRY(reserve_messages(engine, count > MESSAGES_AT_FIRST ? count_messages(batch, count) : 0));
-    covey_host_job job = {.batch = batch, .count = count, .signature = signature, .messages = engine->messages};
     covey_host_progress_note(&engine->progress, true);
+    if (count == 1 && !covey_verb_is_message(batch->verb) && !covey_host_progress_has_work(&engine->progress)) {
+        return covey_host_progress_run_alone(&engine->progress, batch, signature);
+    }
+    covey_host_job job = {.batch = batch, .count = count, .signature = signature, .messages = engine->messages};
     covey_host_progress_submit(&engine->progress, &job);
     return covey_host_progress_wait(&engine->progress, &job);
 }
@@ -245,7 +266,7 @@ release:
 static void host_close(covey_comm *comm)
 {
     host_engine *engine = engine_of(comm);
-    if (atomic_load_explicit(&engine->has_thread, memory_order_relaxed) && take_over(engine) == COVEY_OK) {
+    if (engine->has_thread && take_over(engine) == COVEY_OK) {
         engine->is_stopping = true;
         rouse_thread(engine);
         pthread_mutex_unlock(&engine->lock);

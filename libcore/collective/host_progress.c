@@ -11,7 +11,7 @@
 #define BUSY_INSPECTION_DELAY (20 * COVEY_MILLISECOND)
 #define INTERRUPT_PERIOD (40 * COVEY_MILLISECOND)
 
-enum { BUSY_TURNS_PER_CLOCK = 32 };
+enum { BUSY_TURNS_PER_CLOCK = 32, QUICK_POLLS = 64 };
 
 static void finish_piece(void *owner)
 {
@@ -261,6 +261,27 @@ covey_status covey_host_progress_wait(covey_host_progress *self, const covey_hos
         covey_host_progress_turn(self, &driver);
     }
     return self->failure;
+}
+
+covey_status covey_host_progress_run_alone(covey_host_progress *self, const covey_operation *operation,
+                                           const covey_signature *signature)
+{
+    covey_host_collective *collective = &self->collective;
+    covey_host_collective_start(collective, operation, 1, covey_call_reserve(self->calls, 1), signature);
+    for (int polls = self->patience.crowded ? 1 : QUICK_POLLS; collective->members[0].plan.is_small && polls > 0;
+         polls--) {
+        if (covey_meeting_poll(self->calls)) {
+            covey_host_collective_finish_small(collective);
+            return COVEY_OK;
+        }
+        covey_relax();
+    }
+    covey_host_job job = {.progress = self, .unfinished = 1, .collectives_left = 1, .timeout = operation->timeout};
+    self->first = self->last = &job;
+    self->stalled_since = 0;
+    const covey_status status = covey_host_progress_wait(self, &job);
+    self->first = self->last = NULL;
+    return status;
 }
 
 covey_status covey_host_progress_open(covey_host_progress *self, covey_comm *comm, void *area)

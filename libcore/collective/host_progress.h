@@ -85,6 +85,10 @@ void covey_host_progress_turn(covey_host_progress *self, covey_host_driver *driv
 /* Turns until `job`, or with NULL all work, is done. */
 covey_status covey_host_progress_wait(covey_host_progress *self, const covey_host_job *job);
 
+/* As submit and wait for one collective, when there is no other work. It is the path of lowest latency. */
+covey_status covey_host_progress_run_alone(covey_host_progress *self, const covey_operation *operation,
+                                           const covey_signature *signature);
+
 /* Fails the communicator with the thread's error, unless it has failed already, and ends all work. */
 void covey_host_progress_fail(covey_host_progress *self, covey_status status);
 

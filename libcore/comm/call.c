@@ -117,7 +117,8 @@ void covey_call_begin(covey_calls *calls, uint64_t number, const covey_signature
 
     calls->number = number;
     calls->verb = (covey_verb)signature.verb;
-    calls->key = covey_hash_add(covey_signature_hash(&signature), number);
+    calls->hash = covey_signature_hash(&signature);
+    calls->key = covey_hash_add(calls->hash, number);
 }
 
 void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature)
@@ -141,17 +142,32 @@ uint64_t covey_call_ordinal(const covey_calls *calls, uint64_t number)
     return number - covey_comm_settings(calls->comm)->first_sequence + 1;
 }
 
+int covey_exp = 3;
+static size_t eager_bytes(const covey_calls *calls)
+{
+    return calls->filled <= (size_t)EAGER_LINES * COVEY_LINE ? calls->filled : COVEY_LINE;
+}
+
 /* Asks for several ranks' lines at once, so that their cache misses overlap. */
 static void fetch_boxes(const covey_calls *calls)
 {
-    const size_t eager = (size_t)EAGER_LINES * COVEY_LINE;
-    const size_t bytes = calls->filled <= eager ? calls->filled : COVEY_LINE;
+    const size_t bytes = covey_exp & 1 ? eager_bytes(calls) : 64;
     const int end = calls->arrived + EAGER_RANKS < calls->size ? calls->arrived + EAGER_RANKS : calls->size;
     for (int rank = calls->arrived; rank < end; rank++) {
         const char *box = covey_inbox(calls, rank);
-        for (size_t offset = 0; offset < bytes; offset += COVEY_LINE) {
-            __builtin_prefetch(box + offset);
+        for (size_t offset = 0; rank != calls->rank && offset < bytes; offset += COVEY_LINE) {
+            covey_prefetch(box + offset);
         }
+    }
+}
+
+/* The meeting has shown that nobody reads the other box any more. Taking its lines back from the peers' caches now
+ * overlaps with what this rank does before its next stamp. */
+static void reclaim_outbox(const covey_calls *calls)
+{
+    const size_t bytes = covey_exp & 2 ? eager_bytes(calls) : 0;
+    for (size_t offset = covey_exp & 4 ? 64 : 0; offset < bytes; offset += COVEY_LINE) {
+        covey_prefetch_for_writing(covey_outbox(calls) + offset);
     }
 }
 
@@ -181,6 +197,7 @@ bool covey_meeting_poll(covey_calls *calls)
     if (atomic_load_explicit(&calls->bells->armed, memory_order_acquire) != 0) {
         wake_meeting(calls);
     }
+    reclaim_outbox(calls);
     calls->stamp = 0;
     return true;
 }

@@ -48,7 +48,8 @@ typedef struct covey_calls {
     covey_bells *bells;
     covey_call_slot *slots;
 
-    uint64_t key;   /* the hash of the running call */
+    uint64_t hash;  /* of the running call's signature */
+    uint64_t key;   /* of that and its number */
     uint64_t step;  /* the latest that this rank has stamped */
     uint64_t stamp; /* of that step while its meeting is incomplete, and else 0 */
     int arrived;    /* all lower ranks are known to have stamped it */
@@ -103,6 +104,15 @@ static inline uint64_t covey_call_reserve(covey_calls *calls, int count)
 
 /* Publishes a call of up to COVEY_MOST_FUSED collectives, whose steps follow. */
 void covey_call_begin(covey_calls *calls, uint64_t number, const covey_signature *members, int count);
+
+/* As covey_call_begin, for a call with the same signature as this rank's last. */
+static inline void covey_call_repeat(covey_calls *calls, uint64_t number)
+{
+    /* The one word that changes needs no lock. */
+    atomic_store_explicit(&calls->slots[calls->rank].number, number, memory_order_release);
+    calls->number = number;
+    calls->key = covey_hash_add(calls->hash, number);
+}
 
 /* A call's number as messages give it: counted from 1. */
 uint64_t covey_call_ordinal(const covey_calls *calls, uint64_t number);

@@ -57,6 +57,23 @@ static inline void covey_relax(void)
 #endif
 }
 
+/* The empty statement keeps GCC from dropping, as free of effects, a function that only prefetches. */
+static inline void covey_prefetch(const char *address)
+{
+    __builtin_prefetch(address);
+    __asm__ volatile("");
+}
+
+static inline void covey_prefetch_for_writing(const char *address)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*address)); /* the builtin gives a read unless a flag asks for this */
+#else
+    __builtin_prefetch(address, 1);
+    __asm__ volatile("");
+#endif
+}
+
 /* Returns the value to pass to covey_bell_sleep. */
 uint32_t covey_bell_arm(covey_bells *bells, int rank, uint32_t interest, uint64_t stamp);
 void covey_bell_sleep(covey_bells *bells, int rank, uint32_t heard, uint64_t duration);
