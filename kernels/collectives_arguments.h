@@ -1,4 +1,4 @@
-/* The argument of the collectives' kernel, and the facts about it that the host plans with. */
+/* The argument of the collectives' kernels, and the facts about them that the host plans with. */
 #ifndef COVEY_KERNELS_COLLECTIVES_ARGUMENTS_H
 #define COVEY_KERNELS_COLLECTIVES_ARGUMENTS_H
 
@@ -10,37 +10,52 @@
 #define COVEY_KERNEL_PACKET_BYTES 16
 #define COVEY_KERNEL_GRAIN 1024 /* segments and chunks are multiples of this many bytes */
 
+/* How a buffer is divided among the ranks. */
+enum covey_kernel_cut {
+    COVEY_CUT_NONE,  /* each rank's piece is the whole buffer */
+    COVEY_CUT_EVEN,  /* pieces of one size, in rank order */
+    COVEY_CUT_LISTED /* by a row of `offsets` */
+};
+
+#define COVEY_KERNEL_EVERYONE 0xff
+
+/* An input and the pieces of it that ranks need, or an output and the pieces of it that they supply. */
+typedef struct covey_kernel_side {
+    unsigned long long address; /* 0 if the buffer is empty or unused */
+    unsigned long long bytes;   /* of a piece, unless they are listed */
+    unsigned char cut;
+    unsigned char only; /* the one rank that has a piece, or COVEY_KERNEL_EVERYONE */
+} covey_kernel_side;
+
 /* One collective. A complex reduction is given as one of twice as many reals. */
 typedef struct covey_kernel_work {
-    unsigned long long input, output; /* addresses */
-    unsigned long long bytes;         /* what `count` stands for in the call; the longest piece if they are uneven */
-    unsigned first_packet;            /* small works: where its packets start; a multiple of 32 */
+    covey_kernel_side input, output;
+    unsigned first_packet, packets; /* of a small work, for each peer; multiples of 32 */
     unsigned char verb, type, op, root;
 } covey_kernel_work;
 
 enum covey_kernel_flag {
-    COVEY_KERNEL_SMALL = 1,          /* send packets; there may be several works */
-    COVEY_KERNEL_UNEVEN = 2,         /* `offsets` is set */
-    COVEY_KERNEL_INPUT_EXPOSED = 4,  /* peers can reach the input, or this rank has none */
-    COVEY_KERNEL_OUTPUT_EXPOSED = 8, /* likewise */
-    COVEY_KERNEL_SCALAR_ON_GPU = 16, /* `scalar` is an address */
-    COVEY_KERNEL_STREAMING = 32      /* the buffers are too large to be worth keeping in the L2 cache */
+    COVEY_KERNEL_INPUT_EXPOSED = 1,  /* peers can reach the input, or this rank has none */
+    COVEY_KERNEL_OUTPUT_EXPOSED = 2, /* likewise */
+    COVEY_KERNEL_SCALAR_ON_GPU = 4,  /* `scalar` is an address */
+    COVEY_KERNEL_STREAMING = 8       /* the buffers are too large to be worth keeping in the L2 cache */
 };
 
 typedef struct covey_kernel_arguments {
     covey_device_launch launch;
-    unsigned flags, work_count;
+    unsigned flags, work_count; /* only small works come in numbers, and then none is listed */
     unsigned long long scalar;
     unsigned long long input_reference, output_reference;
-    unsigned long long segment;        /* bytes that each owner takes of an all-reduce, a reduce or a broadcast */
     unsigned long long longest;        /* the most bytes that this rank exchanges with one peer */
     unsigned large_chunk, spare_chunk; /* bytes of each piece that one stage moves, with either staging */
-    covey_kernel_work first;
     union {
-        covey_kernel_work others[COVEY_KERNEL_MAX_WORKS - 1];
-        /* Where each rank's piece starts, and where the last ends. The second row is an all-to-all's output. */
-        unsigned long long offsets[2][COVEY_DEVICE_MAX_RANKS + 1];
-    } rest;
+        covey_kernel_work works[COVEY_KERNEL_MAX_WORKS];
+        struct {
+            covey_kernel_work work;
+            /* For the input and the output: where each rank's piece starts, and where the last ends. */
+            unsigned long long offsets[2][COVEY_DEVICE_MAX_RANKS + 1];
+        } single;
+    };
 } covey_kernel_arguments;
 
 #endif

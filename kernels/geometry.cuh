@@ -19,20 +19,25 @@ struct Geometry {
 
     __device__ __forceinline__ char *input() const
     {
-        return reinterpret_cast<char *>(work.input);
+        return reinterpret_cast<char *>(work.input.address);
     }
 
     __device__ __forceinline__ char *output() const
     {
-        return reinterpret_cast<char *>(work.output);
-    }
-
-    __device__ __forceinline__ bool is(covey_verb verb) const
-    {
-        return work.verb == verb;
+        return reinterpret_cast<char *>(work.output.address);
     }
 
     /* A kernel that is compiled for one type and op is given nothing but reductions. */
+    __device__ __forceinline__ bool is(covey_verb verb) const
+    {
+#ifdef COVEY_KERNEL_TYPE
+        if (verb > COVEY_VERB_REDUCE_SCATTER) {
+            return false;
+        }
+#endif
+        return work.verb == verb;
+    }
+
     __device__ __forceinline__ bool reduces() const
     {
 #ifdef COVEY_KERNEL_TYPE
@@ -42,84 +47,47 @@ struct Geometry {
 #endif
     }
 
-    /* Whether the call has one buffer for all ranks, and no piece for each. */
+    /* Whether the call has one buffer for all ranks. If large, it is cut into segments, each with an owner. */
     __device__ __forceinline__ bool is_whole() const
     {
         return is(COVEY_VERB_ALL_REDUCE) || is(COVEY_VERB_REDUCE) || is(COVEY_VERB_BROADCAST);
     }
 
-    /* A large whole buffer is cut into segments, each with an owner who reduces it or passes it on. A broadcast's root
-     * owns none, since its links already carry the whole buffer once. */
-    __device__ __forceinline__ Piece segment(int owner) const
+    __device__ __forceinline__ Piece piece(const covey_kernel_side &side, int row, int peer) const
     {
-        if (is(COVEY_VERB_BROADCAST)) {
-            if (owner == work.root) {
-                return {0, 0};
-            }
-            owner -= owner > work.root;
+        Piece found = {side.cut == COVEY_CUT_EVEN ? peer * side.bytes : 0, side.bytes};
+        if (side.cut == COVEY_CUT_LISTED) {
+            found.offset = arguments.single.offsets[row][peer];
+            found.bytes = arguments.single.offsets[row][peer + 1] - found.offset;
         }
-        const u64 offset = min(owner * arguments.segment, work.bytes);
-        return {offset, min(arguments.segment, work.bytes - offset)};
-    }
-
-    __device__ __forceinline__ Piece piece(int owner, int row = 0) const
-    {
-        if (is_whole()) {
-            return arguments.flags & COVEY_KERNEL_SMALL ? Piece{0, work.bytes} : segment(owner);
-        }
-        if (arguments.flags & COVEY_KERNEL_UNEVEN) {
-            const u64 *offsets = arguments.rest.offsets[row];
-            return {offsets[owner], offsets[owner + 1] - offsets[owner]};
-        }
-        return {owner * work.bytes, work.bytes};
+        found.bytes = side.only == COVEY_KERNEL_EVERYONE || side.only == peer ? found.bytes : 0;
+        return found;
     }
 
     /* The part of this rank's input that `peer` needs. */
     __device__ __forceinline__ Piece given(int peer) const
     {
-        const bool small = arguments.flags & COVEY_KERNEL_SMALL;
-        const bool from_root = is(COVEY_VERB_BROADCAST) || is(COVEY_VERB_SCATTER);
-        const bool to_root = is(COVEY_VERB_GATHER) || (is(COVEY_VERB_REDUCE) && small);
-        if ((from_root && rank != work.root) || (to_root && peer != work.root)) {
-            return {0, 0};
-        }
-        const bool own = is(COVEY_VERB_ALL_GATHER) || is(COVEY_VERB_GATHER);
-        const Piece found = piece(own ? rank : peer);
-        return {own ? 0 : found.offset, found.bytes};
+        return piece(work.input, 0, peer);
     }
 
     /* The part of this rank's output that `peer` supplies, or has a share in. */
     __device__ __forceinline__ Piece taken(int peer) const
     {
-        const bool small = arguments.flags & COVEY_KERNEL_SMALL;
-        const bool to_root = is(COVEY_VERB_GATHER) || is(COVEY_VERB_REDUCE);
-        const bool from_root = is(COVEY_VERB_SCATTER) || (is(COVEY_VERB_BROADCAST) && small);
-        if ((to_root && rank != work.root) || (from_root && peer != work.root)) {
-            return {0, 0};
-        }
-        const bool own = is(COVEY_VERB_REDUCE_SCATTER) || is(COVEY_VERB_SCATTER);
-        const Piece found = piece(own ? rank : peer, is(COVEY_VERB_ALL_TO_ALL));
-        return {own ? 0 : found.offset, found.bytes};
+        return piece(work.output, 1, peer);
     }
 
     __device__ __forceinline__ u64 output_bytes() const
     {
-        if (work.output == 0) {
-            return 0;
-        }
-        if (is_whole()) {
-            return work.bytes;
-        }
-        const Piece last = taken(is(COVEY_VERB_SCATTER) ? work.root : size - 1);
-        return last.offset + last.bytes;
+        const covey_kernel_side &side = work.output;
+        return side.cut == COVEY_CUT_LISTED ? arguments.single.offsets[1][size]
+                                            : side.bytes * (side.cut == COVEY_CUT_EVEN ? size : 1);
     }
 };
 
 __device__ __forceinline__ Geometry geometry_of(const covey_device_call *call, const Arguments &arguments,
                                                 unsigned index)
 {
-    return {arguments, index == 0 ? arguments.first : arguments.rest.others[index - 1], covey_device_rank(call),
-            covey_device_size(call)};
+    return {arguments, arguments.works[index], covey_device_rank(call), covey_device_size(call)};
 }
 
 /* The words of a greeting. A small call sends at most the first. */

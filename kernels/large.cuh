@@ -160,13 +160,13 @@ __device__ __forceinline__ void plan_direct(const covey_device_call *call, const
     } else if (geometry.is(COVEY_VERB_BROADCAST) && geometry.rank == root) {
         fan = 1;
         if (own) {
-            set_route(phase, 0, {geometry.input(), streamed}, {geometry.output(), streamed}, geometry.work.bytes);
+            set_route(phase, 0, {geometry.input(), streamed}, {geometry.output(), streamed}, geometry.output_bytes());
         }
     } else if (geometry.is(COVEY_VERB_BROADCAST)) {
         phase.to[turn] = {peer == root ? nullptr : its_output.base, streamed};
         if (peer == root) {
             phase.from[0] = its_input;
-            phase.bytes[0] = geometry.segment(geometry.rank).bytes;
+            phase.bytes[0] = geometry.taken(geometry.rank).bytes;
         }
     } else if (geometry.is(COVEY_VERB_ALL_GATHER) && (plan.offers & OFFER_OUTPUT)) {
         phase.to[turn] = {its_output.base == my_input.base ? nullptr : its_output.base, streamed};
@@ -280,8 +280,9 @@ __device__ __forceinline__ void run_phases(const Geometry &geometry, const Plan 
 __device__ __forceinline__ bool run_large(covey_device_call *call, const Arguments &arguments, Plan &plan)
 {
     const Geometry geometry = geometry_of(call, arguments, 0);
-    const int peer = static_cast<int>(threadIdx.x);
-    const bool has_peer = peer < geometry.size;
+    /* Threads that plan are not those that meet, so that the two overlap. */
+    const int peer = static_cast<int>(threadIdx.x) - COVEY_DEVICE_MAX_RANKS;
+    const bool has_peer = peer >= 0 && peer < geometry.size;
     if (covey_device_first_stage(call) == 0) {
         if (blockIdx.x == 0 && has_peer) {
             greet_large(call, geometry, peer);

@@ -18,8 +18,7 @@ __device__ __forceinline__ unsigned thread_in_work(const covey_kernel_work &work
 /* Calls visit(peer, packet index) for this thread's share of all peers' packets. */
 template <class Visit> __device__ __forceinline__ void for_each_packet(const Geometry &geometry, Visit visit)
 {
-    constexpr unsigned ROW_BYTES = WARP * PACKET_BYTES;
-    const unsigned packets = (static_cast<unsigned>(geometry.work.bytes) + ROW_BYTES - 1) / ROW_BYTES * WARP;
+    const unsigned packets = geometry.work.packets;
     for (unsigned i = thread_in_work(geometry.work); i < packets * geometry.size;
          i += gridDim.x * COVEY_KERNEL_THREADS) {
         visit(static_cast<int>(i / packets), i % packets);
@@ -29,8 +28,8 @@ template <class Visit> __device__ __forceinline__ void for_each_packet(const Geo
 __device__ __forceinline__ void send_small(covey_device_call *call, const Geometry &geometry)
 {
     const unsigned first = geometry.work.first_packet;
-    if (geometry.is(COVEY_VERB_ALL_REDUCE) || geometry.is(COVEY_VERB_ALL_GATHER) || geometry.is(COVEY_VERB_BROADCAST)) {
-        const unsigned bytes = static_cast<unsigned>(geometry.given(geometry.rank).bytes);
+    if (geometry.work.input.cut == COVEY_CUT_NONE && geometry.work.input.only == COVEY_KERNEL_EVERYONE) {
+        const unsigned bytes = static_cast<unsigned>(geometry.work.input.bytes);
         for (unsigned i = thread_in_work(geometry.work); i * PACKET_BYTES < bytes;
              i += gridDim.x * COVEY_KERNEL_THREADS) {
             const Packet packet = load_packet(geometry.input() + i * PACKET_BYTES, bytes - i * PACKET_BYTES);
@@ -83,7 +82,7 @@ __device__ __forceinline__ void reduce_small(covey_device_call *call, const Geom
 {
     constexpr int BATCH = 4; /* peers polled at once */
     const covey_kernel_work &work = geometry.work;
-    const unsigned bytes = static_cast<unsigned>(geometry.taken(geometry.rank).bytes);
+    const unsigned bytes = static_cast<unsigned>(work.output.bytes);
     const char *own_input = geometry.input() + geometry.given(geometry.rank).offset;
     for (unsigned i = thread_in_work(work); i * PACKET_BYTES < bytes; i += gridDim.x * COVEY_KERNEL_THREADS) {
         const unsigned at = i * PACKET_BYTES;
@@ -125,11 +124,11 @@ __device__ __forceinline__ void reduce_small(covey_device_call *call, const Geom
 __device__ __forceinline__ bool run_small(covey_device_call *call, const Arguments &arguments)
 {
     /* A pre-multiplied sum is never fused, so there is one scalar. */
-    const bool has_scalars = Accumulator::has_scalars(arguments.first.op);
+    const bool has_scalars = Accumulator::has_scalars(arguments.single.work.op);
     if (covey_device_first_stage(call) == 0) {
         if (has_scalars && blockIdx.x == 0 && static_cast<int>(threadIdx.x) < covey_device_size(call)) {
             covey_device_greet(call, threadIdx.x, GREETING_SCALAR,
-                               own_scalar(arguments, bytes_of(arguments.first.type)));
+                               own_scalar(arguments, bytes_of(arguments.single.work.type)));
         }
 #pragma unroll 1
         for (unsigned index = 0; index < arguments.work_count; index++) {

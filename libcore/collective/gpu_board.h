@@ -63,7 +63,7 @@ typedef struct covey_gpu_note {
     uint64_t longest;
     uint64_t input_reference, output_reference;
     bool input_exposed, output_exposed, has_large_staging;
-    uint64_t offsets[2][COVEY_GPU_MAX_RANKS + 1]; /* of an uneven all-to-all's pieces, in the input and the output */
+    covey_word offsets[2][COVEY_GPU_MAX_RANKS + 1]; /* of an uneven all-to-all's pieces, in the input and the output */
 } covey_gpu_note;
 
 #define COVEY_GPU_RECENT_CALLS 64

@@ -117,7 +117,8 @@ static covey_status queue_kernel(covey_gpu *gpu, const covey_operation *batch, i
     next.turn = *start;
     covey_gpu_plan_make(gpu, batch, count, start->captured, &next.plan);
     next.signature = covey_operation_signature(batch, next.plan.operations, gpu->size);
-    next.function = covey_gpu_kernel_get(gpu, next.plan.kernel);
+    next.function = next.plan.small ? covey_gpu_kernel_get(gpu, next.plan.kernel)
+                                    : covey_gpu_kernel_get_large(gpu, next.plan.kernel);
     *queued = next.plan.operations;
     covey_comm_set_algorithm(gpu->comm, next.plan.algorithm);
     covey_gpu_meeting_log(gpu, &next.signature, start->captured);

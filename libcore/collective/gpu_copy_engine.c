@@ -26,8 +26,8 @@ typedef struct piece {
 
 static piece piece_between(const transfer *move, int sender, int receiver)
 {
-    const uint64_t *sent = move->notes[sender]->offsets[0];
-    const uint64_t *received = move->notes[receiver]->offsets[1];
+    const covey_word *sent = move->notes[sender]->offsets[0];
+    const covey_word *received = move->notes[receiver]->offsets[1];
     const int root = move->operation->root;
     switch (move->operation->verb) {
     case COVEY_VERB_BROADCAST:
@@ -61,7 +61,7 @@ static covey_status meet(transfer *move)
 
     for (int sender = 0; sender < gpu->size && operation->recv_counts != NULL; sender++) {
         for (int receiver = 0; receiver < gpu->size; receiver++) {
-            const uint64_t *offsets = move->notes[receiver]->offsets[1];
+            const covey_word *offsets = move->notes[receiver]->offsets[1];
             const uint64_t sent = piece_between(move, sender, receiver).bytes;
             if (sent != offsets[sender + 1] - offsets[sender]) {
                 return covey_gpu_fail_pair(sender, receiver, sent, offsets[sender + 1] - offsets[sender]);

@@ -145,7 +145,8 @@ struct covey_gpu_kernels {
     bool unavailable[KERNELS];
     covey_jit_image images[KERNELS]; /* compiled, and not loaded yet */
     CUmodule modules[KERNELS];
-    _Atomic(CUfunction) functions[KERNELS];
+    CUfunction large_functions[KERNELS];
+    _Atomic(CUfunction) functions[KERNELS]; /* set last */
 };
 
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -231,31 +232,39 @@ static covey_status compile(const covey_gpu *gpu, covey_kernel kernel)
     return covey_jit_build(covey_comm_settings(gpu->comm), &wanted.job, NULL, image);
 }
 
-static covey_status load(const covey_gpu *gpu, covey_kernel kernel)
+static covey_status find_entry(CUmodule module, const char *name, CUfunction *function)
 {
-    struct covey_gpu_kernels *kernels = gpu->kernels;
-    const char *entry = kernel == COVEY_KERNEL_MESSAGES ? "covey_messages" : "covey_collectives";
-    CUfunction function = NULL;
-    int registers = 0;
-    covey_cuda_scope scope;
-    COVEY_TRY(covey_cuda_enter_relaxed(gpu->device, &scope));
-    covey_status status = COVEY_OK;
-    if (kernels->modules[kernel] == NULL) {
-        status = COVEY_CUDA(cuModuleLoadData, &kernels->modules[kernel], kernels->images[kernel].bytes);
-    }
-    status = status != COVEY_OK ? status : COVEY_CUDA(cuModuleGetFunction, &function, kernels->modules[kernel], entry);
+    COVEY_TRY(COVEY_CUDA(cuModuleGetFunction, function, module, name));
     /* A driver that loads lazily must finish now, and not at the first launch. */
-    status =
-        status != COVEY_OK ? status : COVEY_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
-    if (status == COVEY_OK && covey_cuda.cuFuncLoad != NULL) {
-        status = COVEY_CUDA(cuFuncLoad, function);
+    int registers = 0;
+    COVEY_TRY(COVEY_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, *function));
+    return covey_cuda.cuFuncLoad != NULL ? COVEY_CUDA(cuFuncLoad, *function) : COVEY_OK;
+}
+
+static covey_status load_module(struct covey_gpu_kernels *kernels, covey_kernel kernel)
+{
+    CUmodule *module = &kernels->modules[kernel];
+    if (*module == NULL) {
+        COVEY_TRY(COVEY_CUDA(cuModuleLoadData, module, kernels->images[kernel].bytes));
     }
-    covey_cuda_leave(&scope);
-    COVEY_TRY(status);
+    if (kernel != COVEY_KERNEL_MESSAGES) {
+        COVEY_TRY(find_entry(*module, "covey_large", &kernels->large_functions[kernel]));
+    }
+    CUfunction function = NULL;
+    COVEY_TRY(find_entry(*module, kernel == COVEY_KERNEL_MESSAGES ? "covey_messages" : "covey_small", &function));
     free(kernels->images[kernel].bytes);
     kernels->images[kernel] = (covey_jit_image){0};
     atomic_store(&kernels->functions[kernel], function);
     return COVEY_OK;
+}
+
+static covey_status load(const covey_gpu *gpu, covey_kernel kernel)
+{
+    covey_cuda_scope scope;
+    COVEY_TRY(covey_cuda_enter_relaxed(gpu->device, &scope));
+    const covey_status status = load_module(gpu->kernels, kernel);
+    covey_cuda_leave(&scope);
+    return status;
 }
 
 typedef struct errand {
@@ -368,6 +377,12 @@ CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel)
     pthread_mutex_unlock(&kernels->lock);
     function = atomic_load(&kernels->functions[kernel]);
     return function != NULL ? function : atomic_load(&kernels->functions[COVEY_KERNEL_ANY]);
+}
+
+CUfunction covey_gpu_kernel_get_large(covey_gpu *gpu, covey_kernel kernel)
+{
+    (void)covey_gpu_kernel_get(gpu, kernel);
+    return gpu->kernels->large_functions[covey_gpu_kernel_is_loaded(gpu, kernel) ? kernel : COVEY_KERNEL_ANY];
 }
 
 void covey_gpu_kernels_hold(const covey_gpu *gpu)

@@ -24,8 +24,9 @@ covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, covey_kernel wanted);
 
 bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_kernel kernel);
 
-/* After prepare: that kernel, or else the general one. */
+/* After prepare: that kernel, or else the general one. For collectives it is the entry for small ones. */
 CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel);
+CUfunction covey_gpu_kernel_get_large(covey_gpu *gpu, covey_kernel kernel);
 
 /* A call holds this while it queues work that waits and takes its ticket, so that no load starts in between. */
 void covey_gpu_kernels_hold(const covey_gpu *gpu);

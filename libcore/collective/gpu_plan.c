@@ -18,10 +18,11 @@
 
 #define BYTES_PER_LARGE_BLOCK (16 * KIB)
 
-static uint64_t knob(const char *name, uint64_t fallback) /*TUNE*/
+static uint64_t knob(int index, uint64_t fallback) /*TUNE*/
 {
-    const char *text = getenv(name);
-    return text ? strtoull(text, NULL, 0) : fallback;
+    static const char *texts[4]; static bool read;
+    if (!read) { texts[0] = getenv("COVEY_X_STREAM"); texts[1] = getenv("COVEY_X_PER_BLOCK"); read = true; }
+    return texts[index] ? strtoull(texts[index], NULL, 0) : fallback;
 }
 
 static uint64_t smaller(uint64_t a, uint64_t b)
@@ -51,7 +52,7 @@ unsigned covey_gpu_block_budget(const covey_gpu *gpu, int sharers, int max_block
     return (unsigned)larger(1, smaller(blocks, COVEY_DEVICE_MAX_BLOCKS));
 }
 
-uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, uint64_t *offsets)
+uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, covey_word *offsets)
 {
     const uint64_t element = covey_type_size(operation->type);
     uint64_t longest = 0;
@@ -81,19 +82,8 @@ unsigned covey_gpu_expose(const covey_gpu *gpu, const covey_operation *operation
     if (operation->output_bytes != 0) {
         *output = covey_gpu_reference(gpu, -1, operation->output, operation->output_bytes);
     }
-    return (operation->input_bytes == 0 || *input != 0 ? COVEY_KERNEL_INPUT_EXPOSED : 0u) |
-           (operation->output_bytes == 0 || *output != 0 ? COVEY_KERNEL_OUTPUT_EXPOSED : 0u);
-}
-
-static covey_kernel_work work_of(const covey_operation *operation)
-{
-    return (covey_kernel_work){.input = operation->input_bytes != 0 ? (uintptr_t)operation->input : 0,
-                               .output = operation->output_bytes != 0 ? (uintptr_t)operation->output : 0,
-                               .bytes = operation->count * covey_type_size(operation->type),
-                               .verb = (unsigned char)operation->verb,
-                               .type = (unsigned char)covey_type_real(operation->type),
-                               .op = (unsigned char)operation->op,
-                               .root = (unsigned char)operation->root};
+    return (operation->input_bytes == 0 || *input != 0 ? COVEY_KERNEL_INPUT_EXPOSED : 0U) |
+           (operation->output_bytes == 0 || *output != 0 ? COVEY_KERNEL_OUTPUT_EXPOSED : 0U);
 }
 
 static bool is_whole(unsigned verb)
@@ -101,9 +91,34 @@ static bool is_whole(unsigned verb)
     return verb == COVEY_VERB_ALL_REDUCE || verb == COVEY_VERB_REDUCE || verb == COVEY_VERB_BROADCAST;
 }
 
-static uint64_t packets_of(const covey_kernel_work *work)
+static covey_kernel_side side_of(const covey_operation *operation, const void *buffer, uint64_t bytes, bool is_cut,
+                                 bool only_root)
 {
-    return divide_up(work->bytes, ROW_BYTES) * 32;
+    covey_kernel_side side = {.only = only_root ? (unsigned char)operation->root : COVEY_KERNEL_EVERYONE};
+    if (bytes != 0) {
+        side.address = (uintptr_t)buffer;
+        side.bytes = is_cut ? operation->count * covey_type_size(operation->type) : bytes;
+        side.cut = !is_cut ? COVEY_CUT_NONE : operation->counts != NULL ? COVEY_CUT_LISTED : COVEY_CUT_EVEN;
+    }
+    return side;
+}
+
+/* The work as one hop would do it. `longest` is the bytes of its longest piece. */
+static covey_kernel_work work_of(const covey_operation *operation, uint64_t longest)
+{
+    const covey_verb verb = operation->verb;
+    const bool scatters = verb == COVEY_VERB_REDUCE_SCATTER || verb == COVEY_VERB_SCATTER;
+    const bool gathers = verb == COVEY_VERB_ALL_GATHER || verb == COVEY_VERB_GATHER;
+    return (covey_kernel_work){
+        .input = side_of(operation, operation->input, operation->input_bytes, scatters || verb == COVEY_VERB_ALL_TO_ALL,
+                         verb == COVEY_VERB_REDUCE || verb == COVEY_VERB_GATHER),
+        .output = side_of(operation, operation->output, operation->output_bytes, gathers || verb == COVEY_VERB_ALL_TO_ALL,
+                          verb == COVEY_VERB_BROADCAST || verb == COVEY_VERB_SCATTER),
+        .packets = (unsigned)smaller(divide_up(longest, ROW_BYTES) * 32, UINT32_MAX / 2),
+        .verb = (unsigned char)verb,
+        .type = (unsigned char)covey_type_real(operation->type),
+        .op = (unsigned char)operation->op,
+        .root = (unsigned char)operation->root};
 }
 
 /* The most packets that a small call sends to each peer. */
@@ -123,33 +138,51 @@ static bool can_fuse(const covey_operation *operation)
     return operation->counts == NULL && !operation->copy_engine && operation->op != COVEY_PREMUL_SUM;
 }
 
-/* Returns how many threads the works can keep busy. */
+/* Returns how many blocks the works can keep busy. */
 static uint64_t plan_small(const covey_gpu *gpu, const covey_operation *batch, int count, covey_gpu_plan *plan)
 {
-    covey_kernel_arguments *arguments = &plan->arguments;
-    const uint64_t most = small_packets(gpu);
     uint64_t packets = 0;
     uint64_t threads = 0;
-    for (const covey_kernel_work *work = &arguments->first;;) {
-        packets += packets_of(work);
-        threads += packets_of(work) * (work->verb == COVEY_VERB_ALL_REDUCE ? 1 : (uint64_t)gpu->size);
+    for (;;) {
         const int index = plan->operations;
+        const covey_kernel_work *work = &plan->arguments.works[index - 1];
+        packets += work->packets;
+        threads += work->packets * (work->verb == COVEY_VERB_ALL_REDUCE ? 1 : (uint64_t)gpu->size);
         if (index == count || index == COVEY_KERNEL_MAX_WORKS || !can_fuse(batch) || !can_fuse(&batch[index])) {
             break;
         }
-        covey_kernel_work next = work_of(&batch[index]);
-        if (packets + packets_of(&next) > most) {
+        covey_kernel_work next = work_of(&batch[index], batch[index].count * covey_type_size(batch[index].type));
+        if (packets + next.packets > small_packets(gpu)) {
             break;
         }
         next.first_packet = (unsigned)packets;
-        arguments->rest.others[index - 1] = next;
-        work = &arguments->rest.others[index - 1];
+        plan->arguments.works[index] = next;
         plan->kernel = covey_gpu_kernel_of(&batch[index]) == plan->kernel ? plan->kernel : COVEY_KERNEL_ANY;
         plan->operations++;
     }
-    arguments->flags |= COVEY_KERNEL_SMALL;
     plan->algorithm = "one-hop";
-    return threads;
+    return divide_up(threads, COVEY_KERNEL_THREADS);
+}
+
+/* Gives each rank a segment of a whole buffer, to reduce or to pass on. A broadcast's root gets none, since its links
+ * already carry the whole buffer once. */
+static void cut_into_segments(const covey_gpu *gpu, covey_kernel_arguments *arguments)
+{
+    covey_kernel_work *work = &arguments->single.work;
+    const uint64_t bytes = arguments->longest;
+    const int spared = work->verb == COVEY_VERB_BROADCAST && gpu->size > 1 ? work->root : -1;
+    const uint64_t owners = (uint64_t)gpu->size - (spared >= 0);
+    arguments->longest = divide_up(divide_up(bytes, owners), COVEY_KERNEL_GRAIN) * COVEY_KERNEL_GRAIN;
+    covey_kernel_side *sides[] = {&work->input, &work->output};
+    for (int row = 0; row < 2; row++) {
+        covey_word *offsets = arguments->single.offsets[row];
+        offsets[0] = 0;
+        for (int rank = 0; rank < gpu->size; rank++) {
+            offsets[rank + 1] = smaller(offsets[rank] + (rank == spared ? 0 : arguments->longest), bytes);
+        }
+        sides[row]->only = COVEY_KERNEL_EVERYONE;
+        sides[row]->cut = sides[row]->address != 0 ? COVEY_CUT_LISTED : COVEY_CUT_NONE;
+    }
 }
 
 static unsigned chunk_of(const covey_gpu *gpu, unsigned verb, uint64_t staging_bytes)
@@ -158,17 +191,25 @@ static unsigned chunk_of(const covey_gpu *gpu, unsigned verb, uint64_t staging_b
     return (unsigned)larger(staging_bytes / slots / COVEY_KERNEL_GRAIN, 1) * COVEY_KERNEL_GRAIN;
 }
 
-/* Returns how many bytes the blocks share out, at the least. */
+/* What this rank's buffers allow. The kernel stages unless all ranks' allow the same. */
+static bool could_be_direct(unsigned verb, unsigned exposed)
+{
+    if (is_whole(verb)) {
+        return exposed == (COVEY_KERNEL_INPUT_EXPOSED | COVEY_KERNEL_OUTPUT_EXPOSED);
+    }
+    return (verb == COVEY_VERB_REDUCE_SCATTER ? exposed & COVEY_KERNEL_INPUT_EXPOSED : exposed) != 0;
+}
+
+/* Returns how many blocks the call can keep busy. */
 static uint64_t plan_large(const covey_gpu *gpu, const covey_operation *operation, covey_gpu_plan *plan)
 {
     covey_kernel_arguments *arguments = &plan->arguments;
-    const covey_kernel_work *work = &arguments->first;
-    const uint64_t size = (uint64_t)gpu->size;
-    const uint64_t owners = larger(size - (work->verb == COVEY_VERB_BROADCAST), 1);
-    arguments->segment = divide_up(divide_up(work->bytes, owners), COVEY_KERNEL_GRAIN) * COVEY_KERNEL_GRAIN;
-    arguments->longest = is_whole(work->verb) ? arguments->segment : work->bytes;
-    arguments->large_chunk = chunk_of(gpu, work->verb, gpu->team->live_bytes);
-    arguments->spare_chunk = chunk_of(gpu, work->verb, gpu->team->layout->spare_bytes);
+    const covey_verb verb = operation->verb;
+    if (is_whole(verb)) {
+        cut_into_segments(gpu, arguments);
+    }
+    arguments->large_chunk = chunk_of(gpu, verb, gpu->team->live_bytes);
+    arguments->spare_chunk = chunk_of(gpu, verb, gpu->team->layout->spare_bytes);
 
     uint64_t input = 0;
     uint64_t output = 0;
@@ -177,43 +218,35 @@ static uint64_t plan_large(const covey_gpu *gpu, const covey_operation *operatio
     arguments->output_reference = output;
     arguments->flags |= exposed;
     const uint64_t touched = (operation->input_bytes + operation->output_bytes) * (uint64_t)gpu->team->sharers;
-    const bool both = exposed == (COVEY_KERNEL_INPUT_EXPOSED | COVEY_KERNEL_OUTPUT_EXPOSED);
-    if (touched > gpu->device->identity.l2_bytes / 2 * knob("COVEY_X_STREAM", 1)) {
+    if (touched > gpu->device->identity.l2_bytes / 2 * knob(0, 1)) {
         arguments->flags |= COVEY_KERNEL_STREAMING;
     }
-    /* What this rank's buffers allow; the kernel stages unless all ranks' do. */
-    const bool direct = is_whole(work->verb)                      ? both
-                        : work->verb == COVEY_VERB_REDUCE_SCATTER ? (exposed & COVEY_KERNEL_INPUT_EXPOSED) != 0
-                                                                  : exposed != 0;
-    plan->algorithm = direct ? "direct" : gpu->team->direct ? "staged" : "host-staged";
+    plan->algorithm = could_be_direct(verb, exposed) ? "direct" : gpu->team->direct ? "staged" : "host-staged";
     /* The grid is the least that any rank offers, so a rank with little to send must not judge by its own part. */
-    return operation->recv_counts != NULL ? UINT64_MAX : arguments->longest * size;
+    return operation->recv_counts != NULL ? COVEY_DEVICE_MAX_BLOCKS
+                                          : divide_up(arguments->longest * (uint64_t)gpu->size, knob(1, BYTES_PER_LARGE_BLOCK));
 }
 
 void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int count, bool captured,
                          covey_gpu_plan *plan)
 {
     covey_kernel_arguments *arguments = &plan->arguments;
-    memset(arguments, 0, offsetof(covey_kernel_arguments, rest));
-    arguments->first = work_of(batch);
+    memset(arguments, 0, sizeof *arguments);
     arguments->scalar = batch->gpu_scalar != NULL ? (uintptr_t)batch->gpu_scalar : batch->scalar;
     arguments->flags = batch->gpu_scalar != NULL ? COVEY_KERNEL_SCALAR_ON_GPU : 0;
+    arguments->longest = batch->count * covey_type_size(batch->type);
     if (batch->counts != NULL) {
-        uint64_t offsets[2][COVEY_GPU_MAX_RANKS + 1];
         const uint64_t *received = batch->recv_counts != NULL ? batch->recv_counts : batch->counts;
-        arguments->first.bytes = larger(covey_gpu_offsets(batch, batch->counts, gpu->size, offsets[0]),
-                                        covey_gpu_offsets(batch, received, gpu->size, offsets[1]));
-        memcpy(arguments->rest.offsets, offsets, sizeof offsets);
-        arguments->flags |= COVEY_KERNEL_UNEVEN;
+        arguments->longest = larger(covey_gpu_offsets(batch, batch->counts, gpu->size, arguments->single.offsets[0]),
+                                    covey_gpu_offsets(batch, received, gpu->size, arguments->single.offsets[1]));
     }
+    arguments->single.work = work_of(batch, arguments->longest);
     plan->operations = 1;
     plan->kernel = covey_gpu_kernel_of(batch);
 
     /* No rank knows all the sizes of an uneven all-to-all, so none can know that it is small. */
-    const bool small = batch->recv_counts == NULL && packets_of(&arguments->first) <= small_packets(gpu);
-    const uint64_t useful =
-        small ? divide_up(plan_small(gpu, batch, count, plan), COVEY_KERNEL_THREADS)
-              : divide_up(plan_large(gpu, batch, plan), knob("COVEY_X_PER_BLOCK", BYTES_PER_LARGE_BLOCK));
+    plan->small = batch->recv_counts == NULL && arguments->single.work.packets <= small_packets(gpu);
+    const uint64_t useful = plan->small ? plan_small(gpu, batch, count, plan) : plan_large(gpu, batch, plan);
     arguments->work_count = (unsigned)plan->operations;
 
     const covey_gpu_team *team = gpu->team;
@@ -221,8 +254,8 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
     plan->blocks = (unsigned)smaller(larger(useful, 1), COVEY_DEVICE_MAX_BLOCKS);
     plan->timeout = batch->timeout;
     for (int i = 0; i < plan->operations; i++) {
-        plan->blocks = (unsigned)smaller(plan->blocks,
-                                         covey_gpu_block_budget(gpu, waits ? team->sharers : 0, batch[i].max_blocks));
+        const unsigned budget = covey_gpu_block_budget(gpu, waits ? team->sharers : 0, batch[i].max_blocks);
+        plan->blocks = (unsigned)smaller(plan->blocks, budget);
         plan->timeout = smaller(plan->timeout, batch[i].timeout);
     }
 }
@@ -230,13 +263,12 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
 /* Mirrors `agree` in kernels/large.cuh, for the staged path, which has the more stages. */
 unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan, uint64_t longest)
 {
-    const covey_kernel_arguments *arguments = &plan->arguments;
-    if (arguments->flags & COVEY_KERNEL_SMALL) {
+    if (plan->small) {
         return 1;
     }
-    const unsigned verb = arguments->first.verb;
-    const bool large_staging = gpu->team->staging_lock != 0;
-    const uint64_t chunks =
-        larger(divide_up(longest, large_staging ? arguments->large_chunk : arguments->spare_chunk), 1);
-    return (unsigned)chunks + (is_whole(verb) ? 3 : verb == COVEY_VERB_ALL_GATHER ? 2 : 1);
+    const covey_kernel_arguments *arguments = &plan->arguments;
+    const unsigned verb = arguments->single.work.verb;
+    const unsigned chunk = gpu->team->staging_lock != 0 ? arguments->large_chunk : arguments->spare_chunk;
+    const unsigned drain = is_whole(verb) ? 3 : verb == COVEY_VERB_ALL_GATHER ? 2 : 1;
+    return (unsigned)larger(divide_up(longest, chunk), 1) + drain;
 }

@@ -10,6 +10,7 @@ typedef struct covey_gpu_plan {
     covey_kernel_arguments arguments; /* all but `launch` */
     int operations;                   /* how many of the batch it covers */
     covey_kernel kernel;
+    bool small;
     unsigned blocks;
     uint64_t timeout;
     const char *algorithm;
@@ -27,7 +28,7 @@ unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan,
 unsigned covey_gpu_block_budget(const covey_gpu *gpu, int sharers, int max_blocks);
 
 /* Where each rank's piece starts, in bytes, and where the last ends. Returns the longest. `counts` may be NULL. */
-uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, uint64_t *offsets);
+uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, covey_word *offsets);
 
 /* Stores the references to a collective's buffers, and returns its COVEY_KERNEL_*_EXPOSED bits. */
 unsigned covey_gpu_expose(const covey_gpu *gpu, const covey_operation *operation, uint64_t *input, uint64_t *output);
