@@ -210,7 +210,25 @@ def own_arrays(comm, _):
     assert np.array_equal(comm.all_reduce(x, out=plain, wait=False).wait().to_numpy(), values * 6)
 
 
+def own_arrays_behind_the_protocols(comm, _):
+    per_thread_stream = 2
+    x = covey.zeros((2, 3), "int16", comm.device)
+    x.copy_from([1, 2, 3 + comm.rank])
+    for wrap in (OnlyInterface, OnlyDLPack):
+        gathered = comm.all_gather(wrap(x), stream=per_thread_stream)
+        assert (type(gathered), gathered.shape, gathered.device) == (covey.GpuArray, (4, 3), comm.device)
+        total = comm.reduce_scatter(wrap(gathered), "premul_sum", scalar=2)
+        assert total.to_numpy().tolist() == [[4, 8, 12 + 4 * comm.rank]] * 2
+
+    async def awaited():
+        return await comm.all_reduce(x, "premul_sum", scalar=scalar, wait=False)
+
+    scalar = covey.zeros((), "int16", comm.device)
+    scalar.copy_from(comm.rank)
+    assert asyncio.run(awaited()).to_numpy().tolist() == [[1, 2, 4]] * 2
+
+
 @pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
 def test_gpu_arrays_need_no_framework_and_spawn_works_after_cuda(threads):
     assert not covey.zeros(4, device=0).to_numpy().any()
-    run_checks("numpy", [own_arrays], threads)
+    run_checks("numpy", [own_arrays, own_arrays_behind_the_protocols], threads)

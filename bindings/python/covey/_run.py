@@ -37,7 +37,7 @@ class _Output:
         whole = not lines or lines[-1].endswith(b"\n") or (lines[-1].endswith(b"\r") and len(lines) == 1)
         self._rest = b"" if whole else lines.pop()
         if self._rest and (not data or len(self._rest) > _LONGEST_LINE):
-            lines.append(self._rest + b"\n")
+            lines.append(self._rest + b"\n" if self._label else self._rest)
             self._rest = b""
         pending = memoryview(b"".join(self._label + line for line in lines))
         while pending:
