@@ -1,5 +1,5 @@
-/* A staged collective runs in rounds with a meeting between them. Round r stages chunk r, consumes chunk r - 1 and
- * collects chunk r - 2, so the copies of one chunk overlap with those of the next on other ranks.
+/* A staged collective runs in rounds with a meeting between them. Round r consumes chunk r - 1 and stages chunk r. In
+ * two shots a chunk takes two rounds: an odd one reduces it, and an even one collects it and stages the next.
  *
  * Unless it is small, its first meeting also carries each rank's offer of its buffers. A rank with plain buffers knows
  * that the data will be staged, and stages its first chunk at once; one whose buffers peers can reach withholds it.
@@ -17,7 +17,20 @@ _Static_assert(sizeof(covey_host_offer) == COVEY_LINE, "an offer ends with the w
 
 enum { ALIGNED_FROM = 512 };
 
-covey_status covey_host_collective_open(covey_host_collective *self, covey_comm *comm, covey_transport *transport)
+/* The odd tail spreads the trays over the sets of the cache. */
+static size_t tray_stride(const covey_host_facts *facts)
+{
+    return covey_round_up(covey_host_plan_tray_bytes(facts), 2 * (size_t)COVEY_APART) + COVEY_APART;
+}
+
+size_t covey_host_collective_area_bytes(int size)
+{
+    const covey_host_facts largest = {.size = size, .crowded = true, .box_capacity = covey_box_capacity(size)};
+    return (size_t)size * (size_t)size * tray_stride(&largest);
+}
+
+covey_status covey_host_collective_open(covey_host_collective *self, covey_comm *comm, covey_transport *transport,
+                                        void *area)
 {
     const int size = covey_comm_size(comm);
     *self = (covey_host_collective){
@@ -28,6 +41,8 @@ covey_status covey_host_collective_open(covey_host_collective *self, covey_comm 
         .size = size,
         .simd = covey_cpu_simd((covey_simd)covey_comm_settings(comm)->simd),
     };
+    self->trays = area;
+    self->tray_stride = tray_stride(&self->facts);
     /* Padded, because they change in every call and other ranks may be threads that allocate next to them. */
     const size_t each = covey_round_up(((size_t)size + 1) * sizeof(uint64_t), COVEY_APART);
     char *room = aligned_alloc(COVEY_APART, 3 * each);
@@ -95,7 +110,7 @@ static void offer_counts(const covey_host_collective *self, covey_host_offer *of
 {
     const covey_host_member *member = &self->members[0];
     const covey_operation *operation = member->operation;
-    uint64_t *starts = (uint64_t *)(void *)((char *)offer + covey_host_tables_offset(member));
+    uint64_t *starts = (uint64_t *)(void *)(offer + 1);
     uint64_t *received = starts + self->size + 1;
     uint64_t longest = 0;
     uint64_t balance = 0;
@@ -135,6 +150,12 @@ static void make_offer(covey_host_collective *self)
     offer->is_reachable = mine.is_reachable;
     offer->has_withheld = withholds;
     offer->scalar = mine.scalar;
+}
+
+static void end_round(covey_host_collective *self)
+{
+    covey_meeting_join(self->calls, COVEY_LINE);
+    self->trays_are_swapped ^= self->members[0].plan.uses_trays;
 }
 
 static void start_small(covey_host_collective *self, size_t filled, bool is_exchange)
@@ -179,7 +200,7 @@ int covey_host_collective_start(covey_host_collective *self, const covey_operati
         start_small(self, filled, signature != NULL);
     } else {
         make_offer(self);
-        covey_meeting_join(self->calls, COVEY_LINE);
+        end_round(self);
         self->phase = COVEY_HOST_OFFERED;
     }
     self->planned = signatures[0];
@@ -253,23 +274,24 @@ static covey_status choose_path(covey_host_collective *self)
 
 static void run_round(covey_host_collective *self)
 {
-    const uint64_t round = self->round++;
     const covey_host_member *member = &self->members[0];
-    const covey_host_plan *plan = &member->plan;
-    if (plan->two_shot && round >= 2) {
-        covey_host_collect(self, member, round - 2);
+    const bool two_shot = member->plan.two_shot;
+    const uint64_t round = self->round++;
+    const uint64_t chunk = two_shot ? round / 2 : round;
+    if (two_shot && round % 2 == 1) {
+        covey_host_consume(self, member, chunk);
+        end_round(self);
+        return;
     }
-    if (round >= 1 && round <= plan->chunks) {
-        covey_host_consume(self, member, round - 1);
+    if (chunk > 0) {
+        (two_shot ? covey_host_collect : covey_host_consume)(self, member, chunk - 1);
     }
-    if (round < plan->chunks) {
-        covey_host_stage(self, member, round);
-    }
-    if (round == plan->chunks + plan->two_shot) {
+    if (chunk == member->plan.chunks) {
         self->phase = COVEY_HOST_IDLE;
-    } else {
-        covey_meeting_join(self->calls, COVEY_LINE);
+        return;
     }
+    covey_host_stage(self, member, chunk);
+    end_round(self);
 }
 
 /* The closing meeting tells each rank that its output is whole and that nobody reads its input any more. */

@@ -44,8 +44,12 @@ typedef struct covey_host_collective {
     int rank, size;
     covey_simd simd;
 
+    char *trays;
+    size_t tray_stride;
+    bool trays_are_swapped;
+
     covey_host_phase phase;
-    uint64_t round;          /* staged: the chunk to stage next */
+    uint64_t round;          /* staged: the next one */
     int distance;            /* direct: how many peers are done */
     uint64_t moved;          /* direct: the bytes done of the current piece */
     covey_signature planned; /* of the lone small collective that members[0] is set up for, if `is_planned` */
@@ -59,7 +63,9 @@ typedef struct covey_host_collective {
     uint64_t *scalars;
 } covey_host_collective;
 
-covey_status covey_host_collective_open(covey_host_collective *self, covey_comm *comm, covey_transport *transport);
+size_t covey_host_collective_area_bytes(int size);
+covey_status covey_host_collective_open(covey_host_collective *self, covey_comm *comm, covey_transport *transport,
+                                        void *area);
 void covey_host_collective_close(covey_host_collective *self);
 
 /* Starts the collective at batch[0] as call `number`, and with it those of the next ones that can share its meeting.
@@ -96,16 +102,11 @@ static inline const covey_host_offer *covey_host_offer_of(const covey_host_colle
     return (const covey_host_offer *)(const void *)covey_inbox(self->calls, rank);
 }
 
-/* An uneven all-to-all's tables: where each piece sent starts and the last ends, and then the counts received. */
-static inline size_t covey_host_tables_offset(const covey_host_member *member)
-{
-    return member->offset + member->plan.footprint;
-}
-
+/* What follows the offer of an uneven all-to-all: where each piece sent starts and the last ends, and then the counts
+ * received. */
 static inline const uint64_t *covey_host_tables_of(const covey_host_collective *self, int rank)
 {
-    return (const uint64_t *)(const void *)(covey_inbox(self->calls, rank) +
-                                            covey_host_tables_offset(&self->members[0]));
+    return (const uint64_t *)(const void *)(covey_host_offer_of(self, rank) + 1);
 }
 
 static inline uint64_t covey_host_piece_bytes(const covey_host_member *member, const uint64_t *counts, int rank)

@@ -11,7 +11,6 @@
 #include "collective/engine.h"
 #include "collective/host_progress.h"
 #include "comm/health.h"
-#include "transport/shared_memory.h"
 
 enum { MESSAGES_AT_FIRST = 16 };
 
@@ -279,7 +278,7 @@ static void host_close(covey_comm *comm)
 }
 
 const covey_module_ops covey_host_module = {
-    .area_bytes = covey_shared_transport_bytes,
+    .area_bytes = covey_host_progress_area_bytes,
     .open = host_open,
     .synchronize = host_synchronize,
     .close = host_close,

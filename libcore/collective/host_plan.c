@@ -10,10 +10,11 @@
 
 #define MEETING_WORTH (6 * KIB)
 #define CROWDED_MEETING_WORTH (48 * KIB)
-#define PAIR_ONE_SHOT_LIMIT (16 * KIB)
+#define PAIR_ONE_SHOT_LIMIT (4 * KIB)
+#define TRAYS_FROM (4 * KIB) /* trays cannot be shared by the calls of a group, so the smallest do without */
 #define LEAST_ONE_SHOT_LIMIT ((size_t)256)
 #define SMALL_LIMIT (16 * KIB) /* below it, zero-copy's second meeting costs more than the copy that it saves */
-#define STEP_BYTES (256 * KIB) /* two boxes of its own, and as much of its peers', fill half of a 2 MiB cache */
+#define STEP_BYTES (256 * KIB) /* with the user's data passing through, this stays in a cache of 1 MiB */
 #define LEAST_PIPELINE_SLICE (16 * KIB)
 #define PIPELINE_DEPTH 8
 #define FUSION_LIMIT (128 * KIB)
@@ -75,16 +76,28 @@ void covey_host_plan_set_longest(covey_host_plan *plan, uint64_t bytes)
     plan->chunks = bytes <= plan->slice ? 1 : (bytes - 1) / plan->slice + 1;
 }
 
+size_t covey_host_plan_tray_bytes(const covey_host_facts *facts)
+{
+    return whole_lines(step_bytes(facts) / (size_t)facts->size);
+}
+
+/* Whether each rank has something for each peer that no other peer needs. */
+static bool is_pairwise(const covey_host_facts *facts, covey_verb verb)
+{
+    return verb == COVEY_VERB_REDUCE_SCATTER || verb == COVEY_VERB_ALL_TO_ALL ||
+           (verb == COVEY_VERB_ALL_GATHER && facts->size == 2);
+}
+
 static void plan_large(const covey_host_facts *facts, covey_verb verb, size_t lanes, uint64_t stream,
                        covey_host_plan *plan)
 {
-    plan->slice = whole_lines(step_bytes(facts) / lanes);
+    plan->slice = plan->uses_trays ? covey_host_plan_tray_bytes(facts) : whole_lines(step_bytes(facts) / lanes);
     if (is_one_way(verb) && !plan->two_shot && !facts->crowded) {
         plan->slice = least(plan->slice, whole_lines(most(stream / PIPELINE_DEPTH, LEAST_PIPELINE_SLICE)));
     }
     covey_host_plan_set_longest(plan, stream);
     plan->slice = covey_round_up((stream - 1) / plan->chunks + 1, COVEY_LINE); /* so that the chunks are alike */
-    plan->footprint = lanes * plan->slice;
+    plan->footprint = plan->uses_trays ? 0 : lanes * plan->slice;
 }
 
 void covey_host_plan_make(const covey_host_facts *facts, const covey_operation *operation, covey_host_plan *plan)
@@ -93,22 +106,23 @@ void covey_host_plan_make(const covey_host_facts *facts, const covey_operation *
     const size_t size = (size_t)facts->size;
     *plan = (covey_host_plan){.element = covey_type_size(operation->type), .chunks = 1};
     if (verb == COVEY_VERB_ALL_TO_ALL && operation->counts != NULL) {
-        /* Each rank's two tables of counts lie behind the lanes. */
-        plan->slice = whole_lines(step_bytes(facts) / size - 3 * sizeof(uint64_t));
-        plan->footprint = size * plan->slice;
+        plan->uses_trays = true;
+        plan->slice = covey_host_plan_tray_bytes(facts);
         return;
     }
     const uint64_t bytes = longest_piece(operation, facts->size) * plan->element;
-    plan->two_shot = wants_two_shots(facts, verb, bytes);
-    const bool has_lanes = plan->two_shot || verb == COVEY_VERB_REDUCE_SCATTER || verb == COVEY_VERB_ALL_TO_ALL ||
-                           verb == COVEY_VERB_SCATTER;
+    const bool has_lanes =
+        verb == COVEY_VERB_REDUCE_SCATTER || verb == COVEY_VERB_ALL_TO_ALL || verb == COVEY_VERB_SCATTER;
     const size_t lanes = has_lanes ? size : 1;
-    if (!plan->two_shot && bytes <= SMALL_LIMIT && bytes * lanes <= SMALL_LIMIT) {
+    const size_t limit = is_pairwise(facts, verb) && !facts->crowded ? TRAYS_FROM : SMALL_LIMIT;
+    plan->two_shot = wants_two_shots(facts, verb, bytes);
+    if (!plan->two_shot && bytes <= limit && bytes * lanes <= limit) {
         plan->is_small = true;
         plan->slice = covey_round_up(bytes, sizeof(uint64_t));
         plan->footprint = lanes * plan->slice;
         return;
     }
+    plan->uses_trays = plan->two_shot || is_pairwise(facts, verb);
     plan_large(facts, verb, lanes, plan->two_shot ? (bytes - 1) / size + 1 : bytes, plan);
 }
 

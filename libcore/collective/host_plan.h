@@ -18,10 +18,14 @@ typedef struct covey_host_plan {
     size_t footprint; /* the bytes of a box that a step uses */
     uint64_t chunks;  /* at least 1 */
     bool two_shot;    /* each rank reduces one lane, and the results are gathered a step later */
+    bool uses_trays;  /* the streams travel in trays instead of the box; see host_staged.c */
     bool is_small;    /* one meeting, which it can share; otherwise the ranks also look for a zero-copy path */
 } covey_host_plan;
 
 void covey_host_plan_make(const covey_host_facts *facts, const covey_operation *operation, covey_host_plan *plan);
+
+/* The most bytes that a rank hands to one peer in a step. */
+size_t covey_host_plan_tray_bytes(const covey_host_facts *facts);
 
 /* An uneven all-to-all learns its longest piece only at its first meeting. */
 void covey_host_plan_set_longest(covey_host_plan *plan, uint64_t bytes);

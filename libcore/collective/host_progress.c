@@ -284,6 +284,16 @@ covey_status covey_host_progress_run_alone(covey_host_progress *self, const cove
     return status;
 }
 
+static size_t transport_bytes(int size)
+{
+    return covey_round_up(covey_shared_transport_bytes(size), COVEY_APART);
+}
+
+size_t covey_host_progress_area_bytes(int size)
+{
+    return transport_bytes(size) + covey_host_collective_area_bytes(size);
+}
+
 covey_status covey_host_progress_open(covey_host_progress *self, covey_comm *comm, void *area)
 {
     self->comm = comm;
@@ -295,7 +305,8 @@ covey_status covey_host_progress_open(covey_host_progress *self, covey_comm *com
     if (status != COVEY_OK) {
         goto close_transport;
     }
-    status = covey_host_collective_open(&self->collective, comm, self->transport);
+    status = covey_host_collective_open(&self->collective, comm, self->transport,
+                                        (char *)area + transport_bytes(self->calls->size));
     if (status == COVEY_OK) {
         return COVEY_OK;
     }

@@ -56,7 +56,7 @@ typedef struct covey_host_driver {
     uint64_t next_interrupt_poll, busy_since;
 } covey_host_driver;
 
-/* `area` is for the transport. */
+size_t covey_host_progress_area_bytes(int size);
 covey_status covey_host_progress_open(covey_host_progress *self, covey_comm *comm, void *area);
 void covey_host_progress_close(covey_host_progress *self);
 

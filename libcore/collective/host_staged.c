@@ -1,5 +1,11 @@
-/* Moving one chunk of a collective through the boxes. A rank never stages what only it will read, and it stages a chunk
- * before it writes that chunk of its output, which is what makes calls in place safe. */
+/* Moving one chunk of a collective through shared memory. A rank never stages what only it will read, and it stages a
+ * chunk before it writes that chunk of its output, which is what makes calls in place safe.
+ *
+ * Small data, and data that goes one way or to many readers, lies in the writer's box. The rest travels in trays. Each
+ * pair of ranks has two, one held by each, and they swap them at every meeting of a collective that uses trays. So a
+ * rank always writes the lines that it has just read, which are in its cache already: a line crosses between cores once
+ * for each delivery, where a line of a box crosses twice, to be read and to be taken back.
+ */
 #include <string.h>
 
 #include "base/types.h"
@@ -18,19 +24,33 @@ static span slice_of(const covey_host_member *member, uint64_t chunk, uint64_t p
 }
 
 /* In two shots a chunk is one contiguous range, of which each rank reduces a share. */
-static span share_of(const covey_host_member *member, uint64_t chunk, int rank)
+static span share_of(const covey_host_collective *self, const covey_host_member *member, uint64_t chunk, int rank)
 {
-    const uint64_t start = chunk * member->plan.footprint + (uint64_t)rank * member->plan.slice;
+    const uint64_t start = (chunk * (uint64_t)self->size + (uint64_t)rank) * member->plan.slice;
     return (span){start, covey_host_clip(covey_host_piece_bytes(member, NULL, 0), start, member->plan.slice)};
+}
+
+/* The one that this rank holds now. */
+static char *tray_of(const covey_host_collective *self, int peer)
+{
+    const size_t row = (size_t)(self->trays_are_swapped ? peer : self->rank);
+    const size_t column = (size_t)(self->trays_are_swapped ? self->rank : peer);
+    return self->trays + (row * (size_t)self->size + column) * self->tray_stride;
 }
 
 static char *out_lane(const covey_host_collective *self, const covey_host_member *member, int lane)
 {
+    if (member->plan.uses_trays) {
+        return tray_of(self, lane);
+    }
     return covey_outbox(self->calls) + member->offset + (size_t)lane * member->plan.slice;
 }
 
 static const char *in_lane(const covey_host_collective *self, const covey_host_member *member, int rank, int lane)
 {
+    if (member->plan.uses_trays) {
+        return tray_of(self, rank);
+    }
     return covey_inbox(self->calls, rank) + member->offset + (size_t)lane * member->plan.slice;
 }
 
@@ -57,7 +77,7 @@ static void stage_shares(const covey_host_collective *self, const covey_host_mem
 {
     for (int peer = 0; peer < self->size; peer++) {
         if (peer != self->rank) {
-            stage_span(self, member, peer, share_of(member, chunk, peer));
+            stage_span(self, member, peer, share_of(self, member, chunk, peer));
         }
     }
 }
@@ -75,11 +95,12 @@ void covey_host_stage(covey_host_collective *self, const covey_host_member *memb
     } else if (verb == COVEY_VERB_ALL_REDUCE || verb == COVEY_VERB_ALL_GATHER ||
                (verb == COVEY_VERB_BROADCAST && is_root) ||
                ((verb == COVEY_VERB_REDUCE || verb == COVEY_VERB_GATHER) && !is_root)) {
-        stage_span(self, member, 0,
+        const int lane = member->plan.uses_trays ? 1 - self->rank : 0; /* only a pair gathers through trays */
+        stage_span(self, member, lane,
                    slice_of(member, chunk, 0, covey_host_piece_bytes(member, operation->counts, self->rank)));
     }
     if (operation->op == COVEY_PREMUL_SUM) {
-        memcpy(out_lane(self, member, 0) - sizeof(uint64_t), &operation->scalar, sizeof(uint64_t));
+        memcpy(covey_outbox(self->calls) + member->offset - sizeof(uint64_t), &operation->scalar, sizeof(uint64_t));
     }
 }
 
@@ -88,7 +109,8 @@ void covey_host_reduce(covey_host_collective *self, const covey_host_member *mem
 {
     const covey_operation *operation = member->operation;
     for (int rank = 0; operation->op == COVEY_PREMUL_SUM && rank < self->size; rank++) {
-        memcpy(&self->scalars[rank], in_lane(self, member, rank, 0) - sizeof(uint64_t), sizeof(uint64_t));
+        memcpy(&self->scalars[rank], covey_inbox(self->calls, rank) + member->offset - sizeof(uint64_t),
+               sizeof(uint64_t));
     }
     const covey_type real = covey_type_real(operation->type);
     const size_t element = real == operation->type ? member->plan.element : member->plan.element / 2;
@@ -129,11 +151,11 @@ static bool wants_result(const covey_host_collective *self, const covey_operatio
     return operation->verb == COVEY_VERB_ALL_REDUCE || self->rank == operation->root;
 }
 
-/* The result goes into the one lane of this rank's box that staging leaves free: its own. */
+/* The result goes back in the trays that brought the terms. */
 static void reduce_share(covey_host_collective *self, const covey_host_member *member, uint64_t chunk)
 {
     const covey_operation *operation = member->operation;
-    const span share = share_of(member, chunk, self->rank);
+    const span share = share_of(self, member, chunk, self->rank);
     if (share.bytes == 0) {
         return;
     }
@@ -143,8 +165,10 @@ static void reduce_share(covey_host_collective *self, const covey_host_member *m
     if (keeps) {
         self->outputs[outputs++] = (char *)operation->output + share.start;
     }
-    if (operation->verb == COVEY_VERB_ALL_REDUCE || !keeps) {
-        self->outputs[outputs++] = out_lane(self, member, self->rank);
+    for (int peer = 0; peer < self->size; peer++) {
+        if (peer != self->rank && (operation->verb == COVEY_VERB_ALL_REDUCE || peer == operation->root)) {
+            self->outputs[outputs++] = tray_of(self, peer);
+        }
     }
     covey_host_reduce(self, member, share.bytes, outputs, keeps && member->streams);
 }
@@ -232,9 +256,9 @@ void covey_host_collect(covey_host_collective *self, const covey_host_member *me
     /* Each rank starts with another peer, so that they do not all queue at one core's cache. */
     for (int distance = 1; distance < self->size; distance++) {
         const int peer = (self->rank + distance) % self->size;
-        const span share = share_of(member, chunk, peer);
+        const span share = share_of(self, member, chunk, peer);
         if (share.bytes > 0) {
-            deliver(self, member, share, in_lane(self, member, peer, peer));
+            deliver(self, member, share, tray_of(self, peer));
         }
     }
 }

@@ -142,7 +142,6 @@ uint64_t covey_call_ordinal(const covey_calls *calls, uint64_t number)
     return number - covey_comm_settings(calls->comm)->first_sequence + 1;
 }
 
-int covey_exp = 3;
 static size_t eager_bytes(const covey_calls *calls)
 {
     return calls->filled <= (size_t)EAGER_LINES * COVEY_LINE ? calls->filled : COVEY_LINE;
@@ -151,7 +150,7 @@ static size_t eager_bytes(const covey_calls *calls)
 /* Asks for several ranks' lines at once, so that their cache misses overlap. */
 static void fetch_boxes(const covey_calls *calls)
 {
-    const size_t bytes = covey_exp & 1 ? eager_bytes(calls) : 64;
+    const size_t bytes = eager_bytes(calls);
     const int end = calls->arrived + EAGER_RANKS < calls->size ? calls->arrived + EAGER_RANKS : calls->size;
     for (int rank = calls->arrived; rank < end; rank++) {
         const char *box = covey_inbox(calls, rank);
@@ -165,8 +164,8 @@ static void fetch_boxes(const covey_calls *calls)
  * overlaps with what this rank does before its next stamp. */
 static void reclaim_outbox(const covey_calls *calls)
 {
-    const size_t bytes = covey_exp & 2 ? eager_bytes(calls) : 0;
-    for (size_t offset = covey_exp & 4 ? 64 : 0; offset < bytes; offset += COVEY_LINE) {
+    const size_t bytes = eager_bytes(calls);
+    for (size_t offset = 0; offset < bytes; offset += COVEY_LINE) {
         covey_prefetch_for_writing(covey_outbox(calls) + offset);
     }
 }

@@ -10,7 +10,8 @@ static void check_plan(const covey_host_facts *facts, covey_verb verb, uint64_t 
     covey_host_plan_make(facts, &operation, &plan);
     CHECK(plan.footprint <= facts->box_capacity);
     CHECK(plan.chunks >= 1 && plan.slice % plan.element == 0);
-    CHECK(plan.chunks * (plan.two_shot ? plan.footprint : plan.slice) >= count * plan.element);
+    CHECK(plan.chunks * plan.slice * (plan.two_shot ? (size_t)facts->size : 1) >= count * plan.element);
+    CHECK(!plan.uses_trays || plan.slice <= covey_host_plan_tray_bytes(facts));
     CHECK(!plan.is_small || (plan.chunks == 1 && !plan.two_shot));
 }
 
@@ -21,7 +22,7 @@ static void check_uneven_all_to_all(const covey_host_facts *facts)
     covey_host_plan plan;
     covey_host_plan_make(facts, &operation, &plan);
     CHECK(plan.slice >= COVEY_LINE && !plan.is_small);
-    CHECK(plan.footprint + (2 * (size_t)facts->size + 1) * sizeof(uint64_t) <= facts->box_capacity);
+    CHECK((2 * (size_t)facts->size + 1) * sizeof(uint64_t) <= facts->box_capacity);
     free(counts);
 }
 
