@@ -169,7 +169,10 @@ static covey_status start_all(covey_blueprint *blueprint, int size, const int *d
 covey_status covey_comm_create_all(int size, const int *devices, const covey_config *config, covey_comm **comms)
 {
     COVEY_TRY(check_place("comm_create_all", 0, size));
-    for (int rank = 0; comms && rank < size; rank++) {
+    if (!comms) {
+        return COVEY_REFUSE("comm_create_all: the array for the new communicators is NULL");
+    }
+    for (int rank = 0; rank < size; rank++) {
         comms[rank] = NULL;
     }
     covey_blueprint blueprint;

@@ -204,14 +204,18 @@ void covey_window_retain(covey_window *window)
     }
 }
 
-void covey_window_release(covey_window *window)
+static void destroy(covey_window *window)
 {
-    if (!window || covey_window_is_inherited(window) || atomic_fetch_sub(&window->references, 1) != 1) {
-        return;
-    }
     forget_peers(window);
     covey_allocation_release(window->allocation);
     free(window);
+}
+
+void covey_window_release(covey_window *window)
+{
+    if (window && !covey_window_is_inherited(window) && atomic_fetch_sub(&window->references, 1) == 1) {
+        destroy(window);
+    }
 }
 
 static void drop_handle(covey_region_user *user)
@@ -244,7 +248,7 @@ covey_status covey_window_create(covey_comm *comm, const covey_window_plan *plan
     free(all);
     if (status != COVEY_OK) {
         withdraw_alone(regions, made);
-        covey_window_release(made);
+        destroy(made);
         return status;
     }
     if (!made->is_shared) {

@@ -216,7 +216,7 @@ static void a_thousand_rounds_leave_nothing_behind(void)
     const int descriptors = count_files("/proc/self/fd");
     const int threads = count_files("/proc/self/task");
     const int mappings = count_mappings();
-    run_rounds(1000);
+    run_rounds(getenv("CHECK_TIME_SCALE") || getenv("QEMU_LD_PREFIX") ? 110 : 1000); /* fewer in the slow builds */
     CHECK_EQUAL(count_files("/proc/self/fd"), descriptors);
     CHECK_EQUAL(count_mappings(), mappings);
     while (count_files("/proc/self/task") > threads) { /* a joined thread stays listed for a moment */
