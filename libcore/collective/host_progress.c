@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/os.h"
+#include "collective/host_site.h"
 #include "comm/health.h"
 #include "comm/wait_graph.h"
 #include "transport/shared_memory.h"
@@ -300,7 +301,8 @@ covey_status covey_host_progress_open(covey_host_progress *self, covey_comm *com
     self->calls = covey_calls_of(comm);
     self->health = covey_health_word(comm);
     self->patience.crowded = covey_comm_is_crowded(comm);
-    COVEY_TRY(covey_shared_transport_open(comm, area, &self->transport));
+    const covey_transport_site site = covey_host_site(comm);
+    COVEY_TRY(covey_shared_transport_open(&site, area, &self->transport));
     covey_status status = covey_host_messages_open(&self->messages, comm, self->transport, finish_piece);
     if (status != COVEY_OK) {
         goto close_transport;

@@ -3,20 +3,18 @@
  * writer clears the word of the frame that will follow. A frame never wraps: it runs on into slack behind the ring. The
  * reader publishes how far it has read, which the writer looks at only when the ring seems full.
  *
- * Transfers are plain copies. A reference is a region's (comm/region.h), or, with region index 0, an address that only
- * the ranks in its owner's process can use. A rank raises its `touching` flag and then looks at the communicator's
- * health; a rank that has seen a failure looks at the flags. So either the access does not start, or its end is
- * awaited.
+ * Transfers are plain copies. A reference is a region's name or, with its top bit set, an address that only the ranks
+ * in its owner's process can use. A rank raises its `touching` flag and then looks at the communicator's health; a rank
+ * that has seen a failure looks at the flags. So either the access does not start, or its end is awaited.
  */
 #include "transport/shared_memory.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/os.h"
-#include "comm/call_meeting.h"
-#include "comm/health.h"
-#include "comm/region.h"
+
 #include "cpu/reduce.h"
 
 #define KIB ((size_t)1024)
@@ -24,6 +22,8 @@
 /* Another process may be stopped or dead in the middle of an access. It can only reach regions, through a mapping of
  * its own, so it is not awaited for ever. */
 #define PROCESS_PATIENCE (250 * COVEY_MILLISECOND)
+
+#define ADDRESS_BIT (UINT64_C(1) << 63)
 
 enum { FRAMES_PER_RING = 8, ALIGNED_FROM = 256 };
 
@@ -55,13 +55,9 @@ typedef struct layout {
 
 typedef struct shared_transport {
     covey_transport base;
-    covey_comm *comm;
-    const _Atomic uint32_t *health;
-    covey_bells *bells;
+    covey_transport_site site;
     char *area;
     layout at;
-    int rank, size;
-    covey_simd simd;
     cursor cursors[];
 } shared_transport;
 
@@ -95,7 +91,7 @@ static station *station_of(const shared_transport *self, int rank)
 
 static channel *channel_between(const shared_transport *self, int sender, int receiver)
 {
-    const size_t index = (size_t)sender * (size_t)self->size + (size_t)receiver;
+    const size_t index = (size_t)sender * (size_t)self->site.size + (size_t)receiver;
     return (channel *)(void *)(self->area + self->at.channels + index * self->at.channel_stride);
 }
 
@@ -122,7 +118,7 @@ static covey_status shared_send(covey_transport *transport, int peer, const cove
                           frame->bytes);
     }
     cursor *mine = &self->cursors[peer];
-    channel *pipe = channel_between(self, self->rank, peer);
+    channel *pipe = channel_between(self, self->site.rank, peer);
     const uint64_t end = mine->written + frame_length(frame->bytes);
     if (end + COVEY_LINE - mine->known_consumed > self->at.ring_bytes) {
         mine->known_consumed = atomic_load_explicit(&pipe->consumed, memory_order_acquire); /* see shared_release */
@@ -132,7 +128,7 @@ static covey_status shared_send(covey_transport *transport, int peer, const cove
     }
     if (!mine->is_announced) {
         mine->is_announced = true;
-        atomic_fetch_or(&station_of(self, peer)->senders[self->rank / 64], UINT64_C(1) << (self->rank % 64));
+        atomic_fetch_or(&station_of(self, peer)->senders[self->site.rank / 64], UINT64_C(1) << (self->site.rank % 64));
     }
     wire_frame *wire = frame_at(self, pipe, mine->written);
     atomic_store_explicit(&frame_at(self, pipe, end)->ready, 0, memory_order_relaxed);
@@ -142,14 +138,14 @@ static covey_status shared_send(covey_transport *transport, int peer, const cove
     memcpy(wire->header, frame->header, sizeof wire->header);
     atomic_store_explicit(&wire->ready, frame->bytes + 1, memory_order_release); /* pairs with shared_receive */
     mine->written = end;
-    covey_bell_notify(self->bells, peer, COVEY_INTEREST_FRAME);
+    covey_bell_notify(self->site.bells, peer, COVEY_INTEREST_FRAME);
     return COVEY_OK;
 }
 
 static covey_status shared_receive(covey_transport *transport, int peer, covey_frame *frame)
 {
     const shared_transport *self = self_of(transport);
-    const wire_frame *wire = frame_at(self, channel_between(self, peer, self->rank), self->cursors[peer].read);
+    const wire_frame *wire = frame_at(self, channel_between(self, peer, self->site.rank), self->cursors[peer].read);
     /* The rest of a short frame then arrives with its first line. */
     __builtin_prefetch((const char *)wire + COVEY_LINE);
     __builtin_prefetch((const char *)wire + 2 * (size_t)COVEY_LINE);
@@ -167,18 +163,18 @@ static void shared_release(covey_transport *transport, int peer)
 {
     shared_transport *self = self_of(transport);
     cursor *mine = &self->cursors[peer];
-    channel *pipe = channel_between(self, peer, self->rank);
+    channel *pipe = channel_between(self, peer, self->site.rank);
     mine->read +=
         frame_length(atomic_load_explicit(&frame_at(self, pipe, mine->read)->ready, memory_order_relaxed) - 1);
     atomic_store_explicit(&pipe->consumed, mine->read, memory_order_release); /* pairs with shared_send */
-    covey_bell_notify(self->bells, peer, COVEY_INTEREST_ROOM);
+    covey_bell_notify(self->site.bells, peer, COVEY_INTEREST_ROOM);
 }
 
 static int shared_next_sender(covey_transport *transport, int first)
 {
     const shared_transport *self = self_of(transport);
-    const station *mine = station_of(self, self->rank);
-    for (int rank = first; rank < self->size; rank = (rank / 64 + 1) * 64) {
+    const station *mine = station_of(self, self->site.rank);
+    for (int rank = first; rank < self->site.size; rank = (rank / 64 + 1) * 64) {
         const uint64_t rest = atomic_load(&mine->senders[rank / 64]) >> (rank % 64);
         if (rest != 0) {
             return rank + __builtin_ctzll(rest);
@@ -189,16 +185,17 @@ static int shared_next_sender(covey_transport *transport, int first)
 
 static bool is_address(uint64_t reference)
 {
-    return reference >> COVEY_REGION_OFFSET_BITS == 0;
+    return (reference & ADDRESS_BIT) != 0;
 }
 
 static uint64_t shared_reference(covey_transport *transport, const void *memory, size_t bytes)
 {
-    const uint64_t in_region = covey_region_find(self_of(transport)->comm, memory, bytes, COVEY_MEMORY_HOST);
+    const covey_transport_site *site = &self_of(transport)->site;
+    const uint64_t in_region = site->find_region(site->comm, memory, bytes);
     if (in_region != 0) {
         return in_region;
     }
-    return is_address((uintptr_t)memory + bytes) ? (uintptr_t)memory : 0;
+    return is_address((uintptr_t)memory) ? 0 : ADDRESS_BIT | (uintptr_t)memory;
 }
 
 static bool shared_reaches(covey_transport *transport, int peer, uint64_t reference)
@@ -209,23 +206,24 @@ static bool shared_reaches(covey_transport *transport, int peer, uint64_t refere
 static void *shared_address(covey_transport *transport, int peer, uint64_t reference)
 {
     if (is_address(reference)) {
-        return (void *)(uintptr_t)reference; /* NOLINT(performance-no-int-to-ptr): it came from a pointer */
+        return (void *)(uintptr_t)(reference & ~ADDRESS_BIT); /* NOLINT(performance-no-int-to-ptr): it was a pointer */
     }
-    return covey_region_resolve(self_of(transport)->comm, peer, reference);
+    const covey_transport_site *site = &self_of(transport)->site;
+    return site->resolve_region(site->comm, peer, reference);
 }
 
 static covey_status shared_leave(covey_transport *transport)
 {
     const shared_transport *self = self_of(transport);
-    atomic_store(&station_of(self, self->rank)->touching, 0); /* pairs with shared_quiesce */
-    return atomic_load(self->health) == 0 ? COVEY_OK : covey_health_check(self->comm);
+    atomic_store(&station_of(self, self->site.rank)->touching, 0); /* pairs with shared_quiesce */
+    return atomic_load(self->site.health) == 0 ? COVEY_OK : self->site.check(self->site.comm);
 }
 
 static covey_status shared_enter(covey_transport *transport)
 {
     const shared_transport *self = self_of(transport);
-    atomic_store(&station_of(self, self->rank)->touching, 1); /* pairs with shared_quiesce */
-    return atomic_load(self->health) == 0 ? COVEY_OK : shared_leave(transport);
+    atomic_store(&station_of(self, self->site.rank)->touching, 1); /* pairs with shared_quiesce */
+    return atomic_load(self->site.health) == 0 ? COVEY_OK : shared_leave(transport);
 }
 
 static void copy(const shared_transport *self, void *output, const void *input, size_t bytes, uint32_t flags)
@@ -234,7 +232,7 @@ static void copy(const shared_transport *self, void *output, const void *input, 
         return;
     }
     if ((flags & COVEY_TRANSFER_STREAMED) != 0) {
-        covey_cpu_copy_streaming(self->simd, output, input, bytes);
+        covey_cpu_copy_streaming(self->site.simd, output, input, bytes);
     } else {
         memcpy(output, input, bytes);
     }
@@ -267,7 +265,7 @@ static void shared_quiesce(covey_transport *transport)
     const shared_transport *self = self_of(transport);
     const uint64_t deadline = covey_deadline(PROCESS_PATIENCE);
     covey_fence(); /* orders the sight of the failure before the loads below; pairs with shared_enter */
-    for (int peer = 0; peer < self->size; peer++) {
+    for (int peer = 0; peer < self->site.size; peer++) {
         while (atomic_load(&station_of(self, peer)->touching) != 0 &&
                (self->cursors[peer].is_thread || covey_now() < deadline)) {
             covey_sleep(COVEY_MILLISECOND / 10);
@@ -299,24 +297,19 @@ static const covey_transport_ops shared_ops = {
     .close = shared_close,
 };
 
-covey_status covey_shared_transport_open(covey_comm *comm, void *area, covey_transport **transport)
+covey_status covey_shared_transport_open(const covey_transport_site *site, void *area, covey_transport **transport)
 {
-    const int size = covey_comm_size(comm);
+    const int size = site->size;
     shared_transport *self = calloc(1, sizeof *self + (size_t)size * sizeof(cursor));
     if (self == NULL) {
         return covey_fail_memory();
     }
     self->at = lay_out(size);
     self->base = (covey_transport){.ops = &shared_ops, .most_payload = self->at.ring_bytes / FRAMES_PER_RING};
-    self->comm = comm;
-    self->health = covey_health_word(comm);
-    self->bells = covey_calls_of(comm)->bells;
+    self->site = *site;
     self->area = area;
-    self->rank = covey_comm_rank(comm);
-    self->size = size;
-    self->simd = covey_cpu_simd((covey_simd)covey_comm_settings(comm)->simd);
     for (int peer = 0; peer < size; peer++) {
-        self->cursors[peer].is_thread = covey_comm_process_of(comm, peer) == covey_comm_process_of(comm, self->rank);
+        self->cursors[peer].is_thread = site->shares_process(site->comm, peer);
     }
     *transport = &self->base;
     return COVEY_OK;

@@ -7,6 +7,6 @@
 size_t covey_shared_transport_bytes(int size);
 
 /* `area` is zeroed shared memory of that many bytes, aligned to a page. */
-covey_status covey_shared_transport_open(covey_comm *comm, void *area, covey_transport **transport);
+covey_status covey_shared_transport_open(const covey_transport_site *site, void *area, covey_transport **transport);
 
 #endif

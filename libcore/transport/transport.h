@@ -2,17 +2,33 @@
  * it puts and gets bytes in memory that a peer has named.
  *
  * No operation waits for a peer: COVEY_IN_PROGRESS means "nothing happened, try again", and trying is what drives
- * progress. A transport rings a rank's bell (comm/wait.h) when a frame comes and when a full channel has room again.
- * One thread at a time uses it. A peer may be the rank itself.
+ * progress. A transport rings a rank's bell (transport/bell.h) when a frame comes and when a full channel has room
+ * again. One thread at a time uses it. A peer may be the rank itself.
  */
 #ifndef COVEY_TRANSPORT_TRANSPORT_H
 #define COVEY_TRANSPORT_TRANSPORT_H
 
 #include <stdbool.h>
 
+#include "base/settings.h"
 #include "covey.h"
+#include "transport/bell.h"
 
 typedef struct covey_transport covey_transport;
+
+/* What a transport is told of the communicator that it serves, which lies above it. */
+typedef struct covey_transport_site {
+    int rank, size;
+    covey_simd simd;
+    covey_bells *bells;
+    const _Atomic uint32_t *health; /* non-zero once the communicator has failed */
+    covey_comm *comm;               /* only to be passed to the functions below */
+    covey_status (*check)(covey_comm *comm);
+    bool (*shares_process)(const covey_comm *comm, int peer);
+    /* A name below 2^63 for memory that every peer on this host has mapped, or 0; and where a peer's name lies. */
+    uint64_t (*find_region)(const covey_comm *comm, const void *memory, size_t bytes);
+    void *(*resolve_region)(const covey_comm *comm, int peer, uint64_t name);
+} covey_transport_site;
 
 /* The header's meaning is the sender's and the receiver's own. */
 typedef struct covey_frame {

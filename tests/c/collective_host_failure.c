@@ -127,6 +127,32 @@ static void a_timeout_spares_the_neighbours(void)
     check_comms(CHECK_PROCESSES, 4, NULL, time_out, NULL);
 }
 
+/* Rank 2 stops in the middle of a run of large collectives, and goes on once the others have given up. */
+static void stop_rank_2(covey_comm *comm, void *context)
+{
+    (void)context;
+    pid_t pids[3] = {0};
+    const pid_t mine = getpid();
+    CHECK_OK(covey_all_gather(comm, &mine, pids, 1, COVEY_INT32, NULL));
+    uint32_t *words = new_words(MIB, 0, 0);
+    covey_options options = COVEY_OPTIONS_INIT;
+    covey_status status = COVEY_OK;
+    for (int round = 0; status == COVEY_OK; round++) {
+        CHECK(round != 2 || covey_comm_rank(comm) != 0 || kill(pids[2], SIGSTOP) == 0);
+        options.timeout = round >= 2 && covey_comm_rank(comm) == 0 ? 1.5 : 0;
+        status = covey_all_reduce(comm, words, words, MIB, COVEY_UINT32, COVEY_SUM, &options);
+    }
+    CHECK(covey_comm_rank(comm) != 0 || kill(pids[2], SIGCONT) == 0);
+    CHECK_STATUS(status, COVEY_ERROR_TIMEOUT);
+    check_blamed(1 << 2);
+    free(words);
+}
+
+static void a_stopped_rank_is_named_alone(void)
+{
+    check_comms(CHECK_PROCESSES, 3, NULL, stop_rank_2, NULL);
+}
+
 static void request_times_out(covey_comm *comm, void *context)
 {
     (void)context;
@@ -232,6 +258,7 @@ int main(void)
     CHECK_RUN(a_group_names_the_call_that_differs);
     CHECK_RUN(a_gpu_call_does_not_meet_a_host_call);
     CHECK_RUN(a_timeout_spares_the_neighbours);
+    CHECK_RUN(a_stopped_rank_is_named_alone);
     CHECK_RUN(a_request_has_a_deadline);
     CHECK_RUN(a_rank_that_closed_or_died_is_named);
     CHECK_RUN(a_wait_polls_the_interrupt);

@@ -1,6 +1,7 @@
 /* What every transport must do, checked through its table alone. A new transport adds a row to `subjects`. */
 #include <sched.h>
 
+#include "collective/host_site.h"
 #include "collective_host_check.h"
 #include "transport/shared_memory.h"
 
@@ -8,7 +9,7 @@ enum { SIZE = 3 };
 
 typedef struct subject {
     size_t (*area_bytes)(int size);
-    covey_status (*open)(covey_comm *comm, void *area, covey_transport **transport);
+    covey_status (*open)(const covey_transport_site *site, void *area, covey_transport **transport);
 } subject;
 
 static const subject subjects[] = {{covey_shared_transport_bytes, covey_shared_transport_open}};
@@ -23,7 +24,8 @@ static void run_session(covey_comm *comm, void *context)
 {
     const session *given = context;
     covey_transport *transport = NULL;
-    CHECK_OK(given->tested->open(comm, given->area, &transport));
+    const covey_transport_site site = covey_host_site(comm);
+    CHECK_OK(given->tested->open(&site, given->area, &transport));
     CHECK_EQUAL(transport->ops->size, sizeof(covey_transport_ops));
     given->body(comm, transport);
     transport->ops->close(transport);
