@@ -1,3 +1,4 @@
+import linecache
 import os
 import signal
 import subprocess
@@ -55,7 +56,16 @@ def test_the_first_cause_is_raised_with_its_traceback(threads):
 
     with pytest.raises(KeyError, match="the cause") as caught:
         covey.spawn(work, 3, threads=threads)
-    assert "in deep_inside" in "".join(traceback.format_exception(caught.value))
+    assert 'in deep_inside\n    raise KeyError("the cause")' in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_notebooks_function_shows_its_source(monkeypatch):
+    source, cell = "def work(comm):\n    return 1 / comm.rank\n", {"__name__": "__main__"}
+    monkeypatch.setitem(linecache.cache, "<cell 1>", (len(source), None, source.splitlines(True), "<cell 1>"))
+    exec(compile(source, "<cell 1>", "exec"), cell)
+    with pytest.raises(ZeroDivisionError) as caught:
+        covey.spawn(cell["work"], 1)
+    assert "return 1 / comm.rank" in str(caught.value.__cause__)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,9 @@ one report. It reports a failure before it aborts, so a cause is on its way befo
 """
 
 import contextlib
+import io
+import linecache
+import marshal
 import os
 import pickle
 import signal
@@ -13,6 +16,7 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -29,6 +33,23 @@ class RankTraceback(Exception):
     """The traceback of an exception in another process, attached as its cause."""
 
     __module__ = "covey"
+
+
+def _load_code(marshalled: bytes, source: Any) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    if source:
+        linecache.cache.setdefault(code.co_filename, source)
+    return code
+
+
+class _TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps what tracebacks need: code's file name, which cloudpickle drops, and a notebook's source."""
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, CodeType):
+            return super().reducer_override(value)
+        source = linecache.cache.get(value.co_filename, ())
+        return _load_code, (marshal.dumps(value), source if source[1:2] == (None,) else None)
 
 
 def _rebuild(rank: int, pickled: bytes | None, summary: str, trace: str) -> BaseException:
@@ -79,7 +100,8 @@ def _await_exit(job: _job.Job, seconds: float) -> None:
 
 
 def run(fn: Callable[..., Any], args: tuple[Any, ...], devices: list[int], options: dict[str, Any]) -> list[Any]:
-    task = cloudpickle.dumps((fn, args))
+    task = io.BytesIO()
+    _TaskPickler(task).dump((fn, args))
     command = [sys.executable, "-c", _START, str(os.getpid()), *map(os.path.abspath, sys.path)]
     channels = []
     with contextlib.ExitStack() as stack:
@@ -92,7 +114,7 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], devices: list[int], optio
         for channel, device in zip(channels, devices, strict=True):
             with contextlib.suppress(OSError):  # it died, which is reported below
                 channel.send((sys.argv, device, options))
-                channel.send_bytes(task)
+                channel.send_bytes(task.getvalue())
         try:
             results = _collect(job, channels)
         except BaseException:

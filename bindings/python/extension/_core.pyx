@@ -1,4 +1,5 @@
-# cython: language_level=3, binding=False, auto_pickle=False, annotation_typing=False, cdivision=True, autotestdict=False
+# cython: language_level=3, binding=False, auto_pickle=False, annotation_typing=False
+# cython: cdivision=True, autotestdict=False
 """Covey's hot path. One extension, so that its parts inline into each other; each included file holds one concept.
 
 State that several threads reach is guarded by the GIL.
