@@ -287,7 +287,7 @@ static covey_status take_data(covey_host_messages *self, int peer, int kind, con
         return out_of_step(peer, kind);
     }
     fill(self, message, frame->payload, frame->bytes);
-    if (message->owner != NULL && (frame->bytes == 0 || message->done == message->bytes)) {
+    if (message == queue->head && (frame->bytes == 0 || message->done == message->bytes)) {
         finish(self, remove_after(queue, NULL));
     }
     return COVEY_OK;

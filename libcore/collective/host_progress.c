@@ -208,7 +208,7 @@ static covey_status rest(covey_host_progress *self, covey_host_driver *driver)
     covey_status status = advance(self, true);
     if (status == COVEY_IN_PROGRESS) {
         const uint64_t wake = self->deadline > self->next_inspection ? self->deadline : self->next_inspection;
-        const uint64_t longest = covey_backoff_sleep(&driver->backoff);
+        const uint64_t longest = covey_backoff_sleep(&driver->backoff, calls->size);
         const uint64_t duration = wake - now < longest ? wake - now : longest;
         if (driver->lock != NULL) {
             sleep_in_background(self, driver, heard, duration);

@@ -79,7 +79,7 @@ static bool is_zombie(int pid)
 
 static bool has_ended(covey_comm *comm, int rank)
 {
-    const covey_lifeline *lifeline = &comm->header->seats[rank].lifeline;
+    covey_lifeline *lifeline = &comm->header->seats[rank].lifeline;
     if (lifeline->owner & FUTEX_OWNER_DIED) {
         return true;
     }
@@ -89,7 +89,16 @@ static bool has_ended(covey_comm *comm, int rank)
         return false;
     }
     const int pid = covey_comm_pid_of(comm, rank);
-    return pid != 0 && ((kill(pid, 0) != 0 && errno == ESRCH) || is_zombie(pid));
+    if (pid == 0) {
+        return false;
+    }
+    if ((kill(pid, 0) != 0 && errno == ESRCH) || is_zombie(pid)) {
+        return true;
+    }
+    /* A beat on its behalf spares the other ranks this look-up. On a crowded host, where many beats are late, every
+     * rank looking up every other would make them later still. */
+    comm->watch.heartbeats[rank] = ++lifeline->heartbeat;
+    return false;
 }
 
 static covey_status fail_for_loss(covey_comm *comm)

@@ -11,6 +11,8 @@
 #define SLOW_YIELD COVEY_MILLISECOND
 #define LONGEST_SHYNESS (100 * COVEY_MILLISECOND)
 #define SHORTEST_SLEEP (2 * COVEY_MILLISECOND)
+#define SLEEP_PER_RANK (200 * MICROSECOND) /* many ranks take long to meet, and each inspects them all when it wakes \
+                                            */
 #define LONGEST_SLEEP (100 * COVEY_MILLISECOND)
 
 enum { POLLS_PER_CLOCK = 64, SHYNESS_PER_LOSS = 20 };
@@ -54,9 +56,10 @@ bool covey_backoff_pause(covey_backoff *backoff, covey_patience *patience, bool 
     return true;
 }
 
-uint64_t covey_backoff_sleep(covey_backoff *backoff)
+uint64_t covey_backoff_sleep(covey_backoff *backoff, int size)
 {
-    const uint64_t doubled = backoff->last_sleep == 0 ? SHORTEST_SLEEP : 2 * backoff->last_sleep;
+    const uint64_t first = SHORTEST_SLEEP + (uint64_t)size * SLEEP_PER_RANK;
+    const uint64_t doubled = backoff->last_sleep == 0 ? first : 2 * backoff->last_sleep;
     backoff->last_sleep = doubled < LONGEST_SLEEP ? doubled : LONGEST_SLEEP;
     return backoff->last_sleep;
 }

@@ -22,6 +22,6 @@ typedef struct covey_backoff {
 bool covey_backoff_pause(covey_backoff *backoff, covey_patience *patience, bool shares_core);
 
 /* How long the next sleep may last. It grows, so that mistakes are found fast and a long wait costs nothing. */
-uint64_t covey_backoff_sleep(covey_backoff *backoff);
+uint64_t covey_backoff_sleep(covey_backoff *backoff, int size);
 
 #endif

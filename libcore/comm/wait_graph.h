@@ -8,7 +8,7 @@
 #define COVEY_WAIT_MEETING (-1)
 
 size_t covey_wait_graph_bytes(int size);
-covey_status covey_wait_graph_create(const covey_calls *calls, void *area, covey_wait_graph **graph);
+covey_status covey_wait_graph_create(const covey_calls *calls, void *area, covey_wait_graph **created);
 void covey_wait_graph_destroy(covey_wait_graph *graph);
 
 /* Notes, for the next covey_wait_graph_settle, a message that `peer` has yet to match. */
