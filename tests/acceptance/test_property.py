@@ -10,7 +10,7 @@ import random
 
 import pytest
 from harness import reference
-from harness.cases import FORMS, REDUCTIONS, WHOLE, Case
+from harness.cases import FORMS, REDUCTIONS, TIGHT, WHOLE, Case
 from harness.placements import placed
 from harness.sweep import KINDS, Step, sweep
 
@@ -20,9 +20,6 @@ pytestmark = pytest.mark.timeout(400)
 
 SEED = int(os.environ.get("PROPERTY_SEED", "1"))
 KIB = 1024
-
-# With these, a few kilobytes take the GPU's large path, in several chunks.
-TIGHT = {"COVEY_GPU_SMALL_LIMIT": "4K", "COVEY_GPU_STAGING": "64K"}
 
 # The simulator runs a C++ compiler for each kernel, so it reaches the other pairs through the general one.
 FEW_PAIRS = [
@@ -167,7 +164,7 @@ def test_every_type_and_op_in_the_general_kernel(run, placement, size):
     wanted = [(form, pair) for form, pair in combinations() if not form[1] and pair[1] != "premul_sum"]
     cases = [dataclasses.replace(filled(draw, *each, False), options=()) for each in wanted]
     draw.shuffle(cases)
-    opening = Case(WHOLE[2], size, 1)
+    opening = Case("broadcast", size, 1)
     steps = [Step((opening, *cases[at : at + 20]), grouped=True) for at in range(0, len(cases), 20)]
     assert covered(steps) == set(wanted)
     assert_no_faults(check(run, size, steps, {})[0])

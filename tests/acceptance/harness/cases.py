@@ -12,6 +12,10 @@ ROOTED = ("reduce", "broadcast", "gather", "scatter")
 VERBS = (*WHOLE, "all_gather", "gather", "reduce_scatter", "scatter", "all_to_all")
 FORMS = [(verb, False) for verb in VERBS] + [(verb, True) for verb in VERBS if verb not in WHOLE]
 
+# With these settings LARGE elements take the GPU's large path, in several chunks, and SMALL ones still do not.
+TIGHT = {"COVEY_GPU_SMALL_LIMIT": "4K", "COVEY_GPU_STAGING": "64K"}
+SMALL, LARGE = 33, 9001
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -123,3 +127,8 @@ class Trial:
         self.call(**options)
         self.check()
         return self
+
+
+def trial(me, verb="all_reduce", count=SMALL, comm=None, kind="plain", **fields):
+    comm = comm or me.comm
+    return Trial(me, Case(verb, comm.size, count, kinds=(kind, kind), **fields), comm)

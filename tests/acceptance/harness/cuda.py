@@ -111,12 +111,14 @@ class AllocationProperties(ctypes.Structure):
     )
 
 
-def map_segments(device, segments, exportable, undo):
+def map_segments(device, segments, exportable, undo, fenced=False):
     """Maps separate allocations back to back, as expandable segments do. Returns the address and a segment's size."""
     properties = AllocationProperties(1, int(exportable), 1, device)
     size = make("cuMemGetAllocationGranularity", byref(properties), 0)
-    base = make("cuMemAddressReserve", segments * size, 0, 0, 0)
-    undo(call, "cuMemAddressFree", base, segments * size)
+    reserved = (segments + 2 * fenced) * size
+    start = make("cuMemAddressReserve", reserved, 0, 0, 0)
+    undo(call, "cuMemAddressFree", start, reserved)
+    base = start + fenced * size
     for address in range(base, base + segments * size, size):
         handle = make("cuMemCreate", size, byref(properties), 0)
         call("cuMemMap", address, size, 0, handle, 0)

@@ -166,7 +166,7 @@ class Pool:
     def run(self, placement, size, work, settings=None, *, timeout=None, connect=True, dying=(), **start):
         """Returns work(me) of each rank, or None for those in `dying`, whose processes must die.
 
-        With `environment=`, `wrapper=` (a command to run them under) or `fresh=True`, the processes serve this run alone.
+        With `environment=`, `wrapper=` (a command to run them under) or `fresh=True`, it starts processes of its own.
         """
         settings = {"COVEY_PEER_ACCESS": "on" if placement.peer_access else "off"} | (settings or {})
         task = cloudpickle.dumps((work, placement, size, timeout or CALL_TIMEOUTS[placement.backend], connect))

@@ -1,6 +1,7 @@
 """What a test body gets: a communicator, and memory that is handled alike on the host and on a GPU."""
 
 import contextlib
+import ctypes
 
 import numpy as np
 
@@ -96,6 +97,15 @@ class GpuRank(HostRank):
         event = cuda.make("cuEventCreate", 2)
         self.cleanup.callback(cuda.call, "cuEventDestroy_v2", event)
         return event
+
+    def delay(self, seconds, stream=None):
+        """Holds a stream up, so that work which ignores it would overtake."""
+        sleep = ctypes.CDLL(None).usleep
+        cuda.call("cuLaunchHostFunc", self.stream if stream is None else stream, sleep, int(seconds * 1e6))
+
+    def copy(self, target, source, stream=None):
+        stream = self.stream if stream is None else stream
+        cuda.call("cuMemcpyDtoDAsync_v2", target.address, source.address, source.nbytes, stream)
 
     def capture(self, stream=None):
         graph = cuda.Graph(stream or self.stream)

@@ -131,6 +131,15 @@ def issue(me, step, calls, algorithms):
     return None
 
 
+def await_all(me, requests):
+    for request in filter(None, requests):
+        if me.placement.driven:
+            request.request.synchronize()
+        else:
+            request.wait()
+    requests.clear()
+
+
 def run_batch(me, arenas, batch, algorithms):
     for arena in arenas.values():
         arena.clear()
@@ -143,9 +152,12 @@ def run_batch(me, arenas, batch, algorithms):
         calls = [[call for rank in range(me.size) for call in me.shared[rank][at]] for at in range(len(batch))]
     try:
         if me.rank == 0 or not me.placement.driven:
-            requests = [issue(me, step, each, algorithms) for step, each in zip(batch, calls, strict=True)]
-            for request in filter(None, requests):
-                request.request.synchronize() if me.placement.driven else request.wait()
+            requests = []
+            for step, each in zip(batch, calls, strict=True):
+                if step.captured:  # ordering a replay with the communicator's other work is up to the caller
+                    await_all(me, requests)
+                requests.append(issue(me, step, each, algorithms))
+            await_all(me, requests)
     finally:
         if me.placement.driven:
             me.shared["together"].wait()
