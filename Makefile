@@ -36,6 +36,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 
 cmake := $(or $(cmake_wheel),cmake)
+export SIMULATOR_DIR := $(abspath $(core))/simulator
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 ifneq ($(shell command -v ninja),)
 export CMAKE_GENERATOR ?= Ninja
