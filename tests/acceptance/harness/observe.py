@@ -1,0 +1,93 @@
+"""What a rank can see of its own process, and of a failure."""
+
+import contextlib
+import gc
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import cuda
+
+
+def raised(kind, action, *arguments, **options):
+    with pytest.raises(kind) as caught:
+        action(*arguments, **options)
+    return caught.value
+
+
+def failure_of(me, kind, action, comm=None):
+    """The error that an action ends in: at once, or for GPU work when the rank waits for it."""
+    with pytest.raises(kind) as caught:
+        action()
+        me.finish(comm)
+    me.drain()
+    return caught.value
+
+
+@contextlib.contextmanager
+def within(seconds):
+    start = time.monotonic()
+    yield
+    assert time.monotonic() - start < seconds, f"it took {time.monotonic() - start:.1f} s"
+
+
+def status(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(line.split()[1] for line in lines if line.startswith(f"{field}:"))
+
+
+def descriptors():
+    links = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # the listing's own
+            links.append(os.readlink(f"/proc/self/fd/{name}"))
+    return sorted(links)
+
+
+def mapped_files():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return [fields[5] for fields in (line.split(maxsplit=5) for line in lines) if len(fields) == 6]
+
+
+def listening_ports():
+    """This process's TCP listeners and UDP sockets."""
+    own, found = set(descriptors()), []
+    for path in filter(Path.exists, (Path("/proc/net", name) for name in ("tcp", "tcp6", "udp", "udp6"))):
+        for fields in map(str.split, path.read_text().splitlines()[1:]):
+            if f"socket:[{fields[9]}]" in own and (fields[3] == "0A" or "udp" in path.name):
+                found.append(f"{path.name} {fields[1]}")
+    return found
+
+
+def gpu_bytes(me):
+    """Collective. Memory in use, for one rank: a real GPU counts all its processes, and the simulator only this one."""
+    me.meet()
+    used = -cuda.free_bytes()
+    me.meet()
+    return used // me.size if me.placement.backend == "gpu" or me.placement.per_process > 1 else used
+
+
+def usage(me):
+    """Collective."""
+    gc.collect()
+    me.meet()
+    found = {
+        "descriptors": len(descriptors()),
+        "threads": len(os.listdir("/proc/self/task")),
+        "shared mappings": sum(name.startswith(("/memfd:", "/dev/shm")) for name in mapped_files()),
+        "GPU MiB": gpu_bytes(me) >> 20 if me.placement.is_gpu else 0,
+    }
+    me.meet()
+    return found
+
+
+def assert_no_growth(me, before):
+    """Collective. Threads and the driver let go of some things a moment late."""
+    for _ in range(40):
+        grown = {name: amount - before[name] for name, amount in usage(me).items() if amount > before[name]}
+        if not any(me.exchange(grown)):
+            return
+        time.sleep(0.05)
+    assert not grown, f"these grew: {grown}"
