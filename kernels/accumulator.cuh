@@ -52,8 +52,7 @@ class Accumulator
     typename SumOf<class_of(TYPE), WIDE>::type sums[LANES];
 
   public:
-    /* How many a thread has registers for. */
-    static constexpr unsigned AT_ONCE = sizeof(sums) <= 32 ? 2 : 1;
+    static constexpr bool IS_FAST = true;
 
     static __device__ __forceinline__ bool has_scalars(int)
     {
@@ -91,7 +90,7 @@ class Accumulator
     } sums[PACKET_BYTES];
 
   public:
-    static constexpr unsigned AT_ONCE = 1;
+    static constexpr bool IS_FAST = false; /* so unrolling for it would only slow the compiler */
 
     static __device__ __forceinline__ bool has_scalars(int op)
     {

@@ -6,13 +6,10 @@
 #include "packet.cuh"
 
 constexpr unsigned ROW_BYTES = WARP * PACKET_BYTES; /* what a warp moves with one instruction */
-#ifndef COVEY_COPY_ROWS
-#define COVEY_COPY_ROWS 4
-#endif
-constexpr unsigned COPY_ROWS = COVEY_COPY_ROWS;
+constexpr unsigned COPY_ROWS = 4;
 
 /* A buffer. One that is written may have a null base, and is then skipped. */
-struct Place {
+struct __align__(16) Place {
     char *base;
     bool streamed;
 };
@@ -52,30 +49,27 @@ __device__ __forceinline__ unsigned misalignment(const Place *places, int count)
     return any;
 }
 
-/* The functions for aligned tiles take whole packets only. `at` includes the lane's offset, and `left` counts from it.
- */
-template <unsigned Rows>
-__device__ __forceinline__ void load_rows(Packet (&packets)[Rows], Place from, u64 at, int left)
+/* These two take whole, aligned tiles. `at` includes the lane's offset. */
+template <unsigned Rows> __device__ __forceinline__ void load_rows(Packet (&packets)[Rows], Place from, u64 at)
 {
 #pragma unroll
     for (unsigned row = 0; row < Rows; row++) {
-        if (static_cast<int>(row * ROW_BYTES) < left) {
-            packets[row] = load_aligned(from.base + at + row * ROW_BYTES, from.streamed);
-        }
+        packets[row] = load_aligned(from.base + at + row * ROW_BYTES, from.streamed);
     }
 }
 
 template <unsigned Rows>
-__device__ __forceinline__ void store_rows(const Packet (&packets)[Rows], const Place *to, int count, u64 at, int left)
+__device__ __forceinline__ void store_rows(const Packet (&packets)[Rows], const Place *to, int count, u64 at)
 {
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
         const Place place = to[i];
+        if (place.base == nullptr) {
+            continue;
+        }
 #pragma unroll
         for (unsigned row = 0; row < Rows; row++) {
-            if (place.base != nullptr && static_cast<int>(row * ROW_BYTES) < left) {
-                store_aligned(place.base + at + row * ROW_BYTES, packets[row], place.streamed);
-            }
+            store_aligned(place.base + at + row * ROW_BYTES, packets[row], place.streamed);
         }
     }
 }
@@ -105,14 +99,13 @@ __device__ __forceinline__ void copy(Place from, const Place *to, int count, u64
 {
     const unsigned misaligned = misalignment(from.base) | misalignment(to, count);
     share.deal(length, COPY_ROWS * ROW_BYTES, [&](u64 at, unsigned bytes) {
-        if ((misaligned | bytes % PACKET_BYTES) != 0) {
+        if (misaligned != 0 || bytes != COPY_ROWS * ROW_BYTES) {
             copy_ragged_tile(from.base, to, count, at, bytes);
             return;
         }
-        const int left = static_cast<int>(bytes - lane_offset());
-        Packet packets[COPY_ROWS] = {};
-        load_rows(packets, from, at + lane_offset(), left);
-        store_rows(packets, to, count, at + lane_offset(), left);
+        Packet packets[COPY_ROWS];
+        load_rows(packets, from, at + lane_offset());
+        store_rows(packets, to, count, at + lane_offset());
     });
 }
 

@@ -5,6 +5,8 @@
 #include "accumulator.cuh"
 #include "bulk.cuh"
 
+constexpr unsigned REDUCE_ROWS = sizeof(Accumulator) <= 32 ? 2 : 1; /* what a thread has registers for */
+
 struct Reduction {
     const Place *from, *to;
     const u64 *scalars; /* one for each source */
@@ -31,37 +33,48 @@ static __device__ __noinline__ void reduce_ragged_tile(Reduction reduction, u64 
     }
 }
 
-__device__ __forceinline__ void reduce_aligned_tile(const Reduction &reduction, u64 at, int left)
+template <int Batch>
+__device__ __forceinline__ void add_sources(const Reduction &reduction, Accumulator (&sums)[REDUCE_ROWS], int first,
+                                            u64 at)
 {
-    constexpr unsigned ROWS = Accumulator::AT_ONCE;
-    constexpr int BATCH = sizeof(Accumulator) * ROWS <= 32 || ROWS == 1 ? 4 : 2; /* sources loaded at once */
-    Accumulator sums[ROWS] = {};
-#pragma unroll 1
-    for (int first = 0; first < reduction.sources; first += BATCH) {
-        Packet packets[BATCH][ROWS] = {};
+    Packet packets[Batch][REDUCE_ROWS];
 #pragma unroll
-        for (int j = 0; j < BATCH; j++) {
-            if (first + j < reduction.sources) {
-                load_rows(packets[j], reduction.from[first + j], at, left);
-            }
-        }
+    for (int j = 0; j < Batch; j++) {
+        load_rows(packets[j], reduction.from[first + j], at);
+    }
 #pragma unroll
-        for (int j = 0; j < BATCH; j++) {
+    for (int j = 0; j < Batch; j++) {
 #pragma unroll
-            for (unsigned row = 0; row < ROWS; row++) {
-                if (first + j < reduction.sources) {
-                    sums[row].add(reduction.type, reduction.op, j == 0 && first == 0, packets[j][row],
-                                  reduction.scalar(first + j));
-                }
-            }
+        for (unsigned row = 0; row < REDUCE_ROWS; row++) {
+            sums[row].add(reduction.type, reduction.op, j == 0 && first == 0, packets[j][row],
+                          reduction.scalar(first + j));
         }
     }
-    Packet results[ROWS];
+}
+
+__device__ __forceinline__ void reduce_whole_tile(const Reduction &reduction, u64 at)
+{
+    Accumulator sums[REDUCE_ROWS] = {};
+    int first = 0;
+    if (sizeof(sums) <= 32) {
+#pragma unroll 1
+        for (; first + 4 <= reduction.sources; first += 4) {
+            add_sources<4>(reduction, sums, first, at);
+        }
+    }
+#pragma unroll 1
+    for (; first + 2 <= reduction.sources; first += 2) {
+        add_sources<2>(reduction, sums, first, at);
+    }
+    if (first < reduction.sources) {
+        add_sources<1>(reduction, sums, first, at);
+    }
+    Packet results[REDUCE_ROWS];
 #pragma unroll
-    for (unsigned row = 0; row < ROWS; row++) {
+    for (unsigned row = 0; row < REDUCE_ROWS; row++) {
         results[row] = sums[row].result(reduction.type, reduction.op, reduction.sources);
     }
-    store_rows(results, reduction.to, reduction.destinations, at, left);
+    store_rows(results, reduction.to, reduction.destinations, at);
 }
 
 /* Reduces the share's part of `length` bytes. A destination may be one of the sources. */
@@ -69,11 +82,11 @@ __device__ __forceinline__ void reduce(const Reduction &reduction, u64 length, S
 {
     const unsigned misaligned =
         misalignment(reduction.from, reduction.sources) | misalignment(reduction.to, reduction.destinations);
-    share.deal(length, Accumulator::AT_ONCE * ROW_BYTES, [&](u64 at, unsigned bytes) {
-        if ((misaligned | bytes % PACKET_BYTES) != 0) {
+    share.deal(length, REDUCE_ROWS * ROW_BYTES, [&](u64 at, unsigned bytes) {
+        if (!Accumulator::IS_FAST || misaligned != 0 || bytes != REDUCE_ROWS * ROW_BYTES) {
             reduce_ragged_tile(reduction, at, bytes);
         } else {
-            reduce_aligned_tile(reduction, at + lane_offset(), static_cast<int>(bytes - lane_offset()));
+            reduce_whole_tile(reduction, at + lane_offset());
         }
     });
 }

@@ -8,7 +8,7 @@
 #define COVEY_KERNEL_REGISTERS 64 /* so that two blocks fit a multiprocessor */
 #define COVEY_KERNEL_MAX_WORKS 24
 #define COVEY_KERNEL_PACKET_BYTES 16
-#define COVEY_KERNEL_GRAIN 1024 /* segments and chunks are multiples of this many bytes */
+#define COVEY_KERNEL_GRAIN 2048 /* segments and chunks are multiples of this many bytes */
 
 /* How a buffer is divided among the ranks. */
 enum covey_kernel_cut {

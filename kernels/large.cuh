@@ -112,7 +112,8 @@ __device__ __forceinline__ void agree(const covey_device_call *call, const Geome
     plan.slice = round_to_grain((plan.chunk + blocks - 1) / blocks);
     plan.working_stages = plan.chunks + (pulls(geometry) ? PULL : COMBINE) - first_phase(geometry);
     /* Staging that peers pull from is free for another communicator only after one more meeting. */
-    plan.stages = plan.working_stages + pulls(geometry);
+    plan.stages =
+        plan.working_stages + (pulls(geometry) && (offers & OFFER_STAGING) && covey_device_shares_large_staging(call));
 }
 
 /* Peers are listed starting from this rank, so that at any moment ranks use different links. */

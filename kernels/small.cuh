@@ -80,7 +80,7 @@ __device__ __forceinline__ void place_small(covey_device_call *call, const Geome
 
 __device__ __forceinline__ void reduce_small(covey_device_call *call, const Geometry &geometry)
 {
-    constexpr int BATCH = 4; /* peers polled at once */
+    constexpr int BATCH = Accumulator::IS_FAST ? 4 : 1; /* peers polled at once */
     const covey_kernel_work &work = geometry.work;
     const unsigned bytes = static_cast<unsigned>(work.output.bytes);
     const char *own_input = geometry.input() + geometry.given(geometry.rank).offset;

@@ -16,20 +16,20 @@
 namespace
 {
 
-constexpr unsigned PATIENT_POLLS = 256;           /* about 100 microseconds */
-constexpr covey_word HOST_POLL_INTERVAL = 200000; /* nanoseconds between one block's reads of host memory */
-constexpr covey_word LEFT = 1, LEFT_FAILED = 1ull << 16, LEFT_PUBLISHED = 1ull << 32; /* fields of `leavers` */
+constexpr unsigned PATIENT_POLLS = 256;      /* about 100 microseconds */
+constexpr covey_word POLL_INTERVAL = 200000; /* nanoseconds between reads of host memory */
 
-enum class Staging { UNUSED, WANTED, CLAIMED };
+/* The four 16-bit counts in `leavers`. */
+constexpr covey_word LEFT = 1, LEFT_FAILED = 1ull << 16, LEFT_PUBLISHED = 1ull << 32, LEFT_LOCKED = 1ull << 48;
 
 struct Call {
     covey_device_view view;
     covey_launch_layout launch;
     covey_word greetings[COVEY_DEVICE_MAX_RANKS][COVEY_GREETING_LINES];
-    covey_word next_host_poll;
+    covey_word next_poll;
     covey_word leavers;                     /* the sum over all blocks, in the last one to leave; 0 in the others */
     unsigned failed, published, complained; /* any thread may set these, atomically */
-    Staging staging;
+    bool locked;                            /* this block took the large staging's lock */
 };
 
 static_assert(sizeof(Call) <= sizeof(covey_device_call), "the ABI's storage is too small");
@@ -58,6 +58,11 @@ __device__ __forceinline__ covey_device_comm *comm_of(const Call &call)
 __device__ __forceinline__ covey_device_slot *slot_of(const Call &call, int rank)
 {
     return at<covey_device_slot>(call.view.slots) + rank;
+}
+
+__device__ __forceinline__ bool any_leaver(const Call &call, covey_word field)
+{
+    return call.leavers / field % LEFT_FAILED != 0;
 }
 
 /* Never 0, which is what a fresh arena holds. */
@@ -123,18 +128,29 @@ __device__ __forceinline__ void publish(const Call &call)
     store_release(&slot->call, call.view.sequence << 1 | 1); /* pairs with the monitor's acquire in gpu_watch.c */
 }
 
+/* True for one of the threads that ask in each interval. */
+__device__ __forceinline__ bool take_turn(covey_word *next, covey_word now, covey_word interval)
+{
+    const covey_word due = atomicAdd(next, 0ull);
+    return now >= due && atomicCAS(next, due, now + interval) == due;
+}
+
 __device__ __noinline__ bool wait_slowly(Call &call)
 {
     if (atomicOr(&call.failed, 0u) != 0) {
         return false;
     }
     const covey_word now = clock_nanoseconds();
-    const covey_word due = atomicAdd(&call.next_host_poll, 0ull);
-    if (now >= due && atomicCAS(&call.next_host_poll, due, now + HOST_POLL_INTERVAL) == due) {
-        if (atomicExch(&call.published, 1u) == 0) {
+    if (take_turn(&call.next_poll, now, POLL_INTERVAL / 2)) {
+        covey_device_comm *comm = comm_of(call);
+        if (take_turn(&comm->next_host_poll, now, POLL_INTERVAL)) {
+            atomicExch(&call.published, 1u);
             publish(call);
+            if (load_relaxed(at<covey_word>(call.view.host_failed)) != 0) {
+                store_relaxed(&comm->view.failed, 1);
+            }
         }
-        if (load_relaxed(at<covey_word>(call.view.host_failed)) != 0) {
+        if (load_relaxed(&comm->view.failed) != 0) {
             atomicExch(&call.failed, 1u);
             return false;
         }
@@ -201,22 +217,30 @@ __device__ __forceinline__ void refresh_one_line(const Call &call)
     }
 }
 
-__device__ __forceinline__ void finish_call(const Call &call, bool locked)
+/* Peers that have yet to run a stage of a failed call then wait, and learn of the failure before they touch this rank's
+ * buffers. */
+__device__ __forceinline__ void take_back_greetings(const Call &call)
+{
+    for (int peer = 0; peer < call.view.size; peer++) {
+        write_greeting(call, peer, 0, ~call.launch.hash);
+    }
+}
+
+__device__ __forceinline__ void finish_call(const Call &call)
 {
     covey_device_comm *comm = comm_of(call);
-    covey_device_slot *slot = slot_of(call, call.view.rank);
     refresh_one_line(call);
     comm->view.sequence = call.view.sequence + 1;
     comm->running = 0;
-    if (locked) {
-        comm->locked = 0;
-        add_to_own_counter(at<covey_word>(call.launch.staging_lock), ~0ull); /* pairs with the next claim */
+    if (any_leaver(call, LEFT_PUBLISHED) || (call.launch.flags & COVEY_LAUNCH_STEPPED)) {
+        store_release(&slot_of(call, call.view.rank)->call, call.view.sequence << 1);
     }
-    if (call.leavers >= LEFT_PUBLISHED || (call.launch.flags & COVEY_LAUNCH_STEPPED)) {
-        store_release(&slot->call, call.view.sequence << 1);
+    if (any_leaver(call, LEFT_LOCKED)) {
+        /* Every block had finished with the staging before it left, and so before this. */
+        atomicExch(at<covey_word>(call.launch.staging_lock), 0ull);
     }
     if (call.launch.ticket != 0) {
-        store_release(&slot->done, call.launch.ticket); /* pairs with the host's and the streams' waits in gpu_lane.c */
+        add_to_own_counter(&comm->done, 1); /* pairs with the streams' waits and the host's reads in gpu_lane.c */
     }
 }
 
@@ -239,21 +263,17 @@ COVEY_DEVICE_API covey_device_status covey_device_call_begin(covey_device_call *
     if (threadIdx.x == blockDim.x - 1) {
         failed = __ldcg(&comm->view.failed) != 0;
         overlapped = opens && atomicExch(&comm->running, 1ull) != 0;
-        if (launch.flags & COVEY_LAUNCH_STEPPED) {
+        if ((launch.flags & COVEY_LAUNCH_STEPPED) && blockIdx.x == 0) {
             failed |= load_relaxed(at<covey_word>(__ldcg(&comm->view.host_failed))) != 0;
         }
         call.launch = launch;
-        call.next_host_poll = 0;
+        call.next_poll = 0;
         call.published = call.complained = 0;
         call.failed = failed;
     }
     if (threadIdx.x == blockDim.x / 2) {
         const bool tries = opens && wants_staging && launch.staging_lock != 0;
-        const bool claimed = tries && atomicCAS(at<covey_word>(launch.staging_lock), 0ull, 1ull) == 0;
-        if (claimed) {
-            comm->locked = 1;
-        }
-        call.staging = claimed ? Staging::CLAIMED : wants_staging ? Staging::WANTED : Staging::UNUSED;
+        call.locked = tries && atomicCAS(at<covey_word>(launch.staging_lock), 0ull, 1ull) == 0;
     }
     if (__syncthreads_or(failed || overlapped)) {
         if (overlapped) {
@@ -278,10 +298,11 @@ COVEY_DEVICE_API int covey_device_call_leave(covey_device_call *handle)
     __syncthreads();
     if (threadIdx.x == 0) {
         covey_device_comm *comm = comm_of(call);
-        covey_word leavers = LEFT + (call.failed ? LEFT_FAILED : 0) + (call.published ? LEFT_PUBLISHED : 0);
+        covey_word leavers = LEFT + (call.failed ? LEFT_FAILED : 0) + (call.published ? LEFT_PUBLISHED : 0) +
+                             (call.locked ? LEFT_LOCKED : 0);
         if (gridDim.x > 1) {
-            /* The last block vouches for the others' writes only if it signs the ticket, a lock or the slot. */
-            const bool vouches = call.launch.ticket != 0 || call.staging != Staging::UNUSED || leavers != LEFT;
+            /* The last block vouches for the others' writes only if it signs the ticket or the slot. */
+            const bool vouches = call.launch.ticket != 0 || call.failed || call.published;
             leavers += vouches ? add_to_own_counter(&comm->leavers, leavers) : atomicAdd(&comm->leavers, leavers);
         }
         const bool last = leavers % LEFT_FAILED == gridDim.x;
@@ -291,25 +312,25 @@ COVEY_DEVICE_API int covey_device_call_leave(covey_device_call *handle)
         call.leavers = last ? leavers : 0;
     }
     __syncthreads();
-    return call.leavers % LEFT_PUBLISHED >= LEFT_FAILED && call.launch.last_stage == COVEY_ALL_STAGES;
+    return any_leaver(call, LEFT_FAILED) && call.launch.last_stage == COVEY_ALL_STAGES;
 }
 
 COVEY_DEVICE_API void covey_device_call_end(covey_device_call *handle, int paused)
 {
     Call &call = inside(handle);
-    const bool failed = call.leavers % LEFT_PUBLISHED >= LEFT_FAILED;
+    const bool failed = any_leaver(call, LEFT_FAILED);
     if (failed) {
         __syncthreads(); /* the output is marked before the ticket is signed */
     }
     if (call.leavers == 0 || threadIdx.x != 0) {
         return;
     }
-    covey_device_comm *comm = comm_of(call);
     if (failed) {
-        comm->view.failed = 1;
+        store_relaxed(&comm_of(call)->view.failed, 1);
+        take_back_greetings(call);
     }
     if (call.launch.last_stage == COVEY_ALL_STAGES) {
-        finish_call(call, call.staging != Staging::UNUSED && __ldcg(&comm->locked) != 0);
+        finish_call(call);
     } else if (call.launch.flags & COVEY_LAUNCH_GATED) {
         if (paused && !failed) {
             arrive_at_gate(call);
@@ -367,15 +388,15 @@ COVEY_DEVICE_API covey_device_status covey_device_await_greetings(covey_device_c
         }
         const ulonglong2 *source = lines_of(call, call.view.rank) + i;
         for (unsigned polls = 0; !failed; failed = !keep_waiting(call, polls)) {
-            const ulonglong2 seen = load_pair_relaxed(source);
+            ulonglong2 seen;
+            seen.y = load_relaxed(&source->y);
+            seen.x =
+                load_acquire(&source->x); /* pairs with the start of the peer's kernel, which released its buffers */
             /* A rank in another call is waited for like an absent one, until the monitor names the mismatch. */
             if (has_arrived(call, seen) && (line != 0 || data_of(seen) == call.launch.hash)) {
                 call.greetings[i / COVEY_GREETING_LINES][line] = data_of(seen);
                 break;
             }
-        }
-        if (line == 1) {
-            load_acquire(&source->x); /* pairs with the start of the peer's kernel, which released its buffers */
         }
     }
     return block_status(failed);
@@ -436,7 +457,12 @@ COVEY_DEVICE_API covey_device_status covey_device_await(covey_device_call *handl
 
 COVEY_DEVICE_API int covey_device_has_large_staging(const covey_device_call *call)
 {
-    return inside(call).staging == Staging::CLAIMED;
+    return inside(call).locked || (inside(call).launch.flags & COVEY_LAUNCH_KEEPS_STAGING);
+}
+
+COVEY_DEVICE_API int covey_device_shares_large_staging(const covey_device_call *call)
+{
+    return inside(call).launch.staging_lock != 0;
 }
 
 COVEY_DEVICE_API void *covey_device_staging(const covey_device_call *handle, int rank, int large)
@@ -448,8 +474,7 @@ COVEY_DEVICE_API void *covey_device_staging(const covey_device_call *handle, int
 COVEY_DEVICE_API void *covey_device_resolve(const covey_device_comm *comm, int rank, unsigned long long reference)
 {
     const covey_word index = reference >> COVEY_REFERENCE_OFFSET_BITS;
-    const covey_word *starts = at<covey_word>(__ldcg(&comm->regions));
-    const covey_word start = __ldcg(starts + index * __ldcg(&comm->view.size) + rank);
+    const covey_word start = __ldcg(reinterpret_cast<const covey_word *>(comm + 1) + rank * COVEY_REGION_ROW + index);
     return at<void>(start + (reference - (index << COVEY_REFERENCE_OFFSET_BITS)));
 }
 
@@ -457,3 +482,5 @@ COVEY_DEVICE_API const covey_device_comm *covey_device_comm_of(const covey_devic
 {
     return comm_of(inside(call));
 }
+
+#include "covey_device_mailbox.cuh"

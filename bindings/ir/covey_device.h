@@ -39,6 +39,11 @@ typedef struct covey_device_packet {
     unsigned words[4];
 } covey_device_packet;
 
+/* Eight bytes of data with a flag. In memory it must be aligned to 16 bytes, and start as zeroes. */
+typedef struct covey_device_line {
+    unsigned long long opaque[2];
+} covey_device_line;
+
 #if defined(__CUDACC__) || defined(__CUDA_ARCH__)
 #define COVEY_DEVICE_API extern "C" __device__
 
@@ -107,6 +112,10 @@ COVEY_DEVICE_API covey_device_status covey_device_await(covey_device_call *call,
 /* Whether this call has the large staging. Only block 0 knows, in stage 0. */
 COVEY_DEVICE_API int covey_device_has_large_staging(const covey_device_call *call);
 
+/* Whether another communicator may get the large staging next. Peers must then have finished with it before the call
+ * ends; otherwise their next greeting is soon enough. */
+COVEY_DEVICE_API int covey_device_shares_large_staging(const covey_device_call *call);
+
 /* A rank's staging, which may be used once it has greeted: the large one if it has that, or else the spare one. */
 COVEY_DEVICE_API void *covey_device_staging(const covey_device_call *call, int rank, int large);
 
@@ -114,6 +123,36 @@ COVEY_DEVICE_API void *covey_device_staging(const covey_device_call *call, int r
 COVEY_DEVICE_API void *covey_device_resolve(const covey_device_comm *comm, int rank, unsigned long long reference);
 
 COVEY_DEVICE_API const covey_device_comm *covey_device_comm_of(const covey_device_call *call);
+
+/* ---- Mailboxes: talking to single peers, outside any call ------------------------------------------------------
+ * A line or a word has one writer and one reader, and may lie in any memory that both reach, pinned host memory too.
+ * None of these waits for a peer. */
+
+/* Every thread calls this before it touches memory, since the launch may overlap the end of the kernel before it. */
+COVEY_DEVICE_API void covey_device_follow_stream(void);
+
+/* The first gives what this GPU knows. The second is for long waits: now and then it also asks the host. */
+COVEY_DEVICE_API int covey_device_has_failed(const covey_device_comm *comm);
+COVEY_DEVICE_API int covey_device_ask_for_failure(covey_device_comm *comm);
+
+/* Adds 1 to a counter that only this GPU touches, and returns its old value. Whoever adds later sees all that this
+ * thread had written or seen. */
+COVEY_DEVICE_API unsigned long long covey_device_count(unsigned long long *counter);
+
+/* A reader that finds the flag in what it polled has the value, without a fence. Only a flag's low 31 bits count. */
+COVEY_DEVICE_API void covey_device_line_send(covey_device_line *line, unsigned flag, unsigned long long value);
+COVEY_DEVICE_API covey_device_line covey_device_line_poll(const covey_device_line *line);
+COVEY_DEVICE_API int covey_device_line_has_flag(covey_device_line seen, unsigned flag);
+COVEY_DEVICE_API unsigned long long covey_device_line_value(covey_device_line seen);
+
+/* Whoever acquires a released value sees all that the writer had written or seen. Store and poll order nothing. */
+COVEY_DEVICE_API void covey_device_word_store(unsigned long long *word, unsigned long long value);
+COVEY_DEVICE_API void covey_device_word_release(unsigned long long *word, unsigned long long value);
+COVEY_DEVICE_API unsigned long long covey_device_word_poll(const unsigned long long *word);
+COVEY_DEVICE_API unsigned long long covey_device_word_acquire(const unsigned long long *word);
+
+COVEY_DEVICE_API unsigned long long covey_device_clock(void); /* in nanoseconds */
+COVEY_DEVICE_API void covey_device_sleep(unsigned nanoseconds);
 
 #endif
 #endif

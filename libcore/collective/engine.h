@@ -16,7 +16,8 @@ covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int 
  * and never waits for a peer. */
 covey_status covey_gpu_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
 
-/* Gives this rank its GPU, if it has none yet, without waiting for a peer. Another GPU than before is a bad argument. */
+/* Gives this rank its GPU, if it has none yet, without waiting for a peer. Another GPU than before is a bad argument.
+ */
 covey_status covey_gpu_attach(covey_comm *comm, int ordinal);
 
 /* After attach: waits until every rank has its GPU. It is what a GPU window needs first. */

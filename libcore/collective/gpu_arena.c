@@ -17,6 +17,8 @@
 
 _Static_assert(COVEY_REGION_OFFSET_BITS == COVEY_REFERENCE_OFFSET_BITS, "host and device must read references alike");
 
+_Static_assert(COVEY_REGION_ROW > COVEY_REGION_LIMIT, "the whole context needs an entry");
+
 typedef struct mapped {
     covey_cuda_mapping *mapping; /* NULL for this rank's own */
     void *memory;
@@ -26,7 +28,7 @@ typedef struct mapped {
 typedef struct private_part {
     uint64_t nonce;
     alignas(256) covey_device_comm comm;
-    covey_word regions[]; /* [index][rank] */
+    covey_word regions[][COVEY_REGION_ROW];
 } private_part;
 
 struct covey_gpu_arenas {
@@ -142,7 +144,7 @@ static covey_status region_mapped(void *context, int rank, uint32_t index, void 
 {
     const covey_gpu *gpu = context;
     const covey_word start = (uintptr_t)memory;
-    covey_word *entry = private_part_of(gpu, gpu->rank)->regions + (size_t)index * (size_t)gpu->size + rank;
+    covey_word *entry = &private_part_of(gpu, gpu->rank)->regions[rank][index];
     return covey_cuda_write(gpu->device, entry, &start, sizeof start);
 }
 
@@ -174,8 +176,8 @@ covey_status covey_gpu_arenas_attach(covey_gpu *gpu)
 {
     struct covey_gpu_arenas *arenas = gpu->arenas;
     covey_gpu_card *card = &gpu->board->cards[gpu->rank];
-    const size_t bytes = arenas->device_layout.bytes + sizeof(private_part) +
-                         (COVEY_REGION_LIMIT + 1) * (size_t)gpu->size * sizeof(covey_word);
+    const size_t bytes =
+        arenas->device_layout.bytes + sizeof(private_part) + COVEY_REGION_ROW * (size_t)gpu->size * sizeof(covey_word);
     void **arena = &arenas->arena[gpu->rank].memory;
     void **staging = &arenas->staging[gpu->rank].memory;
     COVEY_TRY(covey_cuda_allocate(gpu->device, bytes, arena));
@@ -188,8 +190,7 @@ covey_status covey_gpu_arenas_attach(covey_gpu *gpu)
                                             .rank = gpu->rank,
                                             .size = gpu->size,
                                             .host_failed = covey_gpu_on_device(gpu, &gpu->board->failed),
-                                            .slots = covey_gpu_on_device(gpu, gpu->board->slots)},
-                                   .regions = (uintptr_t)on_device->regions}};
+                                            .slots = covey_gpu_on_device(gpu, gpu->board->slots)}}};
     COVEY_TRY(covey_random(&start.nonce, sizeof start.nonce));
     COVEY_TRY(covey_cuda_write(gpu->device, on_device, &start, offsetof(private_part, regions)));
 
@@ -199,8 +200,9 @@ covey_status covey_gpu_arenas_attach(covey_gpu *gpu)
     COVEY_TRY(offer(gpu, *arena, bytes, &card->arena, &arenas->descriptors[0]));
     COVEY_TRY(offer(gpu, *staging, COVEY_GPU_STAGING_BYTES, &card->staging, &arenas->descriptors[1]));
 
-    covey_region_set_gpu(gpu->comm, &(covey_region_gpu){gpu->device, region_is_direct, region_mapped, gpu});
     atomic_store_explicit(&card->ready, 1, memory_order_release); /* pairs with covey_gpu_has_attached */
+    /* Second, since it starts mapping peers' buffers at once, which asks whether this rank has attached. */
+    covey_region_set_gpu(gpu->comm, &(covey_region_gpu){gpu->device, region_is_direct, region_mapped, gpu});
     return COVEY_OK;
 }
 

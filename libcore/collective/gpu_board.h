@@ -77,14 +77,29 @@ typedef struct covey_gpu_seat {
     covey_gpu_note notes[2];
 } covey_gpu_seat;
 
+/* What a rank's streams wait for between launches of messages. */
+typedef struct covey_gpu_desk {
+    alignas(64) covey_word done; /* the host's copy of the lane's ticket */
+    covey_word bell;             /* non-zero once a paused call may go on */
+} covey_gpu_desk;
+
+/* What a rank's monitor says of a call that is stuck in messages; see gpu_message_watch.c. */
+typedef struct covey_gpu_impasse {
+    alignas(64) _Atomic uint64_t version;
+    _Atomic uint64_t beats;
+    _Atomic uint64_t needs[2], bars[2]; /* a bit for each peer, for sends and then for receives */
+} covey_gpu_impasse;
+
 typedef struct covey_gpu_board {
     /* Every rank pins this part. */
     alignas(128) covey_word failed;
     alignas(128) covey_device_slot slots[COVEY_GPU_MAX_RANKS];
     covey_gpu_copy_slot copy_slots[COVEY_GPU_MAX_RANKS];
+    covey_gpu_desk desks[COVEY_GPU_MAX_RANKS];
 
     covey_gpu_card cards[COVEY_GPU_MAX_RANKS];
     covey_gpu_seat seats[COVEY_GPU_MAX_RANKS];
+    covey_gpu_impasse impasses[COVEY_GPU_MAX_RANKS];
 } covey_gpu_board;
 
 static inline size_t covey_gpu_round_up(size_t bytes, size_t unit)

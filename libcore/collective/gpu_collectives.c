@@ -73,7 +73,7 @@ static covey_status launch_early_stages(call *next, const covey_operation *opera
     if (!team->gated && (team->cohort == NULL || next->turn.captured)) {
         return COVEY_OK;
     }
-    next->launch.flags = COVEY_LAUNCH_STEPPED | (team->gated ? COVEY_LAUNCH_GATED : 0);
+    next->launch.flags |= COVEY_LAUNCH_STEPPED | (team->gated ? COVEY_LAUNCH_GATED : 0);
     const unsigned stages = covey_gpu_plan_stages(next->gpu, &next->plan, longest);
     while (*stage < stages) {
         COVEY_TRY(launch_stage(next, (*stage)++));
@@ -90,6 +90,7 @@ static covey_status launch_call(call *next, const covey_operation *batch)
                                          .hash = covey_signature_hash(&next->signature),
                                          .timeout = next->plan.timeout,
                                          .ticket = next->turn.ticket,
+                                         .flags = gpu->team->keeps_staging ? COVEY_LAUNCH_KEEPS_STAGING : 0,
                                          .staging_lock = gpu->team->staging_lock};
     memcpy(next->launch.signature, &next->signature, sizeof next->signature);
 

@@ -2,8 +2,8 @@
  *
  * A copy needs its addresses when it is queued, so the ranks first meet on the host, which also checks that they agree.
  * Each round is then a barrier of the streams, copies, and a second barrier. If all inputs or all outputs lie in
- * windows, one round moves everything. Otherwise each round puts a chunk into the sender's staging before the first
- * barrier, and the receivers fetch it after. */
+ * windows, one round moves everything. Otherwise each round puts a chunk into the sender's staging, and the receivers
+ * fetch it after the second barrier. */
 #include "base/error.h"
 #include "collective/gpu_collectives.h"
 #include "collective/gpu_meeting.h"
@@ -144,13 +144,14 @@ static covey_status copy_through_staging(const transfer *move, bool large, uint6
     const uint64_t chunk = bytes / (same_for_all ? 1 : (uint64_t)gpu->size) / COVEY_KERNEL_GRAIN * COVEY_KERNEL_GRAIN;
     const uint64_t stride = same_for_all ? 0 : chunk;
     for (uint64_t at = 0; at == 0 || at < longest; at += chunk) {
+        COVEY_TRY(barrier(move, 0));
         for (int step = 1; step < (same_for_all ? 2 : gpu->size); step++) {
             const int peer = (gpu->rank + step) % gpu->size;
             const piece part = piece_between(move, gpu->rank, peer);
             COVEY_TRY(copy(move, covey_gpu_staging_of(gpu, gpu->rank, large) + (uint64_t)peer * stride,
                            (uintptr_t)move->operation->input + part.from + at, chunk_at(part.bytes, at, chunk)));
         }
-        COVEY_TRY(barrier(move, 0));
+        COVEY_TRY(barrier(move, 1));
         for (int step = 1; step < gpu->size; step++) {
             const int peer = (gpu->rank + step) % gpu->size;
             const piece part = piece_between(move, peer, gpu->rank);
@@ -158,7 +159,6 @@ static covey_status copy_through_staging(const transfer *move, bool large, uint6
                            covey_gpu_staging_of(gpu, peer, large) + (uint64_t)gpu->rank * stride,
                            chunk_at(part.bytes, at, chunk)));
         }
-        COVEY_TRY(barrier(move, 1));
     }
     return COVEY_OK;
 }
@@ -198,7 +198,8 @@ static covey_status queue_copies(transfer *move)
     COVEY_TRY(inputs || outputs ? copy_directly(move, outputs) : copy_through_staging(move, large, longest));
     COVEY_TRY(write_word(move, &slot->state, COVEY_COPY_IDLE));
     if (move->turn.ticket != 0) {
-        COVEY_TRY(write_word(move, gpu->lane.done, move->turn.ticket));
+        COVEY_TRY(COVEY_CUDA(cuStreamWriteValue64, move->turn.stream, gpu->lane.done_on_device, move->turn.ticket,
+                             CU_STREAM_WRITE_VALUE_DEFAULT));
     }
     return covey_gpu_team_leave(gpu, &move->turn, stream);
 }

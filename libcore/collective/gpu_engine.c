@@ -65,8 +65,8 @@ static void detach(covey_gpu *gpu)
 {
     covey_cuda_scope scope;
     const bool entered = covey_cuda_enter_relaxed(gpu->device, &scope) == COVEY_OK;
-    covey_gpu_side_close(gpu);
     covey_gpu_kernels_close(gpu);
+    covey_gpu_side_close(gpu);
     covey_gpu_messages_close(gpu);
     covey_gpu_team_disband(gpu);
     covey_gpu_arenas_detach(gpu);
@@ -91,7 +91,9 @@ static covey_status attach(covey_gpu *gpu)
     COVEY_TRY(covey_gpu_side_open(gpu));
     COVEY_TRY(covey_gpu_messages_open(gpu));
     COVEY_TRY(covey_gpu_kernels_open(gpu));
-    return covey_gpu_arenas_attach(gpu); /* last, since peers then rely on this rank */
+    COVEY_TRY(covey_gpu_arenas_attach(gpu)); /* the last step that can fail, since peers then rely on this rank */
+    gpu->lane.done_on_device = covey_gpu_device_comm(gpu) + offsetof(covey_device_comm, done);
+    return COVEY_OK;
 }
 
 covey_status covey_gpu_attach(covey_comm *comm, int ordinal)

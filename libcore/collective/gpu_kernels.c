@@ -1,134 +1,15 @@
 #include "collective/gpu_kernels.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/os.h"
-#include "base/types.h"
-#include "collective/engine.h"
 #include "collective/gpu_messages.h"
-#include "cuda/jit.h"
 #include "kernels/collectives_arguments.h"
-
-#define TYPES (COVEY_FLOAT64 + 1)
-#define OPS (COVEY_XOR + 1)
-#define FIRST_REDUCTION (COVEY_KERNEL_MESSAGES + 1)
-#define KERNELS (FIRST_REDUCTION + TYPES * OPS)
 
 #define FIRST_PATIENCE (100 * COVEY_MILLISECOND)
 #define LONGEST_PATIENCE (3 * COVEY_SECOND)
-
-/* ---- The catalogue ---- */
-
-static char names[KERNELS][32]; /* empty where the op does not take the type */
-static pthread_once_t names_once = PTHREAD_ONCE_INIT;
-
-static covey_kernel kernel_for(covey_type type, covey_op op)
-{
-    return FIRST_REDUCTION + (int)covey_type_real(type) * OPS + (int)op;
-}
-
-covey_kernel covey_gpu_kernel_of(const covey_operation *operation)
-{
-    return covey_verb_reduces(operation->verb) ? kernel_for(operation->type, operation->op) : COVEY_KERNEL_ANY;
-}
-
-static void name_kernels(void)
-{
-    (void)snprintf(names[COVEY_KERNEL_ANY], sizeof names[0], "any");
-    (void)snprintf(names[COVEY_KERNEL_MESSAGES], sizeof names[0], "messages");
-    for (int type = 0; type < TYPES; type++) {
-        for (int op = 0; op < OPS; op++) {
-            if (covey_op_supports((covey_op)op, (covey_type)type)) {
-                (void)snprintf(names[kernel_for((covey_type)type, (covey_op)op)], sizeof names[0], "%s_%s",
-                               covey_op_name((covey_op)op), covey_type_name((covey_type)type));
-            }
-        }
-    }
-}
-
-const char *covey_gpu_kernel_name(int index)
-{
-    pthread_once(&names_once, name_kernels);
-    for (int kernel = 0; kernel < KERNELS; kernel++) {
-        if (names[kernel][0] != '\0' && index-- == 0) {
-            return names[kernel];
-        }
-    }
-    return NULL;
-}
-
-/* A job for the compiler, with the storage that it points to. */
-typedef struct recipe {
-    covey_jit_job job;
-    const char *defines[4];
-    char type[32], op[32];
-} recipe;
-
-static void write_recipe(covey_kernel kernel, int arch, recipe *made)
-{
-    pthread_once(&names_once, name_kernels);
-    *made = (recipe){.job = {.name = names[kernel],
-                             .source = kernel == COVEY_KERNEL_MESSAGES ? "messages.cu" : "collectives.cu",
-                             .defines = made->defines,
-                             .arch = arch,
-                             .max_registers = COVEY_KERNEL_REGISTERS}};
-    int count = 0;
-    if (kernel >= FIRST_REDUCTION) {
-        (void)snprintf(made->type, sizeof made->type, "COVEY_KERNEL_TYPE=%d", (kernel - FIRST_REDUCTION) / OPS);
-        (void)snprintf(made->op, sizeof made->op, "COVEY_KERNEL_OP=%d", (kernel - FIRST_REDUCTION) % OPS);
-        made->defines[count++] = made->type;
-        made->defines[count++] = made->op;
-    }
-    made->defines[count] = getenv("COVEY_X_DEFINE"); /*TUNE*/
-}
-
-static covey_status find_recipe(const char *name, int arch, covey_settings *settings, recipe *found)
-{
-    pthread_once(&names_once, name_kernels);
-    for (int kernel = 0; kernel < KERNELS && name[0] != '\0'; kernel++) {
-        if (strcmp(names[kernel], name) == 0) {
-            write_recipe(kernel, arch, found);
-            return covey_settings_read(settings);
-        }
-    }
-    write_recipe(COVEY_KERNEL_ANY, arch, found);
-    return covey_fail(COVEY_ERROR_ARGUMENT,
-                      "no built-in kernel is named \"%.100s\"; the names are any, messages, and ones like sum_float32",
-                      name);
-}
-
-covey_status covey_gpu_kernel_precompile(const char *name, int arch, const char *directory)
-{
-    covey_settings settings;
-    recipe found;
-    covey_jit_image image = {0};
-    COVEY_TRY(find_recipe(name, arch, &settings, &found));
-    COVEY_TRY(covey_jit_build(&settings, &found.job, directory, &image));
-    free(image.bytes);
-    return COVEY_OK;
-}
-
-covey_status covey_gpu_kernel_write_ptx(const char *name, int arch, const char *path)
-{
-    covey_settings settings;
-    recipe found;
-    covey_jit_image image = {0};
-    COVEY_TRY(find_recipe(name, arch, &settings, &found));
-    COVEY_TRY(covey_jit_build_ptx(&settings, &found.job, &image));
-    const size_t length = strnlen(image.bytes, image.size);
-    FILE *file = fopen(path, "we");
-    bool written = file != NULL && fwrite(image.bytes, 1, length, file) == length;
-    written = file != NULL && fclose(file) == 0 && written;
-    const covey_status status = written ? COVEY_OK : covey_fail_errno("cannot write %s", path);
-    free(image.bytes);
-    return status;
-}
-
-/* ---- A context's modules ---- */
 
 typedef struct user {
     struct user *next;
@@ -142,11 +23,11 @@ struct covey_gpu_kernels {
     pthread_mutex_t lock;   /* held while compiling and loading */
     pthread_rwlock_t queue; /* read by calls that queue work, written by a load */
     uint64_t patience;      /* how long the next load waits for a quiet moment */
-    bool unavailable[KERNELS];
-    covey_jit_image images[KERNELS]; /* compiled, and not loaded yet */
-    CUmodule modules[KERNELS];
-    CUfunction large_functions[KERNELS];
-    _Atomic(CUfunction) functions[KERNELS]; /* set last */
+    bool unavailable[COVEY_KERNEL_COUNT];
+    covey_jit_image images[COVEY_KERNEL_COUNT]; /* compiled, and not loaded yet */
+    CUmodule modules[COVEY_KERNEL_COUNT];
+    CUfunction large_functions[COVEY_KERNEL_COUNT];
+    _Atomic(CUfunction) functions[COVEY_KERNEL_COUNT]; /* set last */
 };
 
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -210,7 +91,7 @@ void covey_gpu_kernels_close(covey_gpu *gpu)
     if (!last) {
         return;
     }
-    for (int kernel = 0; kernel < KERNELS; kernel++) {
+    for (int kernel = 0; kernel < COVEY_KERNEL_COUNT; kernel++) {
         free(kernels->images[kernel].bytes);
         if (kernels->modules[kernel] != NULL) {
             covey_cuda.cuModuleUnload(kernels->modules[kernel]);
@@ -227,9 +108,7 @@ static covey_status compile(const covey_gpu *gpu, covey_kernel kernel)
     if (image->bytes != NULL) {
         return COVEY_OK;
     }
-    recipe wanted;
-    write_recipe(kernel, gpu->device->identity.arch, &wanted);
-    return covey_jit_build(covey_comm_settings(gpu->comm), &wanted.job, NULL, image);
+    return covey_gpu_kernel_build(covey_comm_settings(gpu->comm), kernel, gpu->device->identity.arch, image);
 }
 
 static covey_status find_entry(CUmodule module, const char *name, CUfunction *function)
@@ -284,7 +163,7 @@ static void *compile_ahead(void *argument)
 static covey_status load_general(const covey_gpu *gpu, covey_kernel wanted)
 {
     errand errands[] = {{.gpu = gpu, .kernel = COVEY_KERNEL_MESSAGES}, {.gpu = gpu, .kernel = wanted}};
-    const int count = wanted >= FIRST_REDUCTION ? 2 : 1;
+    const int count = wanted >= COVEY_KERNEL_FIRST_REDUCTION ? 2 : 1;
     for (int i = 0; i < count; i++) {
         errands[i].started =
             covey_thread_start(&errands[i].thread, "covey-compile", compile_ahead, &errands[i]) == COVEY_OK;
@@ -321,10 +200,13 @@ static bool is_quiet(const struct covey_gpu_kernels *kernels)
 {
     bool quiet = true;
     pthread_mutex_lock(&contexts_lock);
-    for (const user *each = kernels->users; each != NULL && quiet; each = each->next) {
+    for (const user *each = kernels->users; each != NULL; each = each->next) {
         const covey_gpu *gpu = each->gpu;
+        if (!covey_gpu_lane_is_idle(&gpu->lane)) {
+            (void)covey_gpu_lane_refresh(gpu, &gpu->lane); /* for the next look */
+        }
         const bool replay_waits = covey_board_load(&gpu->board->slots[gpu->rank].call) % 2 != 0;
-        quiet = !replay_waits && covey_gpu_lane_is_idle(&gpu->lane) && covey_gpu_messages_are_idle(gpu);
+        quiet &= covey_gpu_messages_are_quiet(gpu) && !replay_waits && covey_gpu_lane_is_idle(&gpu->lane);
     }
     pthread_mutex_unlock(&contexts_lock);
     return quiet;
@@ -368,10 +250,11 @@ CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel)
         if (status == COVEY_IN_PROGRESS) {
             covey_log(COVEY_LOG_INFO,
                       "the kernel %s cannot be loaded while another call waits, so a slower one stands in",
-                      names[kernel]);
+                      covey_gpu_kernel_title(kernel));
         } else if (status != COVEY_OK) {
             kernels->unavailable[kernel] = true;
-            covey_log(COVEY_LOG_WARN, "a slower kernel stands in for %s: %s", names[kernel], covey_error_message());
+            covey_log(COVEY_LOG_WARN, "a slower kernel stands in for %s: %s", covey_gpu_kernel_title(kernel),
+                      covey_error_message());
         }
     }
     pthread_mutex_unlock(&kernels->lock);
@@ -401,12 +284,8 @@ covey_status covey_gpu_launch(const covey_gpu *gpu, CUfunction function, unsigne
     CUlaunchAttribute attributes[2];
     CUlaunchConfig config = {blocks, 1, 1, COVEY_KERNEL_THREADS, 1, 1, 0, turn->stream, attributes, 0};
     const bool recent_driver = covey_cuda.version >= 12030;
-    static int x_pdl = -1; /*TUNE*/
-    if (x_pdl < 0) {
-        x_pdl = getenv("COVEY_X_PDL") ? atoi(getenv("COVEY_X_PDL")) : 1; /*TUNE*/
-    }
     /* The launch may overlap the end of the kernel before it, for which the device library then waits. */
-    if (x_pdl && recent_driver && gpu->device->identity.arch >= 90) {
+    if (recent_driver && gpu->device->identity.arch >= 90) {
         attributes[config.numAttrs++] = (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                                             {.programmaticStreamSerializationAllowed = 1}};
     }

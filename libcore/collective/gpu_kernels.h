@@ -7,14 +7,7 @@
 #define COVEY_COLLECTIVE_GPU_KERNELS_H
 
 #include "collective/gpu.h"
-#include "collective/operation.h"
-
-typedef int covey_kernel;
-
-enum { COVEY_KERNEL_ANY, COVEY_KERNEL_MESSAGES };
-
-/* The best kernel for a collective; COVEY_KERNEL_ANY for a message. */
-covey_kernel covey_gpu_kernel_of(const covey_operation *operation);
+#include "collective/gpu_catalogue.h"
 
 covey_status covey_gpu_kernels_open(covey_gpu *gpu);
 void covey_gpu_kernels_close(covey_gpu *gpu);

@@ -80,29 +80,30 @@ covey_status covey_gpu_lane_leave(covey_gpu_lane *lane, const covey_gpu_turn *tu
     return COVEY_CUDA(cuEventRecord, lane->captured, turn->stream);
 }
 
+covey_status covey_gpu_lane_refresh(const covey_gpu *gpu, const covey_gpu_lane *lane)
+{
+    return covey_gpu_side_fetch(gpu, lane->done, lane->done_on_device);
+}
+
 covey_status covey_gpu_lane_drain(covey_gpu *gpu, covey_gpu_lane *lane)
 {
     const uint64_t start = covey_now();
     uint64_t progress = 0;
     uint64_t progressed_at = start;
     uint64_t give_up_at = COVEY_NEVER;
-    uint64_t poll_at = start + COVEY_MILLISECOND;
     covey_status failure = COVEY_OK;
-    while (!covey_gpu_lane_is_idle(lane) && covey_now() < give_up_at) {
+    for (uint64_t now = start; !covey_gpu_lane_is_idle(lane) && now < give_up_at; now = covey_now()) {
+        const covey_status fault = covey_gpu_lane_refresh(gpu, lane);
+        if (fault != COVEY_OK) {
+            return covey_health_fail(gpu->comm, fault);
+        }
         covey_gpu_pause(start);
-        const uint64_t now = covey_now();
-        if (failure != COVEY_OK || now < poll_at) {
+        if (failure != COVEY_OK || now - start < COVEY_MILLISECOND) {
             continue;
         }
-        poll_at = now + 20 * COVEY_MILLISECOND;
         if (covey_board_load(lane->done) != progress) {
             progress = covey_board_load(lane->done);
             progressed_at = now;
-        }
-        /* A fault in any kernel stops the whole context, and then no ticket comes. */
-        const covey_status fault = covey_gpu_side_check_context(gpu);
-        if (fault != COVEY_OK) {
-            return covey_health_fail(gpu->comm, fault);
         }
         if (now - progressed_at > GRACE && now - progressed_at - GRACE > lane->longest_timeout) {
             covey_health_fail(gpu->comm, covey_fail_ranks(COVEY_ERROR_TIMEOUT, &gpu->rank, 1,

@@ -1,6 +1,6 @@
 /* A lane keeps the launches that share some GPU memory in call order, whatever streams they are given.
  *
- * Each uncaptured call has a ticket, which its last launch writes to pinned memory as it ends. So a change of stream
+ * Each uncaptured call has a ticket, which its last launch writes as it ends. So a change of stream
  * costs one stream wait, staying on one costs nothing, and nothing ever touches an earlier stream, which may be gone.
  */
 #ifndef COVEY_COLLECTIVE_GPU_LANE_H
@@ -15,6 +15,8 @@ struct covey_gpu;
 
 typedef struct covey_gpu_lane {
     covey_word *done; /* in the board's pinned part */
+    /* Where launches write. At first that is `done`. A write to host memory adds microseconds to a small kernel, so the
+     * owner may point this at GPU memory; `done` is then a copy, which covey_gpu_lane_refresh brings up to date. */
     CUdeviceptr done_on_device;
     _Atomic uint64_t issued;
     uint64_t longest_timeout; /* of the calls since the lane was last drained */
@@ -42,7 +44,11 @@ covey_status covey_gpu_turn_begin(CUstream stream, covey_gpu_turn *turn);
 covey_status covey_gpu_lane_enter(covey_gpu_lane *lane, covey_gpu_turn *turn, uint64_t timeout);
 covey_status covey_gpu_lane_leave(covey_gpu_lane *lane, const covey_gpu_turn *turn);
 
+/* As far as `done` tells. It never calls CUDA. */
 bool covey_gpu_lane_is_idle(const covey_gpu_lane *lane);
+
+/* Starts bringing `done` up to date, and never waits. It fails if a fault has stopped the context. */
+covey_status covey_gpu_lane_refresh(const struct covey_gpu *gpu, const covey_gpu_lane *lane);
 
 /* Waits until the lane is idle, and then checks the communicator. After a failure it waits a few seconds at most. */
 covey_status covey_gpu_lane_drain(struct covey_gpu *gpu, covey_gpu_lane *lane);

@@ -1,6 +1,5 @@
 #include "collective/gpu_plan.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/types.h"
@@ -17,13 +16,6 @@
 #define BLOCKS_ON_OWN_GPU 32
 
 #define BYTES_PER_LARGE_BLOCK (16 * KIB)
-
-static uint64_t knob(int index, uint64_t fallback) /*TUNE*/
-{
-    static const char *texts[4]; static bool read;
-    if (!read) { texts[0] = getenv("COVEY_X_STREAM"); texts[1] = getenv("COVEY_X_PER_BLOCK"); read = true; }
-    return texts[index] ? strtoull(texts[index], NULL, 0) : fallback;
-}
 
 static uint64_t smaller(uint64_t a, uint64_t b)
 {
@@ -109,16 +101,17 @@ static covey_kernel_work work_of(const covey_operation *operation, uint64_t long
     const covey_verb verb = operation->verb;
     const bool scatters = verb == COVEY_VERB_REDUCE_SCATTER || verb == COVEY_VERB_SCATTER;
     const bool gathers = verb == COVEY_VERB_ALL_GATHER || verb == COVEY_VERB_GATHER;
-    return (covey_kernel_work){
-        .input = side_of(operation, operation->input, operation->input_bytes, scatters || verb == COVEY_VERB_ALL_TO_ALL,
-                         verb == COVEY_VERB_REDUCE || verb == COVEY_VERB_GATHER),
-        .output = side_of(operation, operation->output, operation->output_bytes, gathers || verb == COVEY_VERB_ALL_TO_ALL,
-                          verb == COVEY_VERB_BROADCAST || verb == COVEY_VERB_SCATTER),
-        .packets = (unsigned)smaller(divide_up(longest, ROW_BYTES) * 32, UINT32_MAX / 2),
-        .verb = (unsigned char)verb,
-        .type = (unsigned char)covey_type_real(operation->type),
-        .op = (unsigned char)operation->op,
-        .root = (unsigned char)operation->root};
+    return (covey_kernel_work){.input = side_of(operation, operation->input, operation->input_bytes,
+                                                scatters || verb == COVEY_VERB_ALL_TO_ALL,
+                                                verb == COVEY_VERB_REDUCE || verb == COVEY_VERB_GATHER),
+                               .output = side_of(operation, operation->output, operation->output_bytes,
+                                                 gathers || verb == COVEY_VERB_ALL_TO_ALL,
+                                                 verb == COVEY_VERB_BROADCAST || verb == COVEY_VERB_SCATTER),
+                               .packets = (unsigned)smaller(divide_up(longest, ROW_BYTES) * 32, UINT32_MAX / 2),
+                               .verb = (unsigned char)verb,
+                               .type = (unsigned char)covey_type_real(operation->type),
+                               .op = (unsigned char)operation->op,
+                               .root = (unsigned char)operation->root};
 }
 
 /* The most packets that a small call sends to each peer. */
@@ -218,13 +211,13 @@ static uint64_t plan_large(const covey_gpu *gpu, const covey_operation *operatio
     arguments->output_reference = output;
     arguments->flags |= exposed;
     const uint64_t touched = (operation->input_bytes + operation->output_bytes) * (uint64_t)gpu->team->sharers;
-    if (touched > gpu->device->identity.l2_bytes / 2 * knob(0, 1)) {
+    if (touched > gpu->device->identity.l2_bytes / 2) {
         arguments->flags |= COVEY_KERNEL_STREAMING;
     }
     plan->algorithm = could_be_direct(verb, exposed) ? "direct" : gpu->team->direct ? "staged" : "host-staged";
     /* The grid is the least that any rank offers, so a rank with little to send must not judge by its own part. */
     return operation->recv_counts != NULL ? COVEY_DEVICE_MAX_BLOCKS
-                                          : divide_up(arguments->longest * (uint64_t)gpu->size, knob(1, BYTES_PER_LARGE_BLOCK));
+                                          : divide_up(arguments->longest * (uint64_t)gpu->size, BYTES_PER_LARGE_BLOCK);
 }
 
 void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int count, bool captured,
@@ -268,7 +261,7 @@ unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan,
     }
     const covey_kernel_arguments *arguments = &plan->arguments;
     const unsigned verb = arguments->single.work.verb;
-    const unsigned chunk = gpu->team->staging_lock != 0 ? arguments->large_chunk : arguments->spare_chunk;
-    const unsigned drain = is_whole(verb) ? 3 : verb == COVEY_VERB_ALL_GATHER ? 2 : 1;
+    const unsigned chunk = gpu->team->keeps_staging ? arguments->large_chunk : arguments->spare_chunk;
+    const unsigned drain = is_whole(verb) ? 2 : 1;
     return (unsigned)larger(divide_up(longest, chunk), 1) + drain;
 }

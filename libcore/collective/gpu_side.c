@@ -162,11 +162,15 @@ covey_status covey_gpu_side_flush(const covey_gpu *gpu)
     return status != COVEY_OK ? status : covey_health_check(gpu->comm);
 }
 
-covey_status covey_gpu_side_check_context(const covey_gpu *gpu)
+covey_status covey_gpu_side_fetch(const covey_gpu *gpu, const covey_word *copy, CUdeviceptr word)
 {
     covey_cuda_scope scope;
     COVEY_TRY(covey_cuda_enter_relaxed(gpu->device, &scope));
-    const CUresult result = covey_cuda.cuStreamQuery(gpu->side->errands);
+    const CUdeviceptr to = covey_gpu_on_device(gpu, copy);
+    CUresult result = covey_cuda.cuStreamQuery(gpu->side->errands);
+    if (result == CUDA_SUCCESS && to != word) {
+        result = covey_cuda.cuMemcpyAsync(to, word, sizeof *copy, gpu->side->errands);
+    }
     covey_cuda_leave(&scope);
     return result == CUDA_ERROR_NOT_READY ? COVEY_OK : covey_cuda_check("a kernel in this context", result);
 }

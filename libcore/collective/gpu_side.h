@@ -17,8 +17,9 @@ covey_status covey_gpu_side_submit(covey_gpu *gpu, const covey_operation *batch,
 /* Waits until all that was submitted has been queued, so that the caller may use the lane. */
 covey_status covey_gpu_side_flush(const covey_gpu *gpu);
 
-/* The error, if a fault has stopped the context. */
-covey_status covey_gpu_side_check_context(const covey_gpu *gpu);
+/* Starts copying a word from the GPU to the board, unless an earlier copy is still under way. It never waits, and it
+ * fails if a fault has stopped the context. */
+covey_status covey_gpu_side_fetch(const covey_gpu *gpu, const covey_word *copy, CUdeviceptr word);
 
 /* Sets the GPU's own copy of the failure. It waits for no kernel. */
 void covey_gpu_side_post_failure(const covey_gpu *gpu);

@@ -37,7 +37,7 @@ static bool has_attached(const covey_gpu *gpu, int rank, void *context)
 static size_t live_bytes_of(const covey_gpu *gpu, int rank, int sharers)
 {
     const uint64_t setting = covey_comm_settings(gpu->comm)->gpu_staging;
-    const uint64_t fits = identity_of(gpu, rank)->l2_bytes / 3;
+    const uint64_t fits = identity_of(gpu, rank)->l2_bytes / 8 * 3;
     const uint64_t least = 4 << 20; /* below this, meetings cost more than a small cache saves */
     return (setting != 0 ? setting : fits > least ? fits : least) / (size_t)sharers;
 }
@@ -95,16 +95,15 @@ static bool has_answered(const covey_gpu *gpu, int rank, void *context)
 /* The hosts of a stepped team count a call's stages beforehand, so all must know which staging it will get. */
 static covey_status settle_staging(const covey_gpu *gpu, covey_gpu_team *team, uint64_t timeout)
 {
-    bool large = true;
-    if (team->stepped) {
-        atomic_store(&gpu->board->cards[gpu->rank].keeps_staging,
-                     covey_gpu_keeps_staging(gpu) ? COVEY_GPU_YES : COVEY_GPU_NO);
-        COVEY_TRY(covey_gpu_await_ranks(gpu, FIRST_COLLECTIVE, timeout, has_answered, &large));
-    } else {
-        large = covey_gpu_may_claim_staging(gpu);
+    if (!team->stepped) {
+        const bool may = covey_gpu_may_claim_staging(gpu);
+        team->staging_lock = may ? covey_gpu_staging_of(gpu, gpu->rank, true) + COVEY_GPU_STAGING_BYTES : 0;
+        return COVEY_OK;
     }
-    team->staging_lock = large ? covey_gpu_staging_of(gpu, gpu->rank, true) + COVEY_GPU_STAGING_BYTES : 0;
-    return COVEY_OK;
+    const uint32_t answer = covey_gpu_keeps_staging(gpu) ? COVEY_GPU_YES : COVEY_GPU_NO;
+    atomic_store(&gpu->board->cards[gpu->rank].keeps_staging, answer);
+    team->keeps_staging = true;
+    return covey_gpu_await_ranks(gpu, FIRST_COLLECTIVE, timeout, has_answered, &team->keeps_staging);
 }
 
 static covey_status form(covey_gpu *gpu, covey_gpu_team *team, uint64_t timeout)

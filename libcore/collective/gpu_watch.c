@@ -207,7 +207,8 @@ static bool watch_gpu(void *context)
         covey_gpu_release(
             gpu); /* on every tick, since a kernel that had not heard yet may have closed its gate again */
     }
-    return own.call % 2 != 0 || !covey_gpu_lane_is_idle(&gpu->lane) || !covey_gpu_messages_are_idle(gpu);
+    /* The lane cannot tell without CUDA. A call that is queued but not yet waiting shows here once it waits. */
+    return own.call % 2 != 0 || covey_gpu_messages_are_unfinished(gpu);
 }
 
 covey_status covey_gpu_watch_create(covey_gpu *gpu)

@@ -13,8 +13,8 @@ typedef struct covey_operation {
     covey_op op;     /* 0 unless the verb reduces */
     int root;        /* or a message's peer; else 0 */
     int64_t tag;
-    const void *input; /* NULL if this rank does not use it */
-    void *output;      /* likewise */
+    const void *input;                  /* NULL if this rank does not use it */
+    void *output;                       /* likewise */
     uint64_t input_bytes, output_bytes; /* the whole of each buffer; 0 if unused */
     uint64_t count;                     /* as passed; 0 if uneven */
     const uint64_t *counts;             /* NULL if even; for all-to-all, the counts sent */

@@ -32,15 +32,15 @@ int covey_version(void);
 
 typedef enum covey_status {
     COVEY_OK = 0,
-    COVEY_IN_PROGRESS = 1,       /* no error: a request, or a non-blocking creation, has not finished */
-    COVEY_ERROR_ARGUMENT = 2,    /* refused before anything was sent; the communicator stays usable */
-    COVEY_ERROR_STATE = 3,       /* not allowed now: in a group, in a capture, in a forked child */
-    COVEY_ERROR_MISMATCH = 4,    /* ranks disagree */
-    COVEY_ERROR_TIMEOUT = 5,     /* a deadline passed */
-    COVEY_ERROR_PEER_LOST = 6,   /* a rank died, or closed while it was needed */
-    COVEY_ERROR_ABORTED = 7,     /* a rank called covey_comm_abort, or was interrupted */
-    COVEY_ERROR_DEADLOCK = 8,    /* messages wait for each other in a cycle */
-    COVEY_ERROR_INTERRUPTED = 9, /* covey_config.interrupt ended the wait */
+    COVEY_IN_PROGRESS = 1,        /* no error: a request, or a non-blocking creation, has not finished */
+    COVEY_ERROR_ARGUMENT = 2,     /* refused before anything was sent; the communicator stays usable */
+    COVEY_ERROR_STATE = 3,        /* not allowed now: in a group, in a capture, in a forked child */
+    COVEY_ERROR_MISMATCH = 4,     /* ranks disagree */
+    COVEY_ERROR_TIMEOUT = 5,      /* a deadline passed */
+    COVEY_ERROR_PEER_LOST = 6,    /* a rank died, or closed while it was needed */
+    COVEY_ERROR_ABORTED = 7,      /* a rank called covey_comm_abort, or was interrupted */
+    COVEY_ERROR_DEADLOCK = 8,     /* messages wait for each other in a cycle */
+    COVEY_ERROR_INTERRUPTED = 9,  /* covey_config.interrupt ended the wait */
     COVEY_ERROR_UNAVAILABLE = 10, /* this machine lacks something: a GPU, a driver, a compiler */
     COVEY_ERROR_MEMORY = 11,
     COVEY_ERROR_SYSTEM = 12,
@@ -314,7 +314,8 @@ covey_status covey_request_wait(covey_request *request);
 /* Makes `stream` wait for the request's GPU work. Blocks only for host work, and until GPU work has been launched. */
 covey_status covey_request_order(covey_request *request, void *stream);
 
-/* Calls `callback` once, when the work is done: now, or from one of Covey's threads. It must not block. */
+/* Calls `callback` once, when the work is done: now, from one of Covey's threads, or from a thread that is in a
+ * blocking call on the communicator. It must not block, or make calls on the communicator. */
 covey_status covey_request_notify(covey_request *request, void (*callback)(void *context), void *context);
 
 /* Frees the handle. Unfinished work goes on, and still needs its buffers. A request may outlive its communicator. */
