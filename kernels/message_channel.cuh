@@ -12,7 +12,7 @@
  *   small   It lies beside the offer, under the same flag, and the send is finished at once.
  *   pull    The offer refers to the source. The receiver copies, and only then frees the slot, which ends the send.
  *   push    The receiver sends a *grant*, one at a time. The sender writes chunks to the destination if the grant
- *           refers to it, and else to the channel's two buffers in turn. Each side releases its count of chunks.
+ *           refers to it, and else to the channel's two buffers in turn. Each side publishes its count of chunks.
  */
 #ifndef COVEY_KERNELS_MESSAGE_CHANNEL_CUH
 #define COVEY_KERNELS_MESSAGE_CHANNEL_CUH
@@ -44,7 +44,7 @@ struct Control {
 static_assert(sizeof(Control) <= COVEY_MESSAGE_CONTROL_BYTES, "a stripe's buffers would overlap its control");
 static_assert(COVEY_MESSAGE_SLOTS == WARP, "each lane watches one slot");
 
-/* A copy that a step leaves to its block, and the word that the warp releases after it. */
+/* A copy that a step leaves to its block, and the word that the warp sets after it. */
 struct Job {
     Place from, to;
     unsigned bytes;
@@ -84,10 +84,18 @@ struct Channel {
     const Link &link;
     const Message *messages; /* the link's */
     unsigned stripe;
+    unsigned count; /* of the messages */
+    covey_message_channel *remembered;
+
+    __device__ __forceinline__ Channel(const Link &link, const Message *all, unsigned stripe)
+        : link(link), messages(all + link.first_message), stripe(stripe), count(link.message_count),
+          remembered(pointer_to<covey_message_channel>(link.channels) + stripe)
+    {
+    }
 
     __device__ __forceinline__ covey_message_channel &state() const
     {
-        return pointer_to<covey_message_channel>(link.channels)[stripe];
+        return *remembered;
     }
 
     /* A mailbox starts with the slots' small messages, at two bytes of lines for each byte. The stripes follow. */
@@ -116,7 +124,7 @@ struct Channel {
 
     __device__ __forceinline__ bool carries(unsigned index) const
     {
-        return index < link.message_count && stripe < messages[index].stripes;
+        return index < count && stripe < messages[index].stripes;
     }
 
     __device__ __forceinline__ unsigned stage(unsigned index) const
@@ -161,18 +169,18 @@ struct Glance {
     unsigned cursor;
     unsigned stage; /* of the lane's message, counting from the cursor */
     unsigned busy;
-    int failed;
+    bool opens;
 
     __device__ __forceinline__ Glance(const Arguments &arguments, const Channel &channel, bool opens)
-        : cursor(0), busy(0), failed(0)
+        : cursor(0), busy(0), opens(opens)
     {
         if (!opens) {
-            cursor = channel.link.message_count > WARP ? channel.state().cursor : 0;
+            cursor = channel.count > WARP ? channel.state().cursor : 0;
             stage = channel.stage(cursor + lane());
             return;
         }
 #pragma unroll 1
-        for (unsigned index = lane(); index < channel.link.message_count; index += WARP) {
+        for (unsigned index = lane(); index < channel.count; index += WARP) {
             if (channel.carries(index) && is_fresh(arguments, channel.messages[index])) {
                 *channel.cell(channel.messages[index]) = NEW;
             }
@@ -183,7 +191,6 @@ struct Glance {
             channel.state().cursor = 0;
             busy = atomicExch(&channel.state().busy, 1u);
         }
-        failed = covey_device_has_failed(pointer_to<covey_device_comm>(arguments.comm));
     }
 
     static __device__ __forceinline__ bool is_fresh(const Arguments &arguments, const Message &message)
@@ -192,8 +199,9 @@ struct Glance {
     }
 
     /* Non-zero if the step must not act. It also puts every lane's reads before any lane's writes. */
-    __device__ __forceinline__ unsigned veto() const
+    __device__ __forceinline__ unsigned veto(const Arguments &arguments) const
     {
+        const int failed = opens && covey_device_has_failed(pointer_to<covey_device_comm>(arguments.comm));
         __syncwarp();
         if (!__any_sync(ALL_LANES, busy | failed)) {
             return 0;
@@ -212,7 +220,7 @@ struct Action {
 /* Calls act(first message, lane's stage) for the groups that have unfinished messages, until one ends the step. */
 template <class Act> __device__ __forceinline__ unsigned scan(const Channel &channel, const Glance &glance, Act act)
 {
-    const unsigned count = channel.link.message_count;
+    const unsigned count = channel.count;
     unsigned result = 0;
     unsigned cursor = glance.cursor;
 #pragma unroll 1

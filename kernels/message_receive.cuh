@@ -80,8 +80,6 @@ __device__ __forceinline__ void start_transfer(const Channel &channel, const Mes
     state.chunk_bytes = (offer.reference | message.reference) != 0 ? SLICE_BYTES : channel.link.chunk_bytes;
     *channel.cell(message) = UNDER_WAY;
     if (offer.reference != 0) {
-        /* pairs with the start of the sender's kernel, which released its buffer */
-        covey_device_word_acquire(channel.control(channel.link.inbox)->references[lane()].opaque);
         return;
     }
     Control *out = channel.control(channel.link.outbox);
@@ -96,12 +94,12 @@ __device__ __forceinline__ bool take(const Arguments &arguments, const Channel &
                                      Job &job)
 {
     covey_message_channel &state = channel.state();
+    const Control *in = channel.control(channel.link.inbox);
+    const u64 *witness = state.reference == 0 ? &in->filled : in->references[state.taken - 1].opaque;
     Control *out = channel.control(channel.link.outbox);
     const Chunk chunk(message, channel.stripe, state.offset, state.chunk_bytes);
     const Place to = chunk.in(message.buffer, arguments);
     if (state.reference == 0) {
-        /* pairs with the release that ends the sender's job */
-        covey_device_word_acquire(&channel.control(channel.link.inbox)->filled);
         const Place from = channel.buffer(channel.link.inbox, state.chunks++);
         job = {from, to, message.reference != 0 ? 0 : chunk.bytes, &out->drained, word_of(state.chunks)};
     } else {
@@ -116,6 +114,9 @@ __device__ __forceinline__ bool take(const Arguments &arguments, const Channel &
         state.taken = 0;
         *channel.cell(message) = FINISHED;
     }
+    /* Pairs with the release that ends the sender's job or, for a pull, with the start of the sender's kernel. It comes
+     * last because it empties the cache that holds the state. */
+    covey_device_word_acquire(witness);
     return chunk.is_last;
 }
 
@@ -170,7 +171,7 @@ __device__ __forceinline__ unsigned step_receiver(const Arguments &arguments, co
     const Line size = covey_device_line_poll(&in->sizes[lane()]);
     const Line reference = covey_device_line_poll(&in->references[lane()]);
     const u64 filled = covey_device_word_poll(&in->filled);
-    if (const unsigned veto = glance.veto()) {
+    if (const unsigned veto = glance.veto(arguments)) {
         return veto;
     }
 

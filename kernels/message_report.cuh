@@ -22,7 +22,7 @@ struct List {
             low = is_later ? middle : low;
             high = is_later ? high : middle;
         }
-        return {links[low], messages + links[low].first_message, number - links[low].first_channel};
+        return Channel(links[low], messages, number - links[low].first_channel);
     }
 };
 
@@ -33,7 +33,7 @@ static __device__ __noinline__ bool note_wait(const Arguments &arguments, Channe
     const Message *soonest = nullptr;
     bool matched = false;
 #pragma unroll 1
-    for (unsigned index = channel.state().cursor; index < channel.link.message_count; index++) {
+    for (unsigned index = channel.state().cursor; index < channel.count; index++) {
         const unsigned stage = channel.stage(index);
         if (stage != FINISHED) {
             matched |= stage >= UNDER_WAY;

@@ -110,7 +110,7 @@ __device__ __forceinline__ unsigned step_sender(const Arguments &arguments, cons
     const Line reference = covey_device_line_poll(&in->granted_reference);
     const u64 drained = covey_device_word_poll(&in->drained);
     const u64 freed_word = covey_device_word_poll(&in->freed[lane()]);
-    if (const unsigned veto = glance.veto()) {
+    if (const unsigned veto = glance.veto(arguments)) {
         return veto;
     }
 
@@ -139,8 +139,6 @@ __device__ __forceinline__ unsigned step_sender(const Arguments &arguments, cons
         }
         bool finished = false;
         if (lane() == lowest(ready)) {
-            /* pairs with the release that ends the receiver's job, which read the memory that is written next */
-            covey_device_word_acquire(was_pulled ? &in->freed[own_slot] : &in->drained);
             const Message &message = channel.messages[first + lane()];
             if (was_pulled) {
                 finish_send(channel, message, own_slot);

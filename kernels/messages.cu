@@ -47,7 +47,7 @@ __device__ __forceinline__ unsigned pass(const Arguments &arguments, const List 
     unsigned own = 0;
     if (number < arguments.channel_count) {
         const Channel channel = list.channel(number);
-        if (opens || channel.state().cursor < channel.link.message_count) {
+        if (opens || channel.state().cursor < channel.count) {
             own = channel.link.is_receive ? step_receiver(arguments, channel, opens, shared.jobs[warp])
                                           : step_sender(arguments, channel, opens, shared.jobs[warp]);
         }
@@ -66,8 +66,12 @@ __device__ __forceinline__ unsigned pass(const Arguments &arguments, const List 
     if (lane() == 0 && (own & (MOVED | OVERLAPS))) {
         const Job &job = shared.jobs[warp];
         const Channel channel = list.channel(number);
-        if ((own & COPIES) && job.word != nullptr) {
-            covey_device_word_release(job.word, job.value); /* pairs with the acquire in the peer's step */
+        if ((own & COPIES) && !channel.link.is_receive) {
+            covey_device_word_release(job.word, job.value); /* pairs with the acquire in the receiver's take */
+        } else if ((own & COPIES) && job.word != nullptr) {
+            /* This only says that the source has been read. Every load had returned before its store, and so before
+             * the barrier, so it need not wait for those stores as a release would. */
+            covey_device_word_store(job.word, job.value);
         }
         if (own & OVERLAPS) {
             covey_device_word_store(&channel.note(arguments)->complaint, COVEY_MESSAGE_OVERLAP);

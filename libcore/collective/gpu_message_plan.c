@@ -62,7 +62,7 @@ static covey_message describe(const covey_operation *operation)
 }
 
 /* Both ends cut a message alike. */
-static covey_message cut(const covey_gpu *gpu, const covey_gpu_entry *entry)
+static covey_message cut(const covey_gpu *gpu, covey_gpu_entry *entry)
 {
     const covey_gpu_link *link = &gpu->messages->links[covey_gpu_link_of(entry->operation)];
     covey_message message = describe(entry->operation);
@@ -73,8 +73,11 @@ static covey_message cut(const covey_gpu *gpu, const covey_gpu_entry *entry)
         const uint64_t stripes = smaller(parts(message.bytes, LEAST_STRIPE_BYTES), link->max_stripes);
         message.stripe_bytes = covey_gpu_round_up(parts(message.bytes, stripes), STRIPE_GRAIN);
         message.stripes = (unsigned short)parts(message.bytes, message.stripe_bytes);
-        message.reference =
-            covey_gpu_reference(gpu, link->facts.peer, (void *)(uintptr_t)message.buffer, message.bytes);
+        if (entry->is_fresh) {
+            entry->reference =
+                covey_gpu_reference(gpu, link->facts.peer, (void *)(uintptr_t)message.buffer, message.bytes);
+        }
+        message.reference = entry->reference;
     }
     return message;
 }

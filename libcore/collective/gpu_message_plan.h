@@ -9,7 +9,8 @@ typedef struct covey_gpu_entry {
     const covey_operation *operation;
     CUdeviceptr cells; /* COVEY_MESSAGE_MAX_STRIPES bytes that outlive the launch, or 0 to use the plan's scratch */
     bool is_fresh;
-    unsigned place; /* set by the plan: where it lies among the launch's messages */
+    uint64_t reference; /* set by the first plan, and kept even if the buffer is registered meanwhile */
+    unsigned place;     /* set by the plan: where it lies among the launch's messages */
 } covey_gpu_entry;
 
 typedef struct covey_gpu_message_plan {

@@ -22,10 +22,11 @@ typedef struct pending {
     covey_operation operation; /* first, so that an entry leads back here */
     struct pending *next;
     batch *batch;
-    CUevent input;     /* fires when the buffer is ready; NULL once it has */
-    uint64_t ticket;   /* of the lane's call that it follows on its link */
-    CUdeviceptr cells; /* 0 until its first launch */
-    uint64_t since;    /* when it was submitted, first launched, or last seen to move */
+    CUevent input;      /* fires when the buffer is ready; NULL once it has */
+    uint64_t ticket;    /* of the lane's call that it follows on its link */
+    CUdeviceptr cells;  /* 0 until its first launch */
+    uint64_t since;     /* when it was submitted, first launched, or last seen to move */
+    uint64_t reference; /* as its first launch had it */
     bool is_finished;
 } pending;
 
@@ -199,7 +200,8 @@ static covey_status choose(covey_gpu *gpu, covey_gpu_progress_view *view, int *c
         }
         COVEY_TRY(status);
         listed[link]++;
-        self->entries[(*count)++] = (covey_gpu_entry){&message->operation, message->cells, is_fresh, 0};
+        self->entries[(*count)++] =
+            (covey_gpu_entry){&message->operation, message->cells, is_fresh, message->reference, 0};
     }
     return COVEY_OK;
 }
@@ -275,6 +277,7 @@ static covey_status read_outcomes(covey_gpu *gpu, int count, covey_gpu_progress_
             view->moves++;
             add_link(moved, link);
         }
+        message->reference = self->entries[i].reference;
         message->is_finished = outcome == COVEY_MESSAGE_FINISHED;
         message->since = outcome == COVEY_MESSAGE_UNDER_WAY && has_link(moved, link) ? now : message->since;
         if (outcome == COVEY_MESSAGE_UNMATCHED && (message->batch->is_blocking || atomic_load(&self->is_draining))) {
@@ -320,7 +323,8 @@ static void abandon_all(covey_gpu *gpu)
     int count = 0;
     for (pending *message = self->first; message != NULL; message = message->next) {
         if (message->cells != 0 && !message->is_finished) {
-            self->entries[count++] = (covey_gpu_entry){&message->operation, message->cells, false, 0};
+            self->entries[count++] =
+                (covey_gpu_entry){&message->operation, message->cells, false, message->reference, 0};
         }
         if (message->cells != 0 || message->operation.verb != COVEY_VERB_RECV) {
             continue;

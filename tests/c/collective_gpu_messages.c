@@ -1,8 +1,8 @@
 /* Send and receive on GPU memory, in each placement of the ranks. */
 #include "tests/c/collective_gpu_messages_check.h"
 
-#define BYTES ((size_t)10 << 20) /* more than a mailbox holds */
-#define MEDIUM ((size_t)70001)   /* several stripes */
+#define BYTES ((size_t)9 << 20) /* more than a mailbox holds */
+#define MEDIUM ((size_t)70001)  /* several stripes */
 #define GUARD ((size_t)32)
 
 static void shift(const rank_state *self, const char *input, char *output, size_t bytes)
@@ -192,6 +192,53 @@ static void captured_requests_run_side_by_side(rank_state *self)
     CHECK_CUDA(user_cuda.cuGraphExecDestroy(graph));
 }
 
+static void calls_on_different_streams_keep_their_order(rank_state *self)
+{
+    rank_state other = *self;
+    CHECK_CUDA(covey_cuda.cuStreamCreate((CUstream *)&other.options.stream, CU_STREAM_NON_BLOCKING));
+    fill(self, self->input, 6 * MEDIUM, 8);
+    for (int i = 0; i < 6; i++) {
+        shift(i % 2 ? self : &other, self->input + i * MEDIUM, self->output + i * MEDIUM, MEDIUM);
+    }
+    expect(self, self->output, 6 * MEDIUM, self->previous, 8);
+    CHECK_CUDA(covey_cuda.cuStreamDestroy(other.options.stream));
+}
+
+static void works_in_the_small_mailboxes_of_a_split_that_shares(const rank_state *self)
+{
+    covey_config config = COVEY_CONFIG_INIT;
+    config.flags = COVEY_CONFIG_SHARE;
+    rank_state child = *self;
+    CHECK_OK(covey_comm_split(self->comm, 0, self->rank, &config, &child.comm));
+    shift_and_check(&child, self->input, self->output + GUARD, 1000, 1);
+    shift_and_check(&child, self->input, self->output + GUARD, 1000001, 2);
+    meet_on_host(self->comm);
+    CHECK_OK(covey_comm_close(child.comm));
+    meet_on_host(self->comm);
+}
+
+/* The ends and the 4 GiB mark carry data. The simulator would take minutes. */
+static void moves_more_than_4_gib(const rank_state *self)
+{
+    const size_t bytes = ((size_t)4 << 30) + 3 * MEDIUM;
+    const size_t marks[] = {0, ((size_t)4 << 30) - 1000, bytes - MEDIUM};
+    const size_t gap = (size_t)5 << 30;
+    CUdeviceptr memory = 0;
+    if (self->is_simulated || covey_cuda.cuMemAlloc(&memory, gap + bytes) != CUDA_SUCCESS) {
+        puts("  a message over 4 GiB is skipped: it needs a real GPU with 10 GiB free");
+        return;
+    }
+    char *input = (char *)memory;
+    for (int i = 0; i < 3; i++) {
+        fill(self, input + marks[i], MEDIUM, i);
+    }
+    shift(self, input, input + gap, bytes);
+    for (int i = 0; i < 3; i++) {
+        expect(self, input + gap + marks[i], MEDIUM, self->rank, i);
+    }
+    CHECK_CUDA(covey_cuda.cuMemFree(memory));
+}
+
 static void a_message_crosses_once_in_one_launch(const rank_state *self)
 {
     simulator_counters counters;
@@ -216,6 +263,11 @@ static void run(rank_state *self)
     STEP(requests_progress_independently, self);
     STEP(requests_keep_order_with_other_calls, self);
     STEP(captured_requests_run_side_by_side, self);
+    STEP(calls_on_different_streams_keep_their_order, self);
+    STEP(works_in_the_small_mailboxes_of_a_split_that_shares, self);
+    if (self->size == 1) {
+        STEP(moves_more_than_4_gib, self);
+    }
     CHECK_OK(covey_comm_synchronize(self->comm));
     if (self->is_simulated && !self->place->shares_a_gpu && !self->place->variable) {
         a_message_crosses_once_in_one_launch(self);
@@ -232,7 +284,7 @@ int main(int argc, char **argv)
         {"2 processes without peer access", CHECK_PROCESSES, 2, false, true, "COVEY_PEER_ACCESS", "off"},
         {"2 threads on one GPU", CHECK_THREADS, 2, true, true, NULL, NULL},
         {"2 threads whose counters wrap", CHECK_THREADS, 2, false, false, "COVEY_FIRST_SEQUENCE", "4294967290"},
-        {"1 rank whose flags wrap", CHECK_THREADS, 1, true, false, "COVEY_FIRST_SEQUENCE", "2147483640"},
+        {"1 rank whose flags wrap", CHECK_THREADS, 1, true, true, "COVEY_FIRST_SEQUENCE", "2147483640"},
     };
     check_timeout(300);
     run_placements(places, sizeof places / sizeof *places, argc > 1 ? argv[1] : NULL, run, BYTES);

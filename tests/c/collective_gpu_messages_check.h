@@ -17,7 +17,7 @@ typedef struct placement {
 
 typedef struct rank_state {
     const placement *place;
-    covey_comm *comm;
+    covey_comm *comm, *whole; /* a test may replace the first by a split */
     int rank, size, device, next, previous;
     bool is_simulated;
     covey_options options;
@@ -122,7 +122,8 @@ static inline void meet_on_host(covey_comm *comm)
 static inline void run_rank(covey_comm *comm, void *context)
 {
     const placed_test *test = context;
-    rank_state self = {test->place, comm, covey_comm_rank(comm), covey_comm_size(comm), .options = COVEY_OPTIONS_INIT};
+    rank_state self = {
+        test->place, comm, comm, covey_comm_rank(comm), covey_comm_size(comm), .options = COVEY_OPTIONS_INIT};
     self.next = (self.rank + 1) % self.size;
     self.previous = (self.rank + self.size - 1) % self.size;
     self.device = check_gpu_open(test->place->shares_a_gpu ? 0 : self.rank);
