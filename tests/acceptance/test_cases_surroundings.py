@@ -112,6 +112,11 @@ def test_the_stack_limit_does_not_matter(run, limit):
     run(2, exercise, wrapper=after(f"ulimit -S -s {limit}"))
 
 
+@placed(simulator="own threads")
+def test_a_driver_may_lack_virtual_memory_management(run):
+    run(2, exercise, environment={"SIMULATOR_VMM": "0"})
+
+
 @placed(host="processes")
 def test_without_a_gpu_host_memory_works_and_gpu_calls_say_what_is_missing(run):
     def work(me):

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import mmap
+import os
 
 import numpy as np
 import pytest
@@ -211,8 +212,41 @@ def test_a_gpu_array_that_cannot_be_used_as_it_lies_is_refused(run):
     run(2, work)
 
 
+def aliased(count, tile):
+    """`count` bytes that cost three tiles: all but the first and the last tile are the same memory."""
+    tiles = -(-count // tile)
+    memory = np.frombuffer(mmap.mmap(-1, tiles * tile), np.uint8)
+    map_at = ctypes.CDLL(None).mmap
+    map_at.restype = ctypes.c_size_t
+    map_at.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
+    fixed, protection = 0x10, mmap.PROT_READ | mmap.PROT_WRITE
+    with open(os.memfd_create("tile"), "wb") as file:
+        file.truncate(tile)
+        for address in range(memory.ctypes.data + tile, memory.ctypes.data + (tiles - 1) * tile, tile):
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE | fixed
+            assert map_at(address, tile, protection, flags, file.fileno(), 0) == address
+    return memory[:count]
+
+
+@placed(host="processes")
+def test_host_counts_above_32_bits(run):
+    tile, tail = 4 << 20, 70_001
+
+    def work(me):
+        x, out = aliased(2**32 + tail, tile), aliased(2**32 + tail, tile)
+        parts = slice(0, tile), slice(2**31, 2**31 + tile), slice(2**32, None)
+        for seed, part in enumerate(parts):
+            x[part] = reference.data("uint8", seed, me.rank, x[part].size)
+        me.comm.all_reduce(x, out=out, timeout=90)
+        for seed, part in enumerate(parts):
+            inputs = [reference.data("uint8", seed, rank, x[part].size) for rank in range(me.size)]
+            assert_same_bits(out[part], reference.reduce("sum", inputs), part)
+
+    run(2, work)
+
+
 @placed(gpu="mps")
-def test_counts_above_32_bits(run):
+def test_gpu_counts_above_32_bits(run):
     count, probe = 2**32 + 2**20 + 3, 4099
     marks = [0, 2**31 - 2000, 2**32 - 2000, count - probe]
 

@@ -92,8 +92,8 @@ class Draw(random.Random):
         # Replays of ranks that share a context can deadlock, and the copy engines' meeting cannot be captured.
         can_capture = self.placement.is_gpu and self.placement.per_process == 1
         can_capture &= not any("copy_engine" in dict(case.options) for case in cases)
-        grouped, detached = len(cases) > 1 or self.random() < 0.05, self.random() < 0.15
-        return Step(tuple(cases), grouped, detached, self.random() < 0.1 and can_capture)
+        grouped = len(cases) > 1 or cases[0].by_messages or self.random() < 0.05
+        return Step(tuple(cases), grouped, self.random() < 0.15, self.random() < 0.1 and can_capture)
 
     def steps(self, cases):
         cases, steps = iter(cases), []
@@ -174,6 +174,9 @@ def random_steps(placement, size, tight, rounds):
     draw = Draw(placement, size, tight, placement.name)
     pairs = FEW_PAIRS if placement.backend == "simulator" else reference.PAIRS
     cases = [draw.case(form, draw.choice(pairs), not tight or draw.random() < 0.6) for form in FORMS * rounds]
+    for uneven in [False, True] * rounds:
+        case = draw.case(("all_to_all", uneven), draw.choice(pairs), draw.random() < 0.6)
+        cases.append(dataclasses.replace(case, in_place=False, by_messages=True))
     draw.shuffle(cases)
     return draw.steps(cases)
 
@@ -189,6 +192,10 @@ def test_every_placement(run, placement):
     if placement.is_gpu:
         large = {"direct", "staged"} if placement.peer_access and placement.linked else {"host-staged"}
         assert algorithms >= {"one-hop"} | large
+    elif not placement.driven:  # its calls run on another thread, after their names would be read
+        assert algorithms >= {"host_one_shot", "host_direct"} | (
+            {"host_staged"} if placement.name != "threads" else set()
+        )
 
 
 @placed(host="processes", simulator="own", gpu="mps turns threads unmapped-mps")

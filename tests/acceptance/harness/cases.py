@@ -32,6 +32,7 @@ class Case:
     shifts: tuple = (0, 0)  # their distances from an aligned address, in elements; each rank adds its own
     options: tuple = ()
     scalar_on_gpu: bool = False
+    by_messages: bool = False  # an all_to_all made of sends and receives, which must be in a group
 
     @property
     def dtype(self):
@@ -79,7 +80,19 @@ class Case:
         start = 0 if self.verb in (*WHOLE, "all_to_all") else self.piece(rank)[1]
         return (start, 0) if self.verb in ("all_gather", "gather") else (0, start)
 
+    def send_and_receive(self, comm, x, out, **options):
+        for peer in range(self.size):
+            count, start = self.piece(peer, comm.rank)
+            comm.send(x[start : start + count], peer, self.seed, **options)
+        start = 0
+        for peer in range(self.size):
+            count = self.pieces(peer)[comm.rank]
+            comm.recv(out[start : start + count], peer, self.seed, **options)
+            start += count
+
     def call(self, comm, x, out, **options):
+        if self.by_messages:
+            return self.send_and_receive(comm, x, out, **dict(self.options), **options)
         if self.verb in REDUCTIONS:
             options["op"] = self.op
             if self.op == "premul_sum":
