@@ -60,7 +60,7 @@ static covey_status locate(const covey_comm *comm, covey_operation *operation, c
     const int comm_device = covey_comm_device(comm);
     operation->on_gpu = memory == COVEY_MEMORY_GPU;
     operation->device = COVEY_DEVICE_AUTO;
-    if (memory == COVEY_MEMORY_HOST || (memory == COVEY_MEMORY_GPU && comm_device >= 0)) {
+    if (memory == COVEY_MEMORY_HOST) {
         return COVEY_OK;
     }
 
