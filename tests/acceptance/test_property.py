@@ -143,6 +143,17 @@ def test_the_reference_lists_the_pairs_that_the_library_supports():
     assert lib.covey_type_size(len(reference.TYPES)) == 0 and not lib.covey_op_name(len(ops))
 
 
+@placed(host="processes", simulator="own")
+def test_the_sweep_reports_each_faulty_case_and_no_other(run):
+    class Forgetful(Case):
+        def call(self, comm, x, out, **options):
+            return super().call(comm, x[:-1], out[:-1], **options)
+
+    steps = [Step((kind("all_reduce", 2, 17, seed=seed),)) for seed, kind in enumerate([Case, Forgetful, Case])]
+    faults, _ = check(run, 2, steps, {})
+    assert len(faults) == 2 and all("seed=1" in fault and "elements 16 to 16 of 17" in fault for fault in faults)
+
+
 @pytest.mark.parametrize("size", range(1, 10))
 @placed(host="processes", gpu="mps")
 def test_every_collective_type_and_op(run, placement, size):
