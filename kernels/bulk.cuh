@@ -74,23 +74,43 @@ __device__ __forceinline__ void store_rows(const Packet (&packets)[Rows], const 
     }
 }
 
-__device__ __forceinline__ void store_everywhere(const Packet &packet, const Place *to, int count, u64 at,
-                                                 unsigned left)
+/* Neighbouring lanes take neighbouring units, so that a warp's accesses stay contiguous. */
+template <class Unit>
+__device__ __forceinline__ void copy_units(const char *from, const Place *to, int count, u64 at, unsigned bytes)
 {
+    constexpr unsigned IN_FLIGHT = sizeof(Unit) == 1 ? 4 : 16, STRIDE = WARP * sizeof(Unit);
 #pragma unroll 1
-    for (int i = 0; i < count; i++) {
-        if (to[i].base != nullptr) {
-            store_packet(to[i].base + at, packet, left);
+    for (unsigned first = threadIdx.x % WARP * sizeof(Unit); first < bytes; first += IN_FLIGHT * STRIDE) {
+        Unit units[IN_FLIGHT];
+#pragma unroll
+        for (unsigned i = 0; i < IN_FLIGHT; i++) {
+            units[i] =
+                i * STRIDE < bytes - first ? __ldcg(reinterpret_cast<const Unit *>(from + at + first) + i * WARP) : 0;
+        }
+#pragma unroll 1
+        for (int place = 0; place < count; place++) {
+            char *base = to[place].base;
+            const unsigned left = base != nullptr ? bytes - first : 0;
+#pragma unroll
+            for (unsigned i = 0; i < IN_FLIGHT; i++) {
+                if (i * STRIDE < left) {
+                    __stcg(reinterpret_cast<Unit *>(base + at + first) + i * WARP, units[i]);
+                }
+            }
         }
     }
 }
 
+/* `misaligned` has the low bits of all the addresses. */
 static __device__ __noinline__ void copy_ragged_tile(const char *from, const Place *to, int count, u64 at,
-                                                     unsigned bytes)
+                                                     unsigned bytes, unsigned misaligned)
 {
-#pragma unroll 1
-    for (unsigned i = lane_offset(); i < bytes; i += ROW_BYTES) {
-        store_everywhere(load_packet(from + at + i, bytes - i), to, count, at + i, bytes - i);
+    if ((misaligned | bytes) % 4 == 0) {
+        copy_units<unsigned>(from, to, count, at, bytes);
+    } else if ((misaligned | bytes) % 2 == 0) {
+        copy_units<unsigned short>(from, to, count, at, bytes);
+    } else {
+        copy_units<unsigned char>(from, to, count, at, bytes);
     }
 }
 
@@ -100,7 +120,7 @@ __device__ __forceinline__ void copy(Place from, const Place *to, int count, u64
     const unsigned misaligned = misalignment(from.base) | misalignment(to, count);
     share.deal(length, COPY_ROWS * ROW_BYTES, [&](u64 at, unsigned bytes) {
         if (misaligned != 0 || bytes != COPY_ROWS * ROW_BYTES) {
-            copy_ragged_tile(from.base, to, count, at, bytes);
+            copy_ragged_tile(from.base, to, count, at, bytes, misaligned);
             return;
         }
         Packet packets[COPY_ROWS];

@@ -28,8 +28,13 @@ static __device__ __noinline__ void reduce_ragged_tile(Reduction reduction, u64 
             sum.add(reduction.type, reduction.op, source == 0,
                     load_packet(reduction.from[source].base + at + i, bytes - i), reduction.scalar(source));
         }
-        store_everywhere(sum.result(reduction.type, reduction.op, reduction.sources), reduction.to,
-                         reduction.destinations, at + i, bytes - i);
+        const Packet result = sum.result(reduction.type, reduction.op, reduction.sources);
+#pragma unroll 1
+        for (int place = 0; place < reduction.destinations; place++) {
+            if (reduction.to[place].base != nullptr) {
+                store_packet(reduction.to[place].base + at + i, result, bytes - i);
+            }
+        }
     }
 }
 

@@ -30,6 +30,7 @@ __device__ __forceinline__ void finish(covey_device_call *call, const Arguments 
     covey_device_call_end(call, paused);
 }
 
+#ifndef COVEY_WITHOUT_SMALL
 extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
     covey_small(const __grid_constant__ covey_kernel_arguments arguments)
 {
@@ -37,7 +38,9 @@ extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
     const bool began = covey_device_call_begin(&call, &arguments.launch, false) == COVEY_DEVICE_OK;
     finish(&call, arguments, began && run_small(&call, arguments));
 }
+#endif
 
+#ifndef COVEY_WITHOUT_LARGE
 extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
     covey_large(const __grid_constant__ covey_kernel_arguments arguments)
 {
@@ -46,3 +49,4 @@ extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
     const bool began = covey_device_call_begin(&call, &arguments.launch, true) == COVEY_DEVICE_OK;
     finish(&call, arguments, began && run_large(&call, arguments, plan));
 }
+#endif

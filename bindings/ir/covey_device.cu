@@ -198,7 +198,9 @@ __device__ __forceinline__ void arrive_at_gate(const Call &call)
     fence_sequential();                    /* of two ranks that arrive at once, one sees the other */
     bool all = true;
     for (int rank = 0; rank < call.view.size; rank++) {
-        all &= load_relaxed(&slot_of(call, rank)->arrival) == arrival;
+        /* A rank whose gate was opened late may be further on. The board starts as zeroes. */
+        const covey_word seen = load_relaxed(&slot_of(call, rank)->arrival);
+        all &= seen != 0 && static_cast<long long>(seen - arrival) >= 0;
     }
     if (all) {
         fence_acquire_release(); /* pairs with the others' release of their arrival */
@@ -235,8 +237,9 @@ __device__ __forceinline__ void finish_call(const Call &call)
     if (any_leaver(call, LEFT_PUBLISHED) || (call.launch.flags & COVEY_LAUNCH_STEPPED)) {
         store_release(&slot_of(call, call.view.rank)->call, call.view.sequence << 1);
     }
-    if (any_leaver(call, LEFT_LOCKED)) {
-        /* Every block had finished with the staging before it left, and so before this. */
+    /* Every block had finished with the staging before it left. After a failure a peer may yet write to it, so it then
+     * stays locked for good. */
+    if (any_leaver(call, LEFT_LOCKED) && !any_leaver(call, LEFT_FAILED)) {
         atomicExch(at<covey_word>(call.launch.staging_lock), 0ull);
     }
     if (call.launch.ticket != 0) {

@@ -13,7 +13,7 @@
 #define TYPES (COVEY_FLOAT64 + 1)
 #define OPS (COVEY_XOR + 1)
 
-static char names[COVEY_KERNEL_COUNT][32]; /* empty where the op does not take the type */
+static char names[COVEY_KERNEL_LARGE][32]; /* empty where the op does not take the type */
 static pthread_once_t names_once = PTHREAD_ONCE_INIT;
 
 static covey_kernel kernel_for(covey_type type, covey_op op)
@@ -43,7 +43,7 @@ static void name_kernels(void)
 const char *covey_gpu_kernel_name(int index)
 {
     pthread_once(&names_once, name_kernels);
-    for (int kernel = 0; kernel < COVEY_KERNEL_COUNT; kernel++) {
+    for (int kernel = 0; kernel < COVEY_KERNEL_LARGE; kernel++) {
         if (names[kernel][0] != '\0' && index-- == 0) {
             return names[kernel];
         }
@@ -51,54 +51,66 @@ const char *covey_gpu_kernel_name(int index)
     return NULL;
 }
 
+const char *covey_gpu_kernel_title(covey_kernel kernel)
+{
+    pthread_once(&names_once, name_kernels);
+    return names[kernel % COVEY_KERNEL_LARGE];
+}
+
+const char *covey_gpu_kernel_entry(covey_kernel kernel)
+{
+    return kernel == COVEY_KERNEL_MESSAGES ? "covey_messages"
+           : kernel < COVEY_KERNEL_LARGE   ? "covey_small"
+                                           : "covey_large";
+}
+
 /* A job for the compiler, with the storage that it points to. */
 typedef struct recipe {
     covey_jit_job job;
-    const char *defines[3];
-    char type[32], op[32];
+    const char *defines[4];
+    char name[48], type[32], op[32];
 } recipe;
 
-static void write_recipe(covey_kernel kernel, int arch, recipe *made)
+/* For both kernels of a family, in one module. */
+static void write_family_recipe(covey_kernel family, int arch, recipe *made)
 {
-    pthread_once(&names_once, name_kernels);
-    *made = (recipe){.job = {.name = names[kernel],
-                             .source = kernel == COVEY_KERNEL_MESSAGES ? "messages.cu" : "collectives.cu",
+    *made = (recipe){.job = {.name = covey_gpu_kernel_title(family),
+                             .source = family == COVEY_KERNEL_MESSAGES ? "messages.cu" : "collectives.cu",
                              .defines = made->defines,
                              .arch = arch,
                              .max_registers = COVEY_KERNEL_REGISTERS}};
-    if (kernel >= COVEY_KERNEL_FIRST_REDUCTION) {
-        (void)snprintf(made->type, sizeof made->type, "COVEY_KERNEL_TYPE=%d",
-                       (kernel - COVEY_KERNEL_FIRST_REDUCTION) / OPS);
-        (void)snprintf(made->op, sizeof made->op, "COVEY_KERNEL_OP=%d", (kernel - COVEY_KERNEL_FIRST_REDUCTION) % OPS);
+    if (family >= COVEY_KERNEL_FIRST_REDUCTION) {
+        const int pair = family - COVEY_KERNEL_FIRST_REDUCTION;
+        (void)snprintf(made->type, sizeof made->type, "COVEY_KERNEL_TYPE=%d", pair / OPS);
+        (void)snprintf(made->op, sizeof made->op, "COVEY_KERNEL_OP=%d", pair % OPS);
         made->defines[0] = made->type;
         made->defines[1] = made->op;
     }
 }
 
-const char *covey_gpu_kernel_title(covey_kernel kernel)
-{
-    pthread_once(&names_once, name_kernels);
-    return names[kernel];
-}
-
 covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_kernel kernel, int arch,
-                                    covey_jit_image *image)
+                                    const char *directory, covey_jit_image *image)
 {
+    const covey_kernel family = kernel % COVEY_KERNEL_LARGE;
     recipe wanted;
-    write_recipe(kernel, arch, &wanted);
-    return covey_jit_build(settings, &wanted.job, NULL, image);
+    write_family_recipe(family, arch, &wanted);
+    if (family != COVEY_KERNEL_MESSAGES) {
+        (void)snprintf(wanted.name, sizeof wanted.name, "%s_%s", wanted.job.name, kernel == family ? "small" : "large");
+        wanted.job.name = wanted.name;
+        wanted.defines[family == COVEY_KERNEL_ANY ? 0 : 2] =
+            kernel == family ? "COVEY_WITHOUT_LARGE=1" : "COVEY_WITHOUT_SMALL=1";
+    }
+    return covey_jit_build(settings, &wanted.job, directory, image);
 }
 
-static covey_status find_recipe(const char *name, int arch, covey_settings *settings, recipe *found)
+static covey_status find_family(const char *name, covey_kernel *family)
 {
-    pthread_once(&names_once, name_kernels);
-    for (int kernel = 0; kernel < COVEY_KERNEL_COUNT && name[0] != '\0'; kernel++) {
-        if (strcmp(names[kernel], name) == 0) {
-            write_recipe(kernel, arch, found);
-            return covey_settings_read(settings);
+    for (*family = 0; *family < COVEY_KERNEL_LARGE && name[0] != '\0'; ++*family) {
+        if (strcmp(covey_gpu_kernel_title(*family), name) == 0) {
+            return COVEY_OK;
         }
     }
-    write_recipe(COVEY_KERNEL_ANY, arch, found);
+    *family = COVEY_KERNEL_ANY;
     return covey_fail(COVEY_ERROR_ARGUMENT,
                       "no built-in kernel is named \"%.100s\"; the names are any, messages, and ones like sum_float32",
                       name);
@@ -107,20 +119,26 @@ static covey_status find_recipe(const char *name, int arch, covey_settings *sett
 covey_status covey_gpu_kernel_precompile(const char *name, int arch, const char *directory)
 {
     covey_settings settings;
-    recipe found;
-    covey_jit_image image = {0};
-    COVEY_TRY(find_recipe(name, arch, &settings, &found));
-    COVEY_TRY(covey_jit_build(&settings, &found.job, directory, &image));
-    free(image.bytes);
+    covey_kernel family = COVEY_KERNEL_ANY;
+    COVEY_TRY(find_family(name, &family));
+    COVEY_TRY(covey_settings_read(&settings));
+    for (int large = 0; large < (family == COVEY_KERNEL_MESSAGES ? 1 : 2); large++) {
+        covey_jit_image image = {0};
+        COVEY_TRY(covey_gpu_kernel_build(&settings, family + large * COVEY_KERNEL_LARGE, arch, directory, &image));
+        free(image.bytes);
+    }
     return COVEY_OK;
 }
 
 covey_status covey_gpu_kernel_write_ptx(const char *name, int arch, const char *path)
 {
     covey_settings settings;
+    covey_kernel family = COVEY_KERNEL_ANY;
+    COVEY_TRY(find_family(name, &family));
+    COVEY_TRY(covey_settings_read(&settings));
     recipe found;
+    write_family_recipe(family, arch, &found);
     covey_jit_image image = {0};
-    COVEY_TRY(find_recipe(name, arch, &settings, &found));
     COVEY_TRY(covey_jit_build_ptx(&settings, &found.job, &image));
     const size_t length = strnlen(image.bytes, image.size);
     FILE *file = fopen(path, "we");

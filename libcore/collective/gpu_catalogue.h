@@ -7,20 +7,25 @@
 
 typedef int covey_kernel;
 
-/* After the two general kernels comes one for each real type and op. */
+/* After the two general families comes one for each real type and op. A family of collectives has two kernels, which
+ * are compiled apart so that a first call waits only for its own: add COVEY_KERNEL_LARGE for the second. */
 enum {
     COVEY_KERNEL_ANY,
     COVEY_KERNEL_MESSAGES,
     COVEY_KERNEL_FIRST_REDUCTION,
-    COVEY_KERNEL_COUNT = COVEY_KERNEL_FIRST_REDUCTION + (COVEY_FLOAT64 + 1) * (COVEY_XOR + 1)
+    COVEY_KERNEL_LARGE = COVEY_KERNEL_FIRST_REDUCTION + (COVEY_FLOAT64 + 1) * (COVEY_XOR + 1),
+    COVEY_KERNEL_COUNT = 2 * COVEY_KERNEL_LARGE
 };
 
-/* The best kernel for a collective; COVEY_KERNEL_ANY for a message. */
+/* The best family for a collective; COVEY_KERNEL_ANY for a message. */
 covey_kernel covey_gpu_kernel_of(const covey_operation *operation);
 
+/* The name of its family, and of its entry point. */
 const char *covey_gpu_kernel_title(covey_kernel kernel);
+const char *covey_gpu_kernel_entry(covey_kernel kernel);
 
+/* As covey_jit_build. */
 covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_kernel kernel, int arch,
-                                    covey_jit_image *image);
+                                    const char *directory, covey_jit_image *image);
 
 #endif

@@ -13,7 +13,7 @@ bool covey_gpu_collectives_may_block(const covey_gpu *gpu, const covey_operation
     bool may = gpu->team == NULL || gpu->team->cohort != NULL;
     for (int i = 0; i < count && !may; i++) {
         may = batch[i].copy_engine || (batch[i].recv_counts != NULL && gpu->team->stepped) ||
-              !covey_gpu_kernel_is_loaded(gpu, covey_gpu_kernel_of(&batch[i]));
+              !covey_gpu_kernel_is_loaded(gpu, covey_gpu_plan_kernel(gpu, &batch[i]));
     }
     return may;
 }
@@ -118,8 +118,7 @@ static covey_status queue_kernel(covey_gpu *gpu, const covey_operation *batch, i
     next.turn = *start;
     covey_gpu_plan_make(gpu, batch, count, start->captured, &next.plan);
     next.signature = covey_operation_signature(batch, next.plan.operations, gpu->size);
-    next.function = next.plan.small ? covey_gpu_kernel_get(gpu, next.plan.kernel)
-                                    : covey_gpu_kernel_get_large(gpu, next.plan.kernel);
+    next.function = covey_gpu_kernel_get(gpu, next.plan.kernel);
     *queued = next.plan.operations;
     covey_comm_set_algorithm(gpu->comm, next.plan.algorithm);
     covey_gpu_meeting_log(gpu, &next.signature, start->captured);

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "collective/engine.h"
 #include "collective/gpu_collectives.h"
 #include "collective/gpu_messages.h"
@@ -18,6 +17,7 @@ typedef struct engine {
     covey_gpu gpu;
     _Atomic bool attached;
     _Atomic bool failure_noted;
+    bool has_captured;
 } engine;
 
 static engine *engine_of(const covey_comm *comm)
@@ -173,17 +173,9 @@ static void close_engine(covey_comm *comm)
     engine *state = engine_of(comm);
     covey_gpu *gpu = &state->gpu;
     if (gpu->device != NULL) {
-        if (atomic_load(covey_health_word(comm)) != 0) {
-            covey_gpu_release(gpu);
-        }
-        /* Launches that other work still holds up would find their memory gone. */
-        if (!covey_gpu_lane_is_idle(&gpu->lane) || !covey_gpu_messages_are_idle(gpu)) {
-            covey_cuda_scope scope;
-            covey_log(COVEY_LOG_WARN, "rank %d waits for its GPU, where other work holds up a failed call", gpu->rank);
-            if (covey_cuda_enter_relaxed(gpu->device, &scope) == COVEY_OK) {
-                covey_cuda.cuCtxSynchronize();
-                covey_cuda_leave(&scope);
-            }
+        /* Replays, and failed launches that other work still holds up, would find their memory gone. */
+        if (state->has_captured || !covey_gpu_lane_is_idle(&gpu->lane) || !covey_gpu_messages_are_idle(gpu)) {
+            covey_gpu_side_drain_context(gpu);
         }
         detach(gpu);
     }
@@ -256,6 +248,7 @@ static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count,
 {
     covey_gpu_turn start;
     COVEY_TRY(covey_gpu_turn_begin(batch->stream, &start));
+    engine_of(gpu->comm)->has_captured |= start.captured;
     bool one_kind = true;
     bool one_stream = true;
     for (int i = 1; i < count; i++) {
@@ -270,7 +263,7 @@ static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count,
             one_stream = false;
         }
     }
-    COVEY_TRY(covey_gpu_kernels_prepare(gpu, covey_gpu_kernel_of(batch)));
+    COVEY_TRY(covey_gpu_kernels_prepare(gpu, batch));
     if (one_kind && (one_stream || request != NULL)) {
         return run_kind(gpu, batch, count, &start, request);
     }

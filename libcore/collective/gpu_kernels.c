@@ -1,15 +1,17 @@
 #include "collective/gpu_kernels.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/os.h"
 #include "collective/gpu_messages.h"
-#include "kernels/collectives_arguments.h"
+#include "collective/gpu_plan.h"
 
 #define FIRST_PATIENCE (100 * COVEY_MILLISECOND)
 #define LONGEST_PATIENCE (3 * COVEY_SECOND)
+#define REST_AFTER_PATIENCE 30 /* so waiting in vain takes at most one part in this many of the time */
 
 typedef struct user {
     struct user *next;
@@ -23,11 +25,11 @@ struct covey_gpu_kernels {
     pthread_mutex_t lock;   /* held while compiling and loading */
     pthread_rwlock_t queue; /* read by calls that queue work, written by a load */
     uint64_t patience;      /* how long the next load waits for a quiet moment */
+    uint64_t impatient_until;
     bool unavailable[COVEY_KERNEL_COUNT];
     covey_jit_image images[COVEY_KERNEL_COUNT]; /* compiled, and not loaded yet */
     CUmodule modules[COVEY_KERNEL_COUNT];
-    CUfunction large_functions[COVEY_KERNEL_COUNT];
-    _Atomic(CUfunction) functions[COVEY_KERNEL_COUNT]; /* set last */
+    _Atomic(CUfunction) functions[COVEY_KERNEL_COUNT];
 };
 
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -108,16 +110,7 @@ static covey_status compile(const covey_gpu *gpu, covey_kernel kernel)
     if (image->bytes != NULL) {
         return COVEY_OK;
     }
-    return covey_gpu_kernel_build(covey_comm_settings(gpu->comm), kernel, gpu->device->identity.arch, image);
-}
-
-static covey_status find_entry(CUmodule module, const char *name, CUfunction *function)
-{
-    COVEY_TRY(COVEY_CUDA(cuModuleGetFunction, function, module, name));
-    /* A driver that loads lazily must finish now, and not at the first launch. */
-    int registers = 0;
-    COVEY_TRY(COVEY_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, *function));
-    return covey_cuda.cuFuncLoad != NULL ? COVEY_CUDA(cuFuncLoad, *function) : COVEY_OK;
+    return covey_gpu_kernel_build(covey_comm_settings(gpu->comm), kernel, gpu->device->identity.arch, NULL, image);
 }
 
 static covey_status load_module(struct covey_gpu_kernels *kernels, covey_kernel kernel)
@@ -126,11 +119,14 @@ static covey_status load_module(struct covey_gpu_kernels *kernels, covey_kernel 
     if (*module == NULL) {
         COVEY_TRY(COVEY_CUDA(cuModuleLoadData, module, kernels->images[kernel].bytes));
     }
-    if (kernel != COVEY_KERNEL_MESSAGES) {
-        COVEY_TRY(find_entry(*module, "covey_large", &kernels->large_functions[kernel]));
-    }
     CUfunction function = NULL;
-    COVEY_TRY(find_entry(*module, kernel == COVEY_KERNEL_MESSAGES ? "covey_messages" : "covey_small", &function));
+    COVEY_TRY(COVEY_CUDA(cuModuleGetFunction, &function, *module, covey_gpu_kernel_entry(kernel)));
+    /* A driver that loads lazily must finish now, and not at the first launch. */
+    int registers = 0;
+    COVEY_TRY(COVEY_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function));
+    if (covey_cuda.cuFuncLoad != NULL) {
+        COVEY_TRY(COVEY_CUDA(cuFuncLoad, function));
+    }
     free(kernels->images[kernel].bytes);
     kernels->images[kernel] = (covey_jit_image){0};
     atomic_store(&kernels->functions[kernel], function);
@@ -146,52 +142,66 @@ static covey_status load(const covey_gpu *gpu, covey_kernel kernel)
     return status;
 }
 
-typedef struct errand {
+enum { MAX_FIRST_KERNELS = 4 };
+
+/* The kernels of a context's first call, for as many threads as have a core. */
+typedef struct errands {
     const covey_gpu *gpu;
-    covey_kernel kernel;
-    pthread_t thread;
-    bool started;
-} errand;
+    covey_kernel kernels[MAX_FIRST_KERNELS];
+    int count;
+    _Atomic int taken;
+} errands;
 
 static void *compile_ahead(void *argument)
 {
-    const errand *task = argument;
-    (void)compile(task->gpu, task->kernel); /* whoever needs the kernel tries again, and gets the error */
+    errands *list = argument;
+    /* One rank compiles a kernel while the others wait for the cache, so ranks start at different ones. */
+    const int first = list->gpu->rank * list->count / list->gpu->size;
+    for (int next; (next = atomic_fetch_add(&list->taken, 1)) < list->count;) {
+        (void)compile(list->gpu, list->kernels[(first + next) % list->count]); /* an error comes again when needed */
+    }
     return NULL;
 }
 
 static covey_status load_general(const covey_gpu *gpu, covey_kernel wanted)
 {
-    errand errands[] = {{.gpu = gpu, .kernel = COVEY_KERNEL_MESSAGES}, {.gpu = gpu, .kernel = wanted}};
-    const int count = wanted >= COVEY_KERNEL_FIRST_REDUCTION ? 2 : 1;
-    for (int i = 0; i < count; i++) {
-        errands[i].started =
-            covey_thread_start(&errands[i].thread, "covey-compile", compile_ahead, &errands[i]) == COVEY_OK;
+    /* COVEY_KERNEL_ANY is loaded last, since it tells other threads that they may launch. */
+    errands list = {
+        gpu, {COVEY_KERNEL_ANY, COVEY_KERNEL_ANY + COVEY_KERNEL_LARGE, COVEY_KERNEL_MESSAGES, wanted}, 3, 0};
+    list.count += wanted % COVEY_KERNEL_LARGE >= COVEY_KERNEL_FIRST_REDUCTION;
+    cpu_set_t cores;
+    const int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : list.count;
+    pthread_t helpers[MAX_FIRST_KERNELS];
+    int started = 0;
+    while (started + 1 < threads && started + 1 < list.count &&
+           covey_thread_start(&helpers[started], "covey-compile", compile_ahead, &list) == COVEY_OK) {
+        started++;
     }
-    const covey_status status = compile(gpu, COVEY_KERNEL_ANY);
-    for (int i = 0; i < count; i++) {
-        if (errands[i].started) {
-            pthread_join(errands[i].thread, NULL);
+    compile_ahead(&list);
+    while (started > 0) {
+        pthread_join(helpers[--started], NULL);
+    }
+    for (int i = list.count - 1; i >= 0; i--) {
+        const covey_kernel kernel = list.kernels[i];
+        const bool is_general = kernel % COVEY_KERNEL_LARGE < COVEY_KERNEL_FIRST_REDUCTION;
+        if (is_general || gpu->kernels->images[kernel].bytes != NULL) {
+            COVEY_TRY(compile(gpu, kernel));
+            COVEY_TRY(load(gpu, kernel));
         }
     }
-    COVEY_TRY(status);
-    COVEY_TRY(compile(gpu, COVEY_KERNEL_MESSAGES));
-    COVEY_TRY(load(gpu, COVEY_KERNEL_MESSAGES));
-    if (count == 2 && gpu->kernels->images[wanted].bytes != NULL) {
-        COVEY_TRY(load(gpu, wanted));
-    }
-    return load(gpu, COVEY_KERNEL_ANY); /* last, since it tells other threads that they may launch */
+    return COVEY_OK;
 }
 
-covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, covey_kernel wanted)
+covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, const covey_operation *operation)
 {
     struct covey_gpu_kernels *kernels = gpu->kernels;
     if (atomic_load(&kernels->functions[COVEY_KERNEL_ANY]) != NULL) {
         return COVEY_OK;
     }
     pthread_mutex_lock(&kernels->lock);
-    const covey_status status =
-        atomic_load(&kernels->functions[COVEY_KERNEL_ANY]) != NULL ? COVEY_OK : load_general(gpu, wanted);
+    const covey_status status = atomic_load(&kernels->functions[COVEY_KERNEL_ANY]) != NULL
+                                    ? COVEY_OK
+                                    : load_general(gpu, covey_gpu_plan_kernel(gpu, operation));
     pthread_mutex_unlock(&kernels->lock);
     return status;
 }
@@ -212,23 +222,39 @@ static bool is_quiet(const struct covey_gpu_kernels *kernels)
     return quiet;
 }
 
-/* COVEY_IN_PROGRESS if no quiet moment came. A host that runs far ahead of its GPU needs long, so patience grows. */
+static covey_status load_if_quiet(const covey_gpu *gpu, covey_kernel kernel)
+{
+    if (pthread_rwlock_trywrlock(&gpu->kernels->queue) != 0) {
+        return COVEY_IN_PROGRESS;
+    }
+    const covey_status status = is_quiet(gpu->kernels) ? load(gpu, kernel) : COVEY_IN_PROGRESS;
+    pthread_rwlock_unlock(&gpu->kernels->queue);
+    return status;
+}
+
+/* COVEY_IN_PROGRESS if no quiet moment came. A host that runs far ahead of its GPU needs long, so patience grows. But a
+ * call may stay in flight for hours, so after a vain wait the next calls only look. */
 static covey_status load_when_quiet(const covey_gpu *gpu, covey_kernel kernel)
 {
     struct covey_gpu_kernels *kernels = gpu->kernels;
-    for (const uint64_t start = covey_now(); covey_now() - start < kernels->patience; covey_gpu_pause(start)) {
-        if (pthread_rwlock_trywrlock(&kernels->queue) != 0) {
-            continue;
-        }
-        const covey_status status = is_quiet(kernels) ? load(gpu, kernel) : COVEY_IN_PROGRESS;
-        pthread_rwlock_unlock(&kernels->queue);
-        if (status != COVEY_IN_PROGRESS) {
-            kernels->patience = FIRST_PATIENCE;
-            return status;
-        }
+    const uint64_t start = covey_now();
+    covey_status status = load_if_quiet(gpu, kernel);
+    if (status != COVEY_IN_PROGRESS || start < kernels->impatient_until) {
+        return status;
     }
+    while (status == COVEY_IN_PROGRESS && covey_now() - start < kernels->patience) {
+        covey_gpu_pause(start);
+        status = load_if_quiet(gpu, kernel);
+    }
+    if (status != COVEY_IN_PROGRESS) {
+        kernels->patience = FIRST_PATIENCE;
+        return status;
+    }
+    covey_log(COVEY_LOG_INFO, "the kernel %s cannot be loaded while another call waits, so a slower one stands in",
+              covey_gpu_kernel_title(kernel));
+    kernels->impatient_until = start + REST_AFTER_PATIENCE * kernels->patience;
     kernels->patience = 2 * kernels->patience < LONGEST_PATIENCE ? 2 * kernels->patience : LONGEST_PATIENCE;
-    return COVEY_IN_PROGRESS;
+    return status;
 }
 
 bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_kernel kernel)
@@ -247,11 +273,7 @@ CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel)
     if (atomic_load(&kernels->functions[kernel]) == NULL && !kernels->unavailable[kernel]) {
         covey_status status = compile(gpu, kernel);
         status = status != COVEY_OK ? status : load_when_quiet(gpu, kernel);
-        if (status == COVEY_IN_PROGRESS) {
-            covey_log(COVEY_LOG_INFO,
-                      "the kernel %s cannot be loaded while another call waits, so a slower one stands in",
-                      covey_gpu_kernel_title(kernel));
-        } else if (status != COVEY_OK) {
+        if (status != COVEY_OK && status != COVEY_IN_PROGRESS) {
             kernels->unavailable[kernel] = true;
             covey_log(COVEY_LOG_WARN, "a slower kernel stands in for %s: %s", covey_gpu_kernel_title(kernel),
                       covey_error_message());
@@ -259,13 +281,8 @@ CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel)
     }
     pthread_mutex_unlock(&kernels->lock);
     function = atomic_load(&kernels->functions[kernel]);
-    return function != NULL ? function : atomic_load(&kernels->functions[COVEY_KERNEL_ANY]);
-}
-
-CUfunction covey_gpu_kernel_get_large(covey_gpu *gpu, covey_kernel kernel)
-{
-    (void)covey_gpu_kernel_get(gpu, kernel);
-    return gpu->kernels->large_functions[covey_gpu_kernel_is_loaded(gpu, kernel) ? kernel : COVEY_KERNEL_ANY];
+    const covey_kernel general = COVEY_KERNEL_ANY + (kernel < COVEY_KERNEL_LARGE ? 0 : COVEY_KERNEL_LARGE);
+    return function != NULL ? function : atomic_load(&kernels->functions[general]);
 }
 
 void covey_gpu_kernels_hold(const covey_gpu *gpu)

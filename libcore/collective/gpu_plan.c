@@ -118,12 +118,25 @@ static covey_kernel_work work_of(const covey_operation *operation, uint64_t long
 static uint64_t small_packets(const covey_gpu *gpu)
 {
     const uint64_t setting = covey_comm_settings(gpu->comm)->gpu_small_limit;
-    const uint64_t capacity = gpu->team->layout->peer_packets;
-    if (setting == 0 && gpu->team->gated) {
+    const uint64_t capacity =
+        (gpu->team != NULL ? gpu->team->layout : covey_gpu_arenas_layout(gpu, true))->peer_packets;
+    if (setting == 0 && gpu->team != NULL && gpu->team->gated) {
         return capacity; /* a stage costs a context switch, and a small call has the fewest */
     }
     const uint64_t bytes = (setting != 0 ? setting : SMALL_LIMIT) / larger((uint64_t)gpu->size - 1, 1);
     return smaller(capacity, divide_up(bytes, ROW_BYTES) * 32);
+}
+
+covey_kernel covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation *operation)
+{
+    uint64_t longest = operation->count;
+    for (int rank = 0; operation->counts != NULL && rank < gpu->size; rank++) {
+        longest = larger(longest, operation->counts[rank]);
+    }
+    /* No rank knows all the sizes of an uneven all-to-all, so none can know that it is small. */
+    const bool small = operation->recv_counts == NULL &&
+                       longest * covey_type_size(operation->type) <= small_packets(gpu) * COVEY_KERNEL_PACKET_BYTES;
+    return covey_gpu_kernel_of(operation) + (small ? 0 : COVEY_KERNEL_LARGE);
 }
 
 static bool can_fuse(const covey_operation *operation)
@@ -235,11 +248,9 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
     }
     arguments->single.work = work_of(batch, arguments->longest);
     plan->operations = 1;
-    plan->kernel = covey_gpu_kernel_of(batch);
-
-    /* No rank knows all the sizes of an uneven all-to-all, so none can know that it is small. */
-    plan->small = batch->recv_counts == NULL && arguments->single.work.packets <= small_packets(gpu);
-    const uint64_t useful = plan->small ? plan_small(gpu, batch, count, plan) : plan_large(gpu, batch, plan);
+    plan->kernel = covey_gpu_plan_kernel(gpu, batch);
+    const uint64_t useful =
+        plan->kernel < COVEY_KERNEL_LARGE ? plan_small(gpu, batch, count, plan) : plan_large(gpu, batch, plan);
     arguments->work_count = (unsigned)plan->operations;
 
     const covey_gpu_team *team = gpu->team;
@@ -256,7 +267,7 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
 /* Mirrors `agree` in kernels/large.cuh, for the staged path, which has the more stages. */
 unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan, uint64_t longest)
 {
-    if (plan->small) {
+    if (plan->kernel < COVEY_KERNEL_LARGE) {
         return 1;
     }
     const covey_kernel_arguments *arguments = &plan->arguments;

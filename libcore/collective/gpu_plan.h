@@ -10,7 +10,6 @@ typedef struct covey_gpu_plan {
     covey_kernel_arguments arguments; /* all but `launch` */
     int operations;                   /* how many of the batch it covers */
     covey_kernel kernel;
-    bool small;
     unsigned blocks;
     uint64_t timeout;
     const char *algorithm;
@@ -19,6 +18,9 @@ typedef struct covey_gpu_plan {
 /* Plans the first of the collectives, and with it as many of the next as can share its launch. */
 void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int count, bool captured,
                          covey_gpu_plan *plan);
+
+/* The kernel that a collective would get by itself. Until the ranks have connected, it is a guess. */
+covey_kernel covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation *operation);
 
 /* The last stage that a stepped team's call can have. `longest` is the greatest of all ranks' arguments.longest. */
 unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan, uint64_t longest);

@@ -8,6 +8,7 @@
 #include "collective/gpu_arena.h"
 #include "collective/gpu_collectives.h"
 #include "collective/gpu_meeting.h"
+#include "collective/gpu_watch.h"
 #include "comm/health.h"
 #include "comm/request.h"
 
@@ -173,6 +174,27 @@ covey_status covey_gpu_side_fetch(const covey_gpu *gpu, const covey_word *copy, 
     }
     covey_cuda_leave(&scope);
     return result == CUDA_ERROR_NOT_READY ? COVEY_OK : covey_cuda_check("a kernel in this context", result);
+}
+
+static void synchronize_context(void *argument)
+{
+    const covey_gpu *gpu = argument;
+    covey_cuda_scope scope;
+    if (covey_cuda_enter_relaxed(gpu->device, &scope) == COVEY_OK) {
+        covey_cuda.cuCtxSynchronize();
+        covey_cuda_leave(&scope);
+    }
+}
+
+void covey_gpu_side_drain_context(covey_gpu *gpu)
+{
+    covey_gpu_watch_once(gpu);
+    if (covey_worker_submit(gpu->side->worker, synchronize_context, gpu) != COVEY_OK) {
+        synchronize_context(gpu);
+    }
+    for (const uint64_t start = covey_now(); !covey_worker_is_idle(gpu->side->worker); covey_gpu_pause(start)) {
+        covey_gpu_watch_once(gpu);
+    }
 }
 
 void covey_gpu_side_post_failure(const covey_gpu *gpu)

@@ -194,9 +194,6 @@ covey_status covey_compiler_link(const covey_compiler *compiler, const covey_jit
     if (to_ptx) {
         options[count++] = "-ptx";
     }
-    if (!to_ptx && compiler->major * 100 + compiler->minor >= 1204) {
-        options[count++] = "-split-compile=4"; /* a module's kernels on threads of their own */
-    }
     nvJitLinkHandle linker = NULL;
     nvJitLinkResult result = compiler->nvJitLinkCreate(&linker, (uint32_t)count, options);
     for (int i = 0; i < input_count && result == NVJITLINK_SUCCESS; i++) {

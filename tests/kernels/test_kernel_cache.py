@@ -10,7 +10,7 @@ from kernel_tools import TIMEOUT, compiler_folders, finish, function_table, run,
 
 pytestmark = pytest.mark.skipif(not compiler_folders(), reason="it needs the wheels of NVRTC and nvJitLink")
 
-NAME = "any"
+NAME = "messages"
 BUILD = ("covey_kernel_precompile", NAME, 90, None)
 COMPILED = f"compiled {NAME} for"
 LOADED = "loaded NVRTC"
@@ -38,7 +38,7 @@ def test_one_process_compiles_and_a_hit_loads_no_compiler(tmp_path):
     # On a starved machine a process may run out of patience, and then says so.
     assert sum(COMPILED in log and "for too long" not in log for log in logs) == 1
     assert LOADED in "".join(logs)
-    assert sorted(path.name.split("-")[0] for path in tmp_path.iterdir()) == [NAME, "covey_device"]
+    assert sorted(path.name.split("-")[0] for path in tmp_path.iterdir()) == ["covey_device", NAME]
     assert LOADED not in run(BUILD, COVEY_CACHE_DIR=tmp_path)
 
 
@@ -49,7 +49,7 @@ def test_the_writable_cache_lies_over_a_precompiled_one(precompiled, tmp_path):
     log = run(("covey_kernel_precompile", "xor_uint32", 90, None), **caches)
     assert "compiled xor_uint32" in log
     assert "compiling the device library" not in log
-    assert len(list(tmp_path.iterdir())) == 1
+    assert sorted(path.name.split("-")[0] for path in tmp_path.iterdir()) == ["xor_uint32_large", "xor_uint32_small"]
     assert sorted(precompiled.iterdir()) == before
 
 

@@ -15,8 +15,9 @@ KERNELS = ["any", "messages", "sum_float32", "avg_bfloat16", "max_float8_e4m3", 
 def test_every_family_compiles(arch, tmp_path):
     run(*(("covey_kernel_precompile", name, arch, str(tmp_path)) for name in KERNELS))
     for name in KERNELS:
-        (image,) = tmp_path.glob(f"{name}-sm{arch}-*")
-        assert image.read_bytes()[88:92] == b"\x7fELF"
+        for part in [""] if name == "messages" else ["_small", "_large"]:
+            (image,) = tmp_path.glob(f"{name}{part}-sm{arch}-*")
+            assert image.read_bytes()[88:92] == b"\x7fELF"
 
 
 @pytest.fixture(

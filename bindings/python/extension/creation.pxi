@@ -55,8 +55,9 @@ cdef int run_all_gather(void *context, const void *mine, void *everyone, size_t 
         pieces = [bytes(piece) for piece in function((<const char *>mine)[:size])]
         if [len(piece) for piece in pieces] != [size] * ranks:
             raise ValueError(f"the all-gather function must return {ranks} pieces of {size} bytes")
-        joined = b"".join(pieces)
-        memcpy(everyone, <char *>joined, len(joined))
+        # Not by joining: some releases of Cython cannot compile a module whose only bytes constant is empty.
+        for rank, piece in enumerate(pieces):
+            memcpy(<char *>everyone + <size_t>rank * size, <char *>piece, size)
     except BaseException as error:
         state.append(error)
         return 1
