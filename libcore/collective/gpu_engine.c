@@ -244,10 +244,32 @@ static covey_status run_and_join(covey_gpu *gpu, const covey_operation *batch, i
     return status;
 }
 
+/* A stream of another GPU would fail only at the launch, when peers already wait. */
+static covey_status begin_turn(const covey_gpu *gpu, CUstream stream, covey_gpu_turn *turn)
+{
+    COVEY_TRY(covey_gpu_turn_begin(stream, turn));
+    CUcontext context = NULL;
+    if (covey_cuda.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS || context == gpu->device->context) {
+        return COVEY_OK;
+    }
+    /* Another context on the same GPU may be a partition of ours, and then works. */
+    CUdevice device = gpu->device->handle;
+    if (covey_cuda.cuCtxPushCurrent(context) == CUDA_SUCCESS) {
+        covey_cuda.cuCtxGetDevice(&device);
+        covey_cuda.cuCtxPopCurrent(&context);
+    }
+    if (device != gpu->device->handle) {
+        return covey_fail(COVEY_ERROR_ARGUMENT,
+                          "rank %d uses GPU %d, but the stream belongs to GPU %d; pass a stream of GPU %d", gpu->rank,
+                          gpu->device->ordinal, device, gpu->device->ordinal);
+    }
+    return COVEY_OK;
+}
+
 static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count, covey_request *request)
 {
     covey_gpu_turn start;
-    COVEY_TRY(covey_gpu_turn_begin(batch->stream, &start));
+    COVEY_TRY(begin_turn(gpu, batch->stream, &start));
     engine_of(gpu->comm)->has_captured |= start.captured;
     bool one_kind = true;
     bool one_stream = true;
@@ -255,7 +277,7 @@ static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count,
         one_kind &= covey_verb_is_message(batch[i].verb) == covey_verb_is_message(batch->verb);
         if (batch[i].stream != batch[i - 1].stream) {
             covey_gpu_turn other;
-            COVEY_TRY(covey_gpu_turn_begin(batch[i].stream, &other));
+            COVEY_TRY(begin_turn(gpu, batch[i].stream, &other));
             if (other.captured != start.captured || (other.captured && other.capture_id != start.capture_id)) {
                 return covey_fail(COVEY_ERROR_STATE, "a group's streams on one communicator must all belong to one "
                                                      "graph capture, or all to none");

@@ -306,11 +306,18 @@ covey_status covey_gpu_launch(const covey_gpu *gpu, CUfunction function, unsigne
         attributes[config.numAttrs++] = (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                                             {.programmaticStreamSerializationAllowed = 1}};
     }
-    const bool fires_early = started != NULL && recent_driver && !turn->captured;
+    bool fires_early = started != NULL && recent_driver && !turn->captured;
     if (fires_early) {
         attributes[config.numAttrs++] =
             (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT, {.launchCompletionEvent = {started, 0}}};
     }
-    COVEY_TRY(COVEY_CUDA(cuLaunchKernelEx, &config, function, &argument, NULL));
+    CUresult result = covey_cuda.cuLaunchKernelEx(&config, function, &argument, NULL);
+    if (result == CUDA_ERROR_INVALID_VALUE && fires_early) {
+        /* An event that records time cannot fire early. */
+        fires_early = false;
+        config.numAttrs--;
+        result = covey_cuda.cuLaunchKernelEx(&config, function, &argument, NULL);
+    }
+    COVEY_TRY(covey_cuda_check("cuLaunchKernelEx", result));
     return started == NULL || fires_early ? COVEY_OK : COVEY_CUDA(cuEventRecord, started, turn->stream);
 }

@@ -104,7 +104,8 @@ static bool has_come(const covey_gpu *gpu, int rank, void *context)
     }
     memcpy(&held->others[rank], words, sizeof words);
     held->signatures[rank] = &held->others[rank];
-    return memcmp(words, held->signatures[gpu->rank], sizeof words) != 0;
+    /* If it has come since the first look, it may be so far on that the entry is a later call's. */
+    return memcmp(words, held->signatures[gpu->rank], sizeof words) != 0 && atomic_load(&seat->meetings) < held->number;
 }
 
 covey_status covey_gpu_meet(const covey_gpu *gpu, uint64_t timeout, const covey_gpu_note *notes[COVEY_GPU_MAX_RANKS])

@@ -254,7 +254,7 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
     arguments->work_count = (unsigned)plan->operations;
 
     const covey_gpu_team *team = gpu->team;
-    const bool waits = gpu->size > 1 && !team->gated && (captured || !team->never_spins);
+    const bool waits = gpu->size > 1 && !team->gated && (captured || !team->one_context);
     plan->blocks = (unsigned)smaller(larger(useful, 1), COVEY_DEVICE_MAX_BLOCKS);
     plan->timeout = batch->timeout;
     for (int i = 0; i < plan->operations; i++) {
@@ -272,6 +272,10 @@ unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan,
     }
     const covey_kernel_arguments *arguments = &plan->arguments;
     const unsigned verb = arguments->single.work.verb;
+    /* In one context every rank exposes everything, but for an all-to-all in place. */
+    if (gpu->team->one_context && gpu->team->direct && verb != COVEY_VERB_ALL_TO_ALL) {
+        return 2;
+    }
     const unsigned chunk = gpu->team->keeps_staging ? arguments->large_chunk : arguments->spare_chunk;
     const unsigned drain = is_whole(verb) ? 2 : 1;
     return (unsigned)larger(divide_up(longest, chunk), 1) + drain;

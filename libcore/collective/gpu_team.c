@@ -66,7 +66,7 @@ static void survey(const covey_gpu *gpu, covey_gpu_team *team, int *cohort_size)
     if (team->gated && covey_comm_settings(gpu->comm)->gpu_staging == 0) {
         team->live_bytes = COVEY_GPU_STAGING_BYTES; /* a stage costs a context switch, so have few */
     }
-    team->never_spins = team->gated || *cohort_size == gpu->size;
+    team->one_context = *cohort_size == gpu->size;
     team->layout = covey_gpu_arenas_layout(gpu, team->direct);
 }
 

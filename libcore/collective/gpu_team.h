@@ -16,13 +16,14 @@ typedef struct covey_gpu_team {
     bool direct;        /* every pair maps each other's GPU memory */
     bool gated;         /* some ranks take turns on a GPU */
     bool stepped;       /* that, or some share a context */
+    bool one_context;   /* all share it */
     size_t live_bytes;  /* how much of its large staging a rank should use */
     bool keeps_staging; /* all have their large staging for themselves; only a stepped team asks for that */
     const covey_gpu_layout *layout;
 
     /* This rank's own. */
-    int sharers;                     /* ranks on this GPU, this one too */
-    bool never_spins;                /* outside a graph, none of its kernels waits for one on the same GPU */
+    int sharers; /* ranks on this GPU, this one too */
+
     CUdeviceptr staging_lock;        /* 0 unless its kernels take a lock to use the large staging */
     struct covey_gpu_cohort *cohort; /* NULL if it is alone in its context */
     CUevent handover;                /* scratch, between the caller's stream and the cohort's */
