@@ -99,6 +99,25 @@ def test_numbers_and_objects_travel_by_value(on_ranks):
     assert on_ranks(3, work) == [[(type(value), value) for value in expected]] * 3
 
 
+def test_python_integers_never_wrap(on_ranks):
+    values = [2**63 - 1, 2**62, -3]
+
+    def work(comm):
+        mine = values[comm.rank]
+        assert comm.all_reduce(mine) == sum(values)
+        assert comm.all_reduce(mine, "product", wait=False).wait() == math.prod(values)
+        assert comm.reduce(mine, root=2) == (sum(values) if comm.rank == 2 else None)
+        assert comm.all_reduce(mine, "max") == values[0]
+        assert comm.all_reduce(comm.rank, "premul_sum", scalar=0.5) == 1.5
+
+    on_ranks(3, work)
+
+
+def test_mixing_int_and_float_says_what_to_do(on_ranks):
+    with pytest.raises(covey.MismatchError, match="same kind of number"):
+        on_ranks(2, lambda comm: comm.all_reduce(comm.rank and 1.5))
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
 def test_premul_sum_takes_a_number_or_an_array(on_ranks, dtype):
     def work(comm):
@@ -150,6 +169,8 @@ BAD_CALLS = [
     (TypeError, "async_op", lambda comm, x: comm.all_reduce(x, async_op=True)),
     (TypeError, "not list", lambda comm, x: comm.all_reduce([1, 2])),
     (ValueError, "int64", lambda comm, x: comm.all_reduce(2**63)),
+    (ValueError, "bits does not fit", lambda comm, x: comm.all_reduce(10**5000, "avg")),
+    (ValueError, "no float", lambda comm, x: comm.all_reduce(1.0, "premul_sum", scalar=10**400)),
     (ValueError, "color", lambda comm, x: comm.split(-1)),
     (ValueError, "shape", lambda comm, x: comm.window((2, -1))),
     (TypeError, "element type", lambda comm, x: comm.window(4, object)),

@@ -1,6 +1,7 @@
 """The slow half of reading arrays, and new arrays of the same kind. It imports no framework that is not yet loaded."""
 
 import enum
+import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -50,23 +51,31 @@ def classify(cls: type) -> Kind:
     return Kind.OTHER
 
 
-def wrap_scalar(value: Any, op: object) -> tuple[Any, Callable[[Any], Any]]:
+def wrap_scalar(value: Any, op: object, rank: int = 0, size: int = 1) -> tuple[Any, Callable[[Any], Any]]:
     """An array that holds the number, and the function that takes it out again."""
     import numpy
 
     if isinstance(value, numpy.generic):
         return numpy.array(value), operator.itemgetter(())
     # As in Python itself, true counts as one and the mean of integers is a float.
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise ValueError(
+            f"an int of {value.bit_length()} bits does not fit in int64; pass a float, or use all_gather_object"
+        )
     if isinstance(value, complex):
         dtype = "complex128"
-    elif isinstance(value, float) or op == "avg":
+    elif isinstance(value, float) or op in ("avg", "premul_sum"):
         dtype = "float64"
-    elif isinstance(value, bool) and op not in ("sum", "premul_sum"):
+    elif isinstance(value, bool) and op != "sum":
         dtype = "bool"
-    elif -(2**63) <= value < 2**63:
-        dtype = "int64"
+    elif op in ("sum", "product"):
+        # Python's integers never wrap, so each rank's travels in a slot of its own, and Python combines them.
+        combine: Callable[[list[int]], int] = sum if op == "sum" else math.prod
+        slots = numpy.full(size, combine([]), "int64")
+        slots[rank] = value
+        return slots, lambda result: combine(result.tolist())
     else:
-        raise ValueError(f"{value} does not fit in int64")
+        dtype = "int64"
     return numpy.array(value, dtype), operator.methodcaller("item")
 
 

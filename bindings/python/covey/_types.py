@@ -97,6 +97,8 @@ def encode(number: Any, index: int) -> bytes:
             return whole.to_bytes(entry.bytes, sys.byteorder, signed=entry.kind == "i")
         except (TypeError, OverflowError):
             raise ValueError(f"scalar is {number!r}, which {entry.name} cannot hold") from None
+    if isinstance(number, int) and abs(number) > sys.float_info.max:
+        raise ValueError(f"scalar is an int of {number.bit_length()} bits, which no float can hold")
     if entry.name == "float64":
         return struct.pack("d", float(number.real))
     return _round(float(number.real), entry).to_bytes(entry.bytes, sys.byteorder)

@@ -91,7 +91,7 @@ cdef class Call:
         if producer.kind == SCALAR:
             if out is not None or current_group() is not None:
                 raise TypeError("a number is returned by value, so it takes no out= and cannot be in a group")
-            x, self.unwrap = _frameworks.wrap_scalar(x, op)
+            x, self.unwrap = _frameworks.wrap_scalar(x, op, self.comm.rank, self.comm.size)
             producer = producer_of(x)
         if out is not None:
             self.read(x)
@@ -169,7 +169,12 @@ cdef class Call:
             request = request_of(self.request, [self], self)
         elif group is not None and status == COVEY_OK:
             group.calls.append(self)
-        check(status)
+        try:
+            check(status)
+        except _errors.MismatchError as error:
+            if self.unwrap is not None:
+                error.args = (f"{error}. All ranks must pass the same kind of number: write 0.0 for a float",)
+            raise
         return request if self.detached else self.result()
 
 
