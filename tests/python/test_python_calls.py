@@ -171,6 +171,8 @@ BAD_CALLS = [
     (ValueError, "int64", lambda comm, x: comm.all_reduce(2**63)),
     (ValueError, "bits does not fit", lambda comm, x: comm.all_reduce(10**5000, "avg")),
     (ValueError, "no float", lambda comm, x: comm.all_reduce(1.0, "premul_sum", scalar=10**400)),
+    (ValueError, "axis 0", lambda comm, x: comm.all_gather(x, out=np.empty((3, 4, 3), x.dtype))),
+    (ValueError, "axis 0", lambda comm, x: comm.all_reduce(x.reshape(3, 6), out=np.empty((6, 3), x.dtype))),
     (ValueError, "color", lambda comm, x: comm.split(-1)),
     (ValueError, "shape", lambda comm, x: comm.window((2, -1))),
     (TypeError, "element type", lambda comm, x: comm.window(4, object)),
@@ -187,6 +189,12 @@ def test_a_bad_argument_on_one_rank_costs_nothing(on_ranks):
         same(comm.all_reduce(x), rows(0, 3) + rows(1, 3))
 
     on_ranks(2, work)
+
+
+@pytest.mark.parametrize("shape", [(36,), (6, 2, 3), (2, 3, 2, 3)])
+def test_out_may_be_flat_joined_or_stacked(on_ranks, shape):
+    for result in on_ranks(2, lambda comm: comm.all_gather(rows(comm.rank, 3), out=np.empty(shape, np.int32))):
+        same(result, np.concatenate([rows(0, 3), rows(1, 3)]).reshape(shape))
 
 
 def test_a_request_gives_its_result(pair):

@@ -83,6 +83,8 @@ cdef class Call:
         self.write(out, "out")
         if self.output.count != count:
             raise ValueError(f"out has {self.output.count} elements, but the result has {count}")
+        if count and self.input.axes > 1 and self.output.axes > 1:
+            require_same_rows(self.input, self.output)
         return 0
 
     cdef int update(self, x, out, op) except -1:

@@ -12,6 +12,22 @@ cdef uint64_t row_size(View view) except? 0:
     return size
 
 
+cdef int require_same_rows(View x, View out) except -1:
+    """Catches an `out` that was shaped for another axis. Its leading axes are free, so it may stack the ranks."""
+    if x.axes == 2 and out.axes == 2 and row_size(x) == row_size(out):
+        return 0
+    if x.producer.kind == NUMPY and out.producer.kind == NUMPY and out.axes >= x.axes - 1:  # without making tuples
+        if memcmp((<numpy_array *><PyObject *>x.array).shape + 1,
+                  (<numpy_array *><PyObject *>out.array).shape + out.axes - (x.axes - 1),
+                  (x.axes - 1) * sizeof(Py_ssize_t)) == 0:
+            return 0
+    cdef tuple row = x.shape()[1:]
+    if out.shape()[-len(row):] != row:
+        raise ValueError(f"out has the shape {out.shape()}, but calls work along axis 0, and the rows of x have the "
+                         f"shape {row}; pass an out that ends in that shape, or a flat one")
+    return 0
+
+
 cdef uint64_t elements(uint64_t rows, uint64_t size) except? 0:
     if size and rows > MOST_ELEMENTS // size:
         raise ValueError(f"{rows} rows of {size} elements are more than any memory holds")

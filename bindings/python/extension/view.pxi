@@ -58,6 +58,7 @@ cdef class View:
     cdef char *data
     cdef uint64_t count
     cdef uint64_t rows  # 1 if there is no axis
+    cdef int axes
     cdef covey_type type
     cdef int device  # COVEY_DEVICE_HOST, an ordinal, or COVEY_DEVICE_AUTO for a GPU that the array does not name
     cdef bint read_only
@@ -99,6 +100,7 @@ cdef int read_numpy(View view, str what, bint written) except -1:
     view.data = fields.data
     view.device = COVEY_DEVICE_HOST
     view.read_only = not fields.flags & NUMPY_WRITEABLE
+    view.axes = fields.ndim
     view.rows = fields.shape[0] if fields.ndim else 1
     view.count = 1
     for axis in range(fields.ndim):
@@ -120,6 +122,7 @@ cdef int read_tensor(View view, const dlpack_tensor *tensor, str what) except -1
         raise _types.unsupported(getattr(view.array, "dtype", f"DLPack type {tensor.code} of {tensor.bits} bits"))
     view.type = known
     view.data = <char *>tensor.data + tensor.byte_offset
+    view.axes = tensor.ndim
     view.rows = tensor.shape[0] if tensor.ndim else 1
     view.count = 1
     for axis in reversed(range(tensor.ndim)):
@@ -137,6 +140,7 @@ cdef int read_description(View view, tuple description, str what) except -1:
     if not contiguous:
         refuse_layout(what)
     view.data = <char *>address
+    view.axes = len(view.known_shape)
     view.rows = view.known_shape[0] if view.known_shape else 1
     view.count = 1
     for extent in view.known_shape:
