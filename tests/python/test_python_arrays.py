@@ -165,6 +165,20 @@ def test_an_unconsumed_capsule_lets_go_of_its_memory():
         assert alive() is None
 
 
+def test_a_peers_registered_array_outlives_its_rank(on_ranks):
+    def work(comm):
+        x = np.full(1000, comm.rank + 1)
+        return weakref.ref(x), comm.register_window(x).peer(1 - comm.rank)
+
+    owners, peers = zip(*on_ranks(2, work), strict=True)
+    gc.collect()
+    assert all(owner() is not None for owner in owners)
+    assert [set(peer) for peer in peers] == [{2}, {1}]
+    del peers
+    gc.collect()
+    assert all(owner() is None for owner in owners)
+
+
 def test_window_arrays_outlive_the_communicator():
     def work(comm):
         window = comm.window((comm.rank, 3), ml_dtypes.bfloat16)

@@ -1,5 +1,7 @@
 """Windows and registered buffers: memory that calls use where it lies."""
 
+import os
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from covey import _array, _core
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     from covey._communicator import Communicator
 
 Layout = tuple[tuple[int, ...], int]  # a shape and a covey_type
+
+_registered: "weakref.WeakValueDictionary[bytes, Window]" = weakref.WeakValueDictionary()
 
 
 class Registration:
@@ -49,7 +53,14 @@ class Window(Registration):
     ) -> None:
         super().__init__(comm, region)
         self._kind = kind
-        self._layouts = comm.all_gather_object(layout)
+        key = os.urandom(16)
+        if local is not None:
+            _registered[key] = self
+        self._layouts, keys = zip(*comm.all_gather_object((layout, key)), strict=True)
+        # Ranks of this process are reached at their own addresses, so only their arrays keep that memory valid.
+        self._owners = [region, *(window._region for window in map(_registered.get, keys) if window)]
+        if local is not None:
+            comm.barrier()  # no rank may drop its window before the others have found it
         self._local = self._view(comm.rank) if local is None else local
 
     @property
@@ -75,7 +86,7 @@ class Window(Registration):
                 "access, or in memory that cannot be shared (comm.window and covey.zeros give memory that can)",
                 [rank],
             )
-        return _array.wrap(self._region, address, shape, index, self._region.device, self._kind)
+        return _array.wrap(self._owners, address, shape, index, self._region.device, self._kind)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # After an exception the other ranks may never come, so the window is left to close().
