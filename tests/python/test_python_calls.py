@@ -252,6 +252,22 @@ def test_a_group_spans_communicators_and_keeps_temporaries(pair, wait):
     same(scribbles[-1], rows(8, 1000))
 
 
+def test_a_group_does_not_swallow_another_tasks_call(alone):
+    async def other():
+        with pytest.raises(covey.StateError, match="another task"):
+            alone.all_gather(rows(0, 1))
+        with pytest.raises(covey.StateError, match="another task"), covey.group():
+            pass
+
+    async def work():
+        with covey.group():
+            result = alone.all_gather(rows(1, 1))
+            await asyncio.create_task(other())
+        same(result, rows(1, 1))
+
+    asyncio.run(work())
+
+
 def test_a_group_refuses_what_needs_an_answer_at_once(alone):
     with alone.group():
         for call in (

@@ -149,6 +149,8 @@ cdef class Call:
     cdef covey_comm *enter(self) except NULL:
         """Claims the communicator. Nothing may raise between this and finish."""
         cdef Group group = current_group()
+        if group is not None:
+            group.require_own_task()
         if group is not None and self.detached:
             raise ValueError("a call in a group takes no wait=False; pass it to group()")
         if unfinished:

@@ -9,6 +9,11 @@ cdef inline Group current_group():
     return <Group>open_groups.get(PyThread_get_thread_ident())
 
 
+cdef object current_task():
+    asyncio = sys.modules.get("asyncio")
+    return None if asyncio is None or asyncio._get_running_loop() is None else asyncio.current_task()
+
+
 @cython.final
 cdef class Group:
     """A `with` block whose collectives and messages run together when it ends. An exception drops them."""
@@ -17,11 +22,18 @@ cdef class Group:
     cdef list communicators
     cdef Group outermost  # None while this one is not open
     cdef Request started
+    cdef object task  # asyncio's that opened it, if any
     cdef Py_ssize_t first_call
     cdef bint detached
 
     def __cinit__(self, *, wait=True):
         self.detached = not wait
+
+    cdef int require_own_task(self) except -1:
+        """The core collects all of a thread's calls, but another task's would expect their results at once."""
+        if self.task is not None and self.task is not current_task():
+            raise _errors.StateError("another task of this thread awaits inside an open group; await after its block")
+        return 0
 
     @property
     def request(self):
@@ -45,6 +57,9 @@ cdef class Group:
         cdef Group outermost = current_group()
         if self.outermost is not None:
             raise _errors.StateError("this group is already open")
+        if outermost is not None:
+            outermost.require_own_task()
+        task = current_task()
         if outermost is not None and self.detached:
             raise ValueError("only the outermost group takes wait=False")
         check(covey_group_begin())
@@ -53,6 +68,7 @@ cdef class Group:
             self.calls = []
             self.communicators = []
             self.started = None
+            self.task = task
         self.outermost = outermost
         self.first_call = len(outermost.calls)
         return self
@@ -85,7 +101,7 @@ cdef class Group:
             check(status)
         finally:
             if outermost is self:
-                self.calls = self.communicators = None
+                self.calls = self.communicators = self.task = None
 
     cdef void set_busy(self, bint busy) noexcept:
         for comm in self.communicators:
