@@ -173,6 +173,8 @@ BAD_CALLS = [
     (ValueError, "no float", lambda comm, x: comm.all_reduce(1.0, "premul_sum", scalar=10**400)),
     (ValueError, "axis 0", lambda comm, x: comm.all_gather(x, out=np.empty((3, 4, 3), x.dtype))),
     (ValueError, "axis 0", lambda comm, x: comm.all_reduce(x.reshape(3, 6), out=np.empty((6, 3), x.dtype))),
+    (ValueError, "CUstream", lambda comm, x: comm.all_reduce(x, stream=3)),
+    (ValueError, "CUevent", lambda comm, x: comm.all_reduce(x, launch_event=1)),
     (ValueError, "color", lambda comm, x: comm.split(-1)),
     (ValueError, "shape", lambda comm, x: comm.window((2, -1))),
     (TypeError, "element type", lambda comm, x: comm.window(4, object)),

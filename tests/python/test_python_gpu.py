@@ -4,6 +4,7 @@ import asyncio
 import gc
 import importlib.util
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -228,7 +229,21 @@ def own_arrays_behind_the_protocols(comm, _):
     assert asyncio.run(awaited()).to_numpy().tolist() == [[1, 2, 4]] * 2
 
 
+def own_arrays_keep_their_stream(comm, _):
+    class PerThread:
+        def __cuda_stream__(self):
+            return 0, 2
+
+    stream = PerThread()
+    alive = weakref.ref(stream)
+    result = comm.all_gather(comm.all_gather(covey.zeros(2, device=comm.device), stream=stream)[1:])
+    del stream
+    assert alive() is not None and result.to_numpy().tolist() == [0] * 6
+    del result
+    assert alive() is None
+
+
 @pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
 def test_gpu_arrays_need_no_framework_and_spawn_works_after_cuda(threads):
     assert not covey.zeros(4, device=0).to_numpy().any()
-    run_checks("numpy", [own_arrays, own_arrays_behind_the_protocols], threads)
+    run_checks("numpy", [own_arrays, own_arrays_behind_the_protocols, own_arrays_keep_their_stream], threads)

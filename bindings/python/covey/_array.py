@@ -26,6 +26,7 @@ class GpuArray:
         self._type = index
         self._device = device
         self._stream = stream  # of the call whose result this is
+        self._stream_owner: object = None  # keeps that handle valid
 
     @property
     def address(self) -> int:
@@ -59,7 +60,9 @@ class GpuArray:
             raise TypeError("a GpuArray takes only a slice of consecutive rows; give it to PyTorch or CuPy for more")
         chosen, tail = range(self._shape[0])[rows], self._shape[1:]
         address = self._address + chosen.start * byte_size(tail, self._type)
-        return GpuArray(self._owner, address, (len(chosen), *tail), self._type, self._device, self._stream)
+        view = GpuArray(self._owner, address, (len(chosen), *tail), self._type, self._device, self._stream)
+        view._stream_owner = self._stream_owner
+        return view
 
     def to_numpy(self, stream: object = None) -> Any:
         """A copy in host memory, taken after the stream's work."""

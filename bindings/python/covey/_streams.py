@@ -5,12 +5,14 @@ import sys
 from typing import Any
 
 LEGACY = 1  # CU_STREAM_LEGACY, which the array protocols use in place of 0
+_PER_THREAD = 2  # CU_STREAM_PER_THREAD, the last handle that is no address
+_FIRST_ADDRESS = 4096
 
 
-def _handle(value: Any, what: str) -> int:
+def _handle(value: Any, what: str, last_special: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{what}, not {type(value).__name__}")
-    if not 0 <= value < 2**64:
+    if not (0 <= value <= last_special or _FIRST_ADDRESS <= value < 2**64):
         raise ValueError(f"{what}, not {value}")
     return value
 
@@ -25,7 +27,7 @@ def stream_handle(stream: Any) -> int:
         stream = stream.cuda_stream
     elif type(stream).__module__.startswith("cupy."):
         stream = getattr(stream, "ptr", stream)
-    return _handle(stream, "stream must offer __cuda_stream__, or be a CUstream as an integer")
+    return _handle(stream, "stream must offer __cuda_stream__, or be a CUstream as an integer", _PER_THREAD)
 
 
 def event_handle(event: Any) -> int:
@@ -37,7 +39,7 @@ def event_handle(event: Any) -> int:
         event = getattr(event, "ptr", event)
     elif type(event).__module__.startswith("cuda.core"):
         event = int(event.handle)
-    return _handle(event, "launch_event must be an event of PyTorch, CuPy or cuda.core, or a CUevent as an integer")
+    return _handle(event, "launch_event must be an event of PyTorch, CuPy or cuda.core, or a CUevent as an integer", 0)
 
 
 def torch_current(device: int) -> Any:

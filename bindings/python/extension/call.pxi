@@ -109,10 +109,15 @@ cdef class Call:
             return self.write_exactly(out, elements(rows, row_size(like)))
         elements(rows, row_size(like))  # refuses a size that would overflow
         stream = None if self.stream is None else <uintptr_t>self.options.stream
-        if like.producer.kind == OTHER and like.device != COVEY_DEVICE_HOST:
+        cdef bint own = like.producer.kind == OTHER and like.device != COVEY_DEVICE_HOST  # the result is a GpuArray
+        if own:
             stream = <uintptr_t>self.options.stream
         out = _frameworks.empty_like(like.array, like.producer.kind, (rows,) + like.shape()[1:], like.type, like.device,
                                      <uintptr_t>like.data, stream)
+        if own and self.stream_source is None:
+            out._stream_owner = self.stream
+        elif own:
+            out._stream_owner = getattr(like.array, "_stream_owner", like.array)
         return self.write(out, "out")
 
     cdef covey_op reduction(self, op, scalar) except -1:
