@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import math
 import weakref
 
@@ -175,6 +176,12 @@ BAD_CALLS = [
     (ValueError, "axis 0", lambda comm, x: comm.all_reduce(x.reshape(3, 6), out=np.empty((6, 3), x.dtype))),
     (ValueError, "CUstream", lambda comm, x: comm.all_reduce(x, stream=3)),
     (ValueError, "CUevent", lambda comm, x: comm.all_reduce(x, launch_event=1)),
+    (ValueError, "more than 2", lambda comm, x: comm.all_gather(x, counts=itertools.repeat(3))),
+    (TypeError, "sequence", lambda comm, x: comm.scatter(x, counts={1, 2})),
+    (TypeError, "sequence", lambda comm, x: comm.scatter(x, counts={1: 0, 2: 3})),
+    (TypeError, "timout.*timeout", lambda comm, x: comm.barrier(timout=1)),
+    (TypeError, "broadcast_object", lambda comm, x: comm.broadcast("text")),
+    (TypeError, "shape must", lambda comm, x: comm.window((2, 2.0))),
     (ValueError, "color", lambda comm, x: comm.split(-1)),
     (ValueError, "shape", lambda comm, x: comm.window((2, -1))),
     (TypeError, "element type", lambda comm, x: comm.window(4, object)),
@@ -188,7 +195,7 @@ def test_a_bad_argument_on_one_rank_costs_nothing(on_ranks):
         for kind, words, call in BAD_CALLS if comm.rank == 0 else ():
             with pytest.raises(kind, match=words):
                 call(comm, x)
-        same(comm.all_reduce(x), rows(0, 3) + rows(1, 3))
+        same(comm.all_reduce(x, wait=None), rows(0, 3) + rows(1, 3))
 
     on_ranks(2, work)
 

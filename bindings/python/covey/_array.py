@@ -138,7 +138,10 @@ def byte_size(shape: tuple[int, ...], index: int) -> int:
 
 def parse_layout(shape: Shape, dtype: Any, device: int) -> tuple[tuple[int, ...], int, Kind]:
     """Checks everything that `wrap` will need, so that it cannot fail after a collective allocation."""
-    extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a tuple of integers, not {shape!r}") from None
     index = _types.parse(dtype)
     if any(extent < 0 for extent in extents) or byte_size(tuple(filter(None, extents)), index) >= 2**62:
         raise ValueError(f"no array has the shape {extents}")

@@ -25,7 +25,8 @@ cdef extern from "Python.h" nogil:
     unsigned long PyThread_get_thread_ident()
 
 import array
-import collections
+import collections.abc
+import itertools
 import os
 import sys
 import threading

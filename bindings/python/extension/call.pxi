@@ -31,7 +31,7 @@ cdef class Call:
     cdef int read_options(self, dict options) except -1:
         for name, value in options.items():
             if name == "wait":
-                self.detached = not value
+                self.detached = value is not None and not value
             elif name == "stream":
                 self.stream = value
             elif name == "timeout":
@@ -43,7 +43,8 @@ cdef class Call:
             elif name == "launch_event":
                 self.event = value
             else:
-                raise TypeError(f"unexpected keyword argument {name!r}")
+                raise TypeError(f"unexpected keyword argument {name!r}; besides its own, a call takes wait, stream, "
+                                "timeout, max_blocks, copy_engine and launch_event")
         if self.stream is not None:
             self.options.stream = <void *><uintptr_t>_streams.stream_handle(self.stream)
         if self.event is not None:

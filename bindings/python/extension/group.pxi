@@ -27,7 +27,7 @@ cdef class Group:
     cdef bint detached
 
     def __cinit__(self, *, wait=True):
-        self.detached = not wait
+        self.detached = wait is not None and not wait
 
     cdef int require_own_task(self) except -1:
         """The core collects all of a thread's calls, but another task's would expect their results at once."""

@@ -1,6 +1,7 @@
 # Python counts rows along axis 0, and the core counts elements.
 
 cdef uint64_t MOST_ELEMENTS = 1ULL << 58
+cdef tuple UNORDERED = (collections.abc.Set, collections.abc.Mapping)
 
 
 cdef uint64_t row_size(View view) except? 0:
@@ -54,11 +55,13 @@ cdef class Counts:
         self.what = what
         if hasattr(counts, "tolist"):
             counts = counts.tolist()
-        if not hasattr(counts, "__iter__"):
+        if not hasattr(counts, "__iter__") or (type(counts) is not list and isinstance(counts, UNORDERED)):
             raise TypeError(f"{what} must be a sequence with a number of rows for each rank")
-        self.rows = array.array("Q", [integer(count, f"each of {what}", 0, MOST_ELEMENTS) for count in counts])
-        if len(self.rows) != size:
-            raise ValueError(f"{what} has {len(self.rows)} entries, but there are {size} ranks")
+        entries = list(itertools.islice(counts, size + 1))  # it may have no end
+        if len(entries) != size:
+            found = len(entries) if len(entries) < size else f"more than {size}"
+            raise ValueError(f"{what} has {found} entries, but there are {size} ranks")
+        self.rows = array.array("Q", [integer(count, f"each of {what}", 0, MOST_ELEMENTS) for count in entries])
         self.total = integer(sum(self.rows), f"the sum of {what}", 0, MOST_ELEMENTS)
         self.scaled = <uint64_t *>calloc(size, sizeof(uint64_t))
         if self.scaled == NULL:

@@ -202,7 +202,8 @@ cdef int read_other(View view, str what, uintptr_t stream) except -1:
         return read_description(view, description, what)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"{what} must be an array that offers the buffer protocol, DLPack or __cuda_array_interface__, "
-                        f"not {type(x).__name__}")
+                        f"not {type(x).__name__}; use numpy.asarray, or for any Python value broadcast_object or "
+                        "all_gather_object")
     return read_dlpack(view, what, stream)
 
 
@@ -219,7 +220,7 @@ cdef View view_of(x, Producer producer, str what, bint written, uintptr_t stream
     elif producer.kind == OTHER:
         read_other(view, what, stream)
     else:
-        raise TypeError(f"{what} must be an array here, not {type(x).__name__}")
+        raise TypeError(f"{what} must be an array here, not {type(x).__name__}; put the number in one")
     if written and view.read_only:
         raise ValueError(f"{what} is read-only; pass a writable array, as out= where the call has one")
     return view
