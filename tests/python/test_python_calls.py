@@ -255,6 +255,8 @@ def test_a_group_spans_communicators_and_keeps_temporaries(pair, wait):
         scribbles = [rows(8, 1000) for _ in range(8)]
     if not wait:
         group.wait()
+        group.synchronize()
+        assert group.done()
     for result in results:
         same(result, np.concatenate([rows(0, 1000), rows(1, 1000)]))
     same(received, rows(7, 1000))

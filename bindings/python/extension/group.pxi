@@ -46,6 +46,10 @@ cdef class Group:
         """Waits as its request does."""
         self.request.wait(stream)
 
+    def synchronize(self):
+        """Blocks as its request does."""
+        self.request.synchronize()
+
     def done(self):
         """Whether its request is done."""
         return self.request.done()
