@@ -70,6 +70,7 @@ def test_killing_run_kills_the_ranks(start, assert_gone):
     [
         ("run -n 2 no-such-program", 127, "cannot start 'no-such-program'"),
         ("run -n 0 true", 2, "at least one rank"),
+        ("run -n 1025 true", 2, "1 to 1024"),
         ("run -n 2", 2, "a program"),
         ("precompile", 2, "--arch"),
         ("precompile --arch hopper", 2, "architectures"),

@@ -15,6 +15,23 @@ both_kinds = pytest.mark.parametrize("threads", [False, True], ids=["processes",
 
 
 @both_kinds
+def test_an_async_function_runs_on_a_loop(threads):
+    async def work(comm):
+        return await comm.all_reduce(comm.rank + 1, wait=False)
+
+    assert covey.spawn(work, 2, threads=threads) == [3, 3]
+
+
+def test_odd_arguments_are_refused_before_ranks_start():
+    with pytest.raises(TypeError, match=r"args=\(value,\)"):
+        covey.spawn(print, 2, args=np.ones(3))
+    with pytest.raises(TypeError, match="number of ranks"):
+        covey.spawn(print, 2.0)
+    with pytest.raises(ValueError, match="1 to 1024"):
+        covey.create_all(1025)
+
+
+@both_kinds
 def test_closures_and_arguments_reach_the_ranks(threads):
     step = 10
 

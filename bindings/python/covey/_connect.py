@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from covey import _core, _devices, _lifetime
 from covey._communicator import Communicator
 
+MOST_LOCAL_RANKS = 1024  # as in the core, which could say so only once they had all started
+
 
 def init(
     *,
@@ -64,8 +66,10 @@ def connect(
 
 
 def checked_size(size: int) -> int:
-    if not 1 <= operator.index(size) <= 2**16:
-        raise ValueError(f"there must be from 1 to {2**16} local ranks, not {size}")
+    if not hasattr(size, "__index__"):
+        raise TypeError(f"the number of ranks must be an integer, not {type(size).__name__}")
+    if not 1 <= operator.index(size) <= MOST_LOCAL_RANKS:
+        raise ValueError(f"there must be from 1 to {MOST_LOCAL_RANKS} local ranks, not {size}")
     return operator.index(size)
 
 

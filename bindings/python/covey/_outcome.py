@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any, NamedTuple
 
 from covey._errors import AbortedError, PeerLostError
@@ -18,6 +18,16 @@ class Failure(NamedTuple):
     @staticmethod
     def now(error: BaseException) -> "Failure":
         return Failure(error, time.monotonic(), isinstance(error, (PeerLostError, AbortedError)))
+
+
+def result_of(fn: Callable[..., Any], *args: Any) -> Any:
+    """Runs a rank's function; an async one gets an event loop of its own."""
+    result = fn(*args)
+    if not isinstance(result, Coroutine):
+        return result
+    import asyncio
+
+    return asyncio.run(result)
 
 
 def is_settled(failures: Mapping[int, Failure], running: Collection[Any]) -> bool:

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 
-from covey import _job
+from covey import _connect, _job
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -113,6 +113,7 @@ def main(arguments: argparse.Namespace) -> int:
     command = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not command or arguments.ranks < 1:
         raise ValueError("it takes at least one rank, and a program: covey run -n 4 PROGRAM")
+    _connect.checked_size(arguments.ranks)
     if command[0].endswith(".py") and os.path.isfile(command[0]):
         command = [sys.executable, *command]
     signals: list[int] = []

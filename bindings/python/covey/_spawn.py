@@ -1,6 +1,6 @@
 """Runs a function on local ranks."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from covey import _connect, _core, _devices
@@ -12,7 +12,7 @@ def spawn(
     fn: Callable[..., _T],
     n: int,
     *,
-    args: Iterable[Any] = (),
+    args: tuple[Any, ...] | list[Any] = (),
     threads: bool = False,
     timeout: float | None = None,
     connect_timeout: float | None = None,
@@ -26,6 +26,8 @@ def spawn(
     """
     if not callable(fn):
         raise TypeError(f"spawn takes a function and then a number of ranks, not a {type(fn).__name__} first")
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}; for one argument, write args=(value,)")
     size = _connect.checked_size(n)
     if threads:
         from covey import _spawn_threads

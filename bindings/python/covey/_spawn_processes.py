@@ -152,7 +152,7 @@ def be_rank() -> None:
         try:
             fn, args = pickle.loads(channel.recv_bytes())
             comm = _connect.init(device=_devices.of_rank(device, int(os.environ["COVEY_RANK"])), **options)
-            result = cloudpickle.dumps(fn(comm, *args))
+            result = cloudpickle.dumps(_outcome.result_of(fn, comm, *args))
             comm.close()
         except BaseException as error:
             if os.getpid() != process:  # a forked child is on its own way out

@@ -18,7 +18,7 @@ def run(fn: Callable[..., Any], args: tuple[Any, ...], comms: list[Communicator]
 
     def be_rank(comm: Communicator) -> None:
         try:
-            results[comm.rank] = fn(comm, *args)
+            results[comm.rank] = _outcome.result_of(fn, comm, *args)
             comm.close()
         except BaseException as error:
             reports.put((comm.rank, _outcome.Failure.now(error)))
