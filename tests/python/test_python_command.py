@@ -3,6 +3,8 @@ import re
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +58,17 @@ def test_run_forwards_signals(start):
         process.send_signal(number)
     assert process.stdout.read() == "term\n" * 2
     assert process.wait(30) == 128 + signal.SIGTERM
+
+
+def test_suspending_run_suspends_the_ranks(start):
+    process = start([*COVEY, "run", "-n", "2", "--no-label", "sh", "-c", "echo $$; exec sleep 1000"])
+    everyone = [process.pid, *(int(process.stdout.readline()) for _ in range(2))]
+    for number, stopped in ((signal.SIGTSTP, True), (signal.SIGCONT, False)):
+        process.send_signal(number)
+        deadline = time.monotonic() + 20
+        while any((") T " in Path(f"/proc/{each}/stat").read_text()) != stopped for each in everyone):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
 
 
 def test_killing_run_kills_the_ranks(start, assert_gone):

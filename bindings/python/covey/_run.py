@@ -83,6 +83,13 @@ def _pass_on(outputs: selectors.BaseSelector, timeout: float) -> bool:
     return bool(events)
 
 
+def _suspend(job: _job.Job) -> None:
+    """Ctrl-Z reaches only the terminal's foreground group, which the ranks are not in."""
+    job.send_signal(signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)
+    job.send_signal(signal.SIGCONT)
+
+
 def _supervise(job: _job.Job, outputs: selectors.BaseSelector, signals: list[int]) -> int:
     code = 0
     next_signal, due = signal.SIGTERM, float("inf")
@@ -90,6 +97,9 @@ def _supervise(job: _job.Job, outputs: selectors.BaseSelector, signals: list[int
         _pass_on(outputs, 0.02)
         while signals:
             number = signals.pop(0)
+            if number == signal.SIGTSTP:
+                _suspend(job)
+                continue
             job.send_signal(number)
             if number in _ENDING:
                 again = next_signal == signal.SIGKILL and number == signal.SIGINT
@@ -117,7 +127,7 @@ def main(arguments: argparse.Namespace) -> int:
     if command[0].endswith(".py") and os.path.isfile(command[0]):
         command = [sys.executable, *command]
     signals: list[int] = []
-    for number in (*_FORWARDED, *_ENDING):
+    for number in (*_FORWARDED, *_ENDING, signal.SIGTSTP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: signals.append(number))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
