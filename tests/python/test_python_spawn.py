@@ -22,6 +22,21 @@ def test_an_async_function_runs_on_a_loop(threads):
     assert covey.spawn(work, 2, threads=threads) == [3, 3]
 
 
+def test_printed_lines_stay_whole(script):
+    command = script("""
+        import covey
+
+        def work(comm):
+            print("rank", end=" ")
+            comm.barrier()
+            print(comm.rank)
+
+        covey.spawn(work, 3)
+        """)
+    output = subprocess.run(command, capture_output=True, text=True, timeout=100, check=True).stdout
+    assert sorted(output.splitlines()) == ["rank 0", "rank 1", "rank 2"]
+
+
 def test_odd_arguments_are_refused_before_ranks_start():
     with pytest.raises(TypeError, match=r"args=\(value,\)"):
         covey.spawn(print, 2, args=np.ones(3))

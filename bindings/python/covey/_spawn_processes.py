@@ -146,6 +146,9 @@ def be_rank() -> None:
     if os.getppid() != int(sys.argv[1]):
         return
     os.set_inheritable(_CHANNEL, False)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)  # so that ranks mix only whole lines
     process = os.getpid()
     with Connection(_CHANNEL) as channel:
         sys.argv, device, options = channel.recv()
