@@ -97,6 +97,11 @@ def test_a_bad_command_gets_one_clear_message(words, code, message):
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+def test_run_points_to_a_program_in_the_current_folder(tmp_path):
+    (tmp_path / "train-here").touch()
+    assert "write ./train-here" in covey("run", "-n", "1", "train-here", cwd=tmp_path).stderr
+
+
 def test_precompile_fills_a_folder(tmp_path):
     name = covey("precompile", "--list").stdout.split()[0]
     result = covey("precompile", "--arch", "sm_80,9.0", "--output", str(tmp_path / "a b"), f"[{name[0]}]{name[1:]}")

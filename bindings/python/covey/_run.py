@@ -136,7 +136,9 @@ def main(arguments: argparse.Namespace) -> int:
             try:
                 _start(job, outputs, command, arguments.ranks, not arguments.no_label)
             except OSError as error:
-                _say(f"cannot start {command[0]!r}: {error.strerror}")
+                is_here = isinstance(error, FileNotFoundError) and "/" not in command[0] and os.path.isfile(command[0])
+                reason = f"it is not on PATH; write ./{command[0]}" if is_here else error.strerror
+                _say(f"cannot start {command[0]!r}: {reason}")
                 return 127 if isinstance(error, FileNotFoundError) else 126
             code = _supervise(job, outputs, signals)
         # A daemon that a rank started may hold its pipe, and write to it, for ever.
