@@ -207,7 +207,13 @@ def own_arrays(comm, _):
     assert np.array_equal(comm.all_reduce(x).to_numpy(), values * 3)
     assert np.array_equal(comm.all_gather(x[1:2]).to_numpy(), values[[1, 1]] * 3)
     plain = covey.zeros(values.shape, device=comm.device)
-    assert not plain.to_numpy().any()
+    assert not plain.to_numpy().any() and len(plain) == 4
+    with pytest.raises(TypeError, match="to_numpy"):
+        np.asarray(plain)
+    impostor = OnlyInterface(plain)
+    impostor.__cuda_array_interface__["data"] = values.ctypes.data, False
+    with pytest.raises(ValueError, match="GPU memory"):
+        comm.all_gather(impostor)
     assert np.array_equal(comm.all_reduce(x, out=plain, wait=False).wait().to_numpy(), values * 6)
 
 

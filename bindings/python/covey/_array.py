@@ -54,6 +54,14 @@ class GpuArray:
     def __reduce__(self) -> Any:
         raise TypeError("a GpuArray cannot be pickled; use to_numpy()")
 
+    def __array__(self, *_: object, **__: object) -> Any:
+        raise TypeError("a GpuArray is in GPU memory; to_numpy() gives a copy on the host")
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("a GpuArray with no axis has no length")
+        return self._shape[0]
+
     def __getitem__(self, rows: slice) -> "GpuArray":
         """A view of consecutive rows."""
         if not isinstance(rows, slice) or rows.step not in (None, 1) or not self._shape:

@@ -48,7 +48,10 @@ def device_of(address: int) -> int:
     """The GPU that holds an address. An empty array has none, and gets the current GPU, or else the first."""
     ordinal = c_int()
     if address:
-        _call("cuPointerGetAttribute", byref(ordinal), _POINTER_DEVICE_ORDINAL, c_void_p(address))
+        try:
+            _call("cuPointerGetAttribute", byref(ordinal), _POINTER_DEVICE_ORDINAL, c_void_p(address))
+        except CudaError as error:
+            raise ValueError(f"x claims to be in GPU memory, but CUDA does not know {address:#x}: {error}") from None
     elif _library().cuCtxGetDevice(byref(ordinal)):
         return 0
     return ordinal.value
