@@ -54,20 +54,18 @@ __device__ __forceinline__ void greet_large(covey_device_call *call, const Geome
     covey_device_greet(call, peer, GREETING_EXPECTED, taken.bytes);
 }
 
-/* Only an uneven all-to-all has sizes that the signature cannot cover. The receiver reports, and the sender waits. */
+/* Only an uneven all-to-all has sizes that the signature cannot cover. Both ends report, since one's kernel may be
+ * queued behind the other's. */
 __device__ __forceinline__ bool sizes_disagree(covey_device_call *call, const Geometry &geometry, int peer)
 {
-    const u64 sent = covey_device_greeting(call, peer, GREETING_SENT);
-    if (sent != geometry.taken(peer).bytes) {
-        covey_device_report_size(call, peer, sent, geometry.taken(peer).bytes);
-        return true;
+    const u64 given = geometry.given(peer).bytes, expected = covey_device_greeting(call, peer, GREETING_EXPECTED);
+    const u64 taken = geometry.taken(peer).bytes, sent = covey_device_greeting(call, peer, GREETING_SENT);
+    if (sent != taken) {
+        covey_device_report_size(call, peer, geometry.rank, sent, taken);
+    } else if (given != expected) {
+        covey_device_report_size(call, geometry.rank, peer, given, expected);
     }
-    if (covey_device_greeting(call, peer, GREETING_EXPECTED) == geometry.given(peer).bytes) {
-        return false;
-    }
-    for (unsigned polls = 0; covey_device_keep_waiting(call, &polls) == COVEY_DEVICE_OK;) {
-    }
-    return true;
+    return sent != taken || given != expected;
 }
 
 __device__ __forceinline__ int first_phase(const Geometry &geometry)

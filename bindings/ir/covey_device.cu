@@ -169,12 +169,13 @@ __device__ __forceinline__ bool keep_waiting(Call &call, unsigned &polls)
 }
 
 /* Returns once the monitor has made the complaint the communicator's failure, so the host cannot miss it. */
-__device__ __noinline__ void wait_slowly_after_complaint(Call &call, covey_word kind, int peer, covey_word sent,
-                                                         covey_word expected)
+__device__ __noinline__ void wait_slowly_after_complaint(Call &call, covey_word kind, int sender, int receiver,
+                                                         covey_word sent, covey_word expected)
 {
     if (blockIdx.x == 0 && atomicExch(&call.complained, 1u) == 0) {
         covey_device_slot *slot = slot_of(call, call.view.rank);
-        store_relaxed(&slot->complaint_peer, peer);
+        store_relaxed(&slot->complaint_sender, sender);
+        store_relaxed(&slot->complaint_receiver, receiver);
         store_relaxed(&slot->complaint_sent, sent);
         store_relaxed(&slot->complaint_expected, expected);
         store_release(&slot->complaint, kind); /* pairs with the monitor's acquire in gpu_watch.c */
@@ -280,7 +281,7 @@ COVEY_DEVICE_API covey_device_status covey_device_call_begin(covey_device_call *
     }
     if (__syncthreads_or(failed || overlapped)) {
         if (overlapped) {
-            wait_slowly_after_complaint(call, COVEY_COMPLAINT_OVERLAP, call.view.rank, 0, 0);
+            wait_slowly_after_complaint(call, COVEY_COMPLAINT_OVERLAP, 0, 0, 0, 0);
         }
         return COVEY_DEVICE_FAILED;
     }
@@ -300,17 +301,17 @@ COVEY_DEVICE_API int covey_device_call_leave(covey_device_call *handle)
     Call &call = inside(handle);
     __syncthreads();
     if (threadIdx.x == 0) {
-        covey_device_comm *comm = comm_of(call);
+        covey_word *counter = &comm_of(call)->leavers[call.launch.ticket != 0];
         covey_word leavers = LEFT + (call.failed ? LEFT_FAILED : 0) + (call.published ? LEFT_PUBLISHED : 0) +
                              (call.locked ? LEFT_LOCKED : 0);
         if (gridDim.x > 1) {
             /* The last block vouches for the others' writes only if it signs the ticket or the slot. */
             const bool vouches = call.launch.ticket != 0 || call.failed || call.published;
-            leavers += vouches ? add_to_own_counter(&comm->leavers, leavers) : atomicAdd(&comm->leavers, leavers);
+            leavers += vouches ? add_to_own_counter(counter, leavers) : atomicAdd(counter, leavers);
         }
         const bool last = leavers % LEFT_FAILED == gridDim.x;
         if (last && gridDim.x > 1) {
-            comm->leavers = 0;
+            *counter = 0;
         }
         call.leavers = last ? leavers : 0;
     }
@@ -368,10 +369,10 @@ COVEY_DEVICE_API covey_device_status covey_device_keep_waiting(covey_device_call
     return keep_waiting(inside(call), *polls) ? COVEY_DEVICE_OK : COVEY_DEVICE_FAILED;
 }
 
-COVEY_DEVICE_API void covey_device_report_size(covey_device_call *call, int peer, unsigned long long sent,
-                                               unsigned long long expected)
+COVEY_DEVICE_API void covey_device_report_size(covey_device_call *call, int sender, int receiver,
+                                               unsigned long long sent, unsigned long long expected)
 {
-    wait_slowly_after_complaint(inside(call), COVEY_COMPLAINT_SIZE, peer, sent, expected);
+    wait_slowly_after_complaint(inside(call), COVEY_COMPLAINT_SIZE, sender, receiver, sent, expected);
 }
 
 COVEY_DEVICE_API void covey_device_greet(covey_device_call *call, int peer, int word, unsigned long long value)

@@ -74,9 +74,9 @@ COVEY_DEVICE_API unsigned covey_device_last_stage(const covey_device_call *call)
 /* Call this after each unsuccessful poll, with a counter that starts at 0, and give up when it fails. */
 COVEY_DEVICE_API covey_device_status covey_device_keep_waiting(covey_device_call *call, unsigned *polls);
 
-/* Fails the communicator, because `peer` sends `sent` bytes where this rank expects `expected`. */
-COVEY_DEVICE_API void covey_device_report_size(covey_device_call *call, int peer, unsigned long long sent,
-                                               unsigned long long expected);
+/* Fails the communicator, because `sender` sends `sent` bytes where `receiver` expects `expected`. */
+COVEY_DEVICE_API void covey_device_report_size(covey_device_call *call, int sender, int receiver,
+                                               unsigned long long sent, unsigned long long expected);
 
 /* ---- Greetings: a few words to each peer, at the start of a call ----------------------------------------------- */
 

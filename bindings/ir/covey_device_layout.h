@@ -24,11 +24,12 @@ typedef struct covey_device_slot {
     covey_word call;
     covey_word signature[3];
     covey_word timeout;
-    covey_word arrival; /* the last stage that ended its launch: sequence << COVEY_STAGE_BITS | stage, plus 1 */
-    covey_word gate;    /* the stream waits for this to be non-zero between the launches of a call */
-    covey_word done;    /* the host's copy of covey_device_comm.done, made when it wants to know */
-    covey_word complaint, complaint_peer, complaint_sent, complaint_expected; /* the first is written last */
-    covey_word padding[4];
+    covey_word arrival;   /* the last stage that ended its launch: sequence << COVEY_STAGE_BITS | stage, plus 1 */
+    covey_word gate;      /* the stream waits for this to be non-zero between the launches of a call */
+    covey_word done;      /* the host's copy of covey_device_comm.done, made when it wants to know */
+    covey_word complaint; /* written after the four below */
+    covey_word complaint_sender, complaint_receiver, complaint_sent, complaint_expected;
+    covey_word padding[3];
 } covey_device_slot;
 
 /* The part of a communicator that every block copies when a call begins. */
@@ -50,7 +51,9 @@ typedef struct covey_device_view {
 /* It is followed by the addresses at which regions start: COVEY_REGION_ROW of them for each rank. */
 struct covey_device_comm {
     covey_device_view view;
-    covey_word leavers;        /* of the running launch; see covey_device_call_leave */
+    /* Of the running launch; see covey_device_call_leave. Replays count apart, so that one which overlaps an eager call
+     * cannot keep that from signing its ticket. */
+    covey_word leavers[2];
     covey_word running;        /* non-zero from a call's first launch to its last */
     covey_word done;           /* how many uncaptured calls have ended, which is the last one's ticket */
     covey_word next_host_poll; /* reads of host memory queue up, so the whole GPU takes turns at the failure word */

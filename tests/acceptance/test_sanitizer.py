@@ -45,6 +45,7 @@ def every_path(me, brief=False):
         each.check()
     for count in (SMALL, 70_001 if brief else 300_007):
         x, inbox = me.put(reference.data("uint8", 0, me.rank, count)), me.empty(count, np.uint8)
+        me.meet()  # likewise
         with covey.group():
             me.comm.send(x, (me.rank + 1) % SIZE, **me.on)
             me.comm.recv(inbox, (me.rank - 1) % SIZE, **me.on)
