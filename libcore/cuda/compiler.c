@@ -8,10 +8,11 @@
 #include "base/error.h"
 #include "cuda/embedded.h"
 
-/* Both steps generate code, so both are told to contract nothing, flush nothing and divide exactly. */
+/* Both steps generate code, so both are told to contract nothing, flush nothing and divide exactly. The linker
+ * optimises fully by default, and that of CUDA 12.0 refuses -O3. */
 #define COMPILE_OPTIONS \
     "-dlto", "-rdc=true", "-std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"
-#define LINK_OPTIONS "-lto", "-O3", "-fma=0", "-ftz=0", "-prec-div=1", "-prec-sqrt=1"
+#define LINK_OPTIONS "-lto", "-fma=0", "-ftz=0", "-prec-div=1", "-prec-sqrt=1"
 #define MAX_OPTIONS (16 + 2 * COVEY_COMPILER_MAX_DEFINES)
 
 static covey_digest sources_digest;
