@@ -13,6 +13,9 @@
 #define EAGER_TIME (200 * COVEY_MILLISECOND / 1000)
 #define SLEEP_FRACTION 16
 
+/* How long launched work gets to end after its communicator has failed. Other work may hold up its stream for ever. */
+#define GRACE (3 * COVEY_SECOND)
+
 typedef enum part_state { PART_PENDING, PART_LAUNCHED, PART_DONE } part_state;
 
 struct covey_part {
@@ -23,6 +26,7 @@ struct covey_part {
     covey_cuda_device *device; /* with `event`, set for good by the launch */
     CUevent event;
     bool captured;
+    uint64_t give_up_at; /* 0 until its communicator is seen to have failed */
 };
 
 typedef struct listener {
@@ -118,6 +122,15 @@ static void complete(covey_part *part, const covey_error *failure)
 }
 
 /* With the lock held. */
+static bool has_outlasted_failure(covey_part *part)
+{
+    if (part->give_up_at == 0 && covey_health_failure(part->comm)) {
+        part->give_up_at = covey_now() + GRACE;
+    }
+    return part->give_up_at != 0 && covey_now() >= part->give_up_at;
+}
+
+/* With the lock held. */
 static void poll_event(covey_part *part)
 {
     covey_cuda_scope scope;
@@ -125,10 +138,11 @@ static void poll_event(covey_part *part)
     if (status == COVEY_OK) {
         const CUresult result = covey_cuda.cuEventQuery(part->event);
         covey_cuda_leave(&scope);
-        if (result == CUDA_ERROR_NOT_READY) {
+        if (result != CUDA_ERROR_NOT_READY) {
+            status = covey_cuda_check("cuEventQuery", result);
+        } else if (!has_outlasted_failure(part)) {
             return;
         }
-        status = covey_cuda_check("cuEventQuery", result);
     }
     complete(part, status == COVEY_OK ? covey_health_failure(part->comm) : covey_error_current());
 }
@@ -345,7 +359,8 @@ covey_status covey_request_order_comm(covey_request *request, const covey_comm *
     covey_status status = COVEY_OK;
     pthread_mutex_lock(&request->lock);
     for (const covey_part *part = request->parts; part && status == COVEY_OK; part = part->next) {
-        if (part->state == PART_LAUNCHED && (!comm || part->comm == comm)) {
+        /* A part that was given up on may still touch its buffers. */
+        if ((part->state == PART_LAUNCHED || part->give_up_at != 0) && (!comm || part->comm == comm)) {
             status = order_part(part, stream);
         }
     }

@@ -1,0 +1,122 @@
+"""Corners of GPU calls: other work that waits, the most ranks, and the end of a communicator."""
+
+import threading
+
+import numpy as np
+import pytest
+from harness import cuda
+from harness.cases import LARGE, SMALL, TIGHT, trial
+from harness.observe import raised, within
+from harness.placements import placed
+
+import covey
+
+
+@placed(simulator="own")
+def test_a_waiting_collective_does_not_stall_every_call_of_a_new_type(run):
+    def work(me):
+        other, stream = me.connect(), me.new_stream()
+        waiting, fresh = trial(me, comm=other).run(), trial(me, type="int16")
+        if me.rank == 0:
+            waiting.call(stream=stream)
+        fresh.run()
+        with within(6):  # waiting for a quiet moment in each would take half a minute
+            for _ in range(12):
+                fresh.run()
+        if me.rank == 1:
+            waiting.call(stream=stream)
+        other.synchronize()
+
+    run(2, work)
+
+
+@placed(simulator="own", gpu="mps")
+def test_abort_and_close_end_a_replay_that_waits(run):
+    def work(me):
+        trial(me).run()
+        comm = me.connect()
+        each = trial(me, comm=comm).run()
+        with me.capture() as graph:
+            each.call()
+        me.meet()
+        if me.rank == 0:
+            me.delay(0.3)
+            graph.replay()
+            comm.abort()
+            comm.close()
+            assert np.isnan(me.get(each.out)).all()
+        me.meet()
+        if me.rank == 1:
+            raised(covey.AbortedError, comm.check)
+        trial(me).run()
+
+    run(2, work)
+
+
+@placed(simulator="unmapped-threads")
+def test_the_most_ranks_work_with_different_block_bounds(run):
+    def work(me):
+        for verb, count in (("all_reduce", SMALL), ("all_reduce", LARGE), ("all_to_all", 300)):
+            trial(me, verb, count).run(max_blocks=1 + me.rank % 2)
+        trial(me, "all_gather").run(copy_engine=True)
+
+    run(64, work, TIGHT)
+
+
+@placed(simulator="own")
+def test_a_stream_of_another_gpu_is_refused(run):
+    def work(me):
+        each = trial(me).run()
+        cuda.call("cuCtxSetCurrent", cuda.primary_context(me.device + 2))
+        foreign = cuda.make("cuStreamCreate", 1)
+        cuda.call("cuCtxSetCurrent", cuda.primary_context(me.device))
+        with pytest.raises(ValueError):
+            each.call(stream=foreign)
+        cuda.call("cuStreamDestroy_v2", foreign)
+        each.run()
+
+    run(2, work)
+
+
+@placed(simulator="own")
+def test_abort_ends_the_wait_for_a_request_that_other_work_holds_up(run):
+    def work(me):
+        other = me.connect()
+        held, holding = trial(me, comm=other).run(), trial(me).run()
+        holding.reseed(1)
+        me.meet()
+        if me.rank == 0:
+            holding.call()
+            request = held.call(wait=False)
+            timer = threading.Timer(0.1, other.abort)
+            timer.start()
+            with within(10):
+                raised(covey.AbortedError, request.synchronize)
+            timer.join()
+        me.meet()
+        if me.rank == 1:
+            holding.call()
+        holding.check()
+        raised(covey.AbortedError, other.check)
+
+    run(2, work)
+
+
+@placed(simulator="threads")
+def test_threads_in_one_context_need_few_launches(run):
+    def work(me):
+        child = me.comm.split(0, share=True)
+        x = me.empty(1 << 20, np.float32)
+        for comm in (me.comm, child):
+            comm.all_reduce(x[:4], **me.on)
+            me.finish(comm)
+            me.meet()
+            with cuda.counting(me.device) as counted:
+                me.meet()
+                comm.all_reduce(x, **me.on)
+                me.finish(comm)
+                me.meet()
+            assert 0 < counted["launches"] <= 3 * me.size
+            assert comm.last_algorithm == "direct"
+
+    run(2, work)
