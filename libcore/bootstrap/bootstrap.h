@@ -28,6 +28,11 @@ typedef struct covey_join {
     size_t shared_bytes; /* the size of the memory; all ranks compute the same from rendezvous.size */
     /* Polled at least every 50 ms. Any status but COVEY_OK, with the thread's error set, ends the join. */
     covey_status (*poll)(void *context);
+    /* Both or neither are set. They close the gap in which nothing else would show a rank's death: each rank keeps its
+     * connection until `settle` has returned. Rank 0 settles first, and then calls `released` as each connection ends,
+     * for whatever reason; only `poll` bounds that wait. The descriptor stays the join's. */
+    covey_status (*settle)(void *context, int descriptor);
+    covey_status (*released)(void *context, int rank);
     void *context;
 } covey_join;
 
@@ -35,5 +40,8 @@ typedef struct covey_join {
  * of the same zeroed shared memory on each. Otherwise it fails on all that arrived, naming the ranks at fault.
  * Either way, no socket or thread of it remains. */
 covey_status covey_bootstrap_join(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor);
+
+/* For a creation that fails after its join succeeded: as with a failed join, the next one may take its place. */
+void covey_rendezvous_abandon(const covey_rendezvous *rendezvous);
 
 #endif

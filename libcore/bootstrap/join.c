@@ -47,7 +47,8 @@ static covey_status await_verdict(covey_meeting *meeting, int connection, int *d
         const ssize_t length = covey_socket_receive(connection, &answer, sizeof answer, &received);
         const bool is_genuine = length > 0 && covey_digest_equal(&answer.proof, &meeting->answer_proof);
         if (is_genuine && answer.kind == COVEY_ANSWER_VERDICT) {
-            return accept_verdict(&answer, received, descriptor);
+            COVEY_TRY(accept_verdict(&answer, received, descriptor));
+            return covey_join_settle(meeting->join, *descriptor);
         }
         covey_descriptor_close(received);
         if (is_genuine && !is_admitted) {
@@ -151,12 +152,12 @@ static covey_status check_distance(const covey_meeting *meeting)
     return COVEY_OK;
 }
 
-covey_status covey_bootstrap_join(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor)
+static covey_status join_others(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor)
 {
-    *descriptor = -1;
     COVEY_TRY(covey_rendezvous_check_rank(rendezvous->rank, rendezvous->size));
     if (rendezvous->size == 1) {
-        return covey_shared_memory_create("covey", join->shared_bytes, descriptor);
+        COVEY_TRY(covey_shared_memory_create("covey", join->shared_bytes, descriptor));
+        return covey_join_settle(join, *descriptor);
     }
     covey_meeting meeting = {
         .join = join,
@@ -177,12 +178,27 @@ covey_status covey_bootstrap_join(const covey_rendezvous *rendezvous, const cove
     if (status == COVEY_OK) {
         status = meet(&meeting, descriptor);
     }
-    if (status != COVEY_OK) {
-        covey_environment_return_turn(meeting.place.turn);
-    }
+
     if (status == COVEY_ERROR_TIMEOUT && meeting.place.distance[0] != '\0') {
         const covey_error *error = covey_error_current();
         covey_fail_ranks(status, error->ranks, error->rank_count, "%s (%s)", error->message, meeting.place.distance);
+    }
+    return status;
+}
+
+void covey_rendezvous_abandon(const covey_rendezvous *rendezvous)
+{
+    covey_environment_return_turn(covey_rendezvous_place(rendezvous).turn);
+}
+
+covey_status covey_bootstrap_join(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor)
+{
+    *descriptor = -1;
+    const covey_status status = join_others(rendezvous, join, descriptor);
+    if (status != COVEY_OK) {
+        covey_descriptor_close(*descriptor);
+        *descriptor = -1;
+        covey_rendezvous_abandon(rendezvous);
     }
     return status;
 }

@@ -29,6 +29,11 @@ static inline covey_status covey_meeting_poll(covey_meeting *meeting)
     return meeting->join->poll(meeting->join->context);
 }
 
+static inline covey_status covey_join_settle(const covey_join *join, int descriptor)
+{
+    return join->settle != NULL ? join->settle(join->context, descriptor) : COVEY_OK;
+}
+
 /* Gathers the ranks at `listener`, which it closes, and gives all of them the same verdict. */
 covey_status covey_reception_run(covey_meeting *meeting, covey_listener *listener, int *descriptor);
 

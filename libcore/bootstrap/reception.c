@@ -162,10 +162,43 @@ static covey_status decide(reception *self, int *descriptor)
         }
         status = covey_shared_memory_create("covey", meeting->join->shared_bytes, descriptor);
     }
+    if (status == COVEY_OK) {
+        status = covey_join_settle(meeting->join, *descriptor);
+    }
     if (status != COVEY_OK) {
         write_own_error(&self->answer, status);
     }
     return status;
+}
+
+/* A farewell that crossed the verdict is no release: its sender still reads the verdict. */
+static bool has_released(const covey_arrival *arrival)
+{
+    covey_farewell farewell;
+    return covey_socket_receive(arrival->connection, &farewell, sizeof farewell, NULL) == COVEY_SOCKET_CLOSED;
+}
+
+static covey_status await_releases(reception *self)
+{
+    const covey_join *join = self->meeting->join;
+    covey_roster *roster = &self->roster;
+    for (int held = roster->count - 1; held > 0;) {
+        COVEY_TRY(covey_meeting_poll(self->meeting));
+        for (int index = 0; index < roster->count; index++) {
+            self->watches[index] = (struct pollfd){.fd = roster->arrivals[index].connection, .events = POLLIN};
+        }
+        poll(self->watches, (nfds_t)roster->count, COVEY_MEETING_POLL_PERIOD / COVEY_MILLISECOND);
+        for (int index = 0; index < roster->count; index++) {
+            covey_arrival *arrival = &roster->arrivals[index];
+            if (self->watches[index].revents != 0 && has_released(arrival)) {
+                covey_descriptor_close(arrival->connection);
+                arrival->connection = -1;
+                held--;
+                COVEY_TRY(join->released(join->context, arrival->hello.rank));
+            }
+        }
+    }
+    return COVEY_OK;
 }
 
 covey_status covey_reception_run(covey_meeting *meeting, covey_listener *listener, int *descriptor)
@@ -182,15 +215,21 @@ covey_status covey_reception_run(covey_meeting *meeting, covey_listener *listene
     self->answer.kind = COVEY_ANSWER_ADMITTED;
     covey_roster_add(&self->roster, &meeting->hello, -1);
 
-    const covey_status status = decide(self, descriptor);
+    covey_status status = decide(self, descriptor);
     const size_t bytes = status == COVEY_OK ? SHORT_ANSWER_BYTES : sizeof self->answer;
     for (int index = 0; index < self->roster.count; index++) {
         const covey_arrival *arrival = &self->roster.arrivals[index];
-        /* Some ranks may have succeeded already, so one that is lost here is the communicator's to notice. */
-        if (arrival->connection >= 0 && !covey_socket_send(arrival->connection, &self->answer, bytes, *descriptor)) {
+        /* Some ranks may have succeeded already, so one that is lost here is noticed only as it is released. */
+        if (arrival->connection >= 0 &&
+            !covey_socket_send(arrival->connection, &self->answer, bytes, status == COVEY_OK ? *descriptor : -1)) {
             covey_log(COVEY_LOG_INFO, "cannot answer rank %d (errno %d)", arrival->hello.rank, errno);
         }
-        covey_descriptor_close(arrival->connection);
+    }
+    if (status == COVEY_OK && meeting->join->released != NULL) {
+        status = await_releases(self);
+    }
+    for (int index = 0; index < self->roster.count; index++) {
+        covey_descriptor_close(self->roster.arrivals[index].connection);
     }
     free(self);
     return status;

@@ -5,6 +5,7 @@
  *                <-     ADMITTED     from here on, a dropped connection is a death
  *     [farewell  ->]                 if the rank's time is up, or it is cancelled
  *                <-     VERDICT      success, with the memory's descriptor, or the error
+ *     (closes)   ->                  once it has settled in the memory
  *
  * Rank 0 stops listening before its first verdict, so a place can be used again at once.
  * Versions that cannot work together must still be able to say so: a later one may append to a hello and change its

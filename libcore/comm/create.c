@@ -7,9 +7,6 @@
 /* The largest page of the supported machines. */
 #define AREA_ALIGNMENT ((size_t)64 << 10)
 
-/* Between the rendezvous and its seat a rank has no lifeline, and only a few system calls to make. */
-#define SEATING_LIMIT (30 * COVEY_SECOND)
-
 static size_t align_area(size_t bytes)
 {
     return (bytes + AREA_ALIGNMENT - 1) & ~(AREA_ALIGNMENT - 1);
@@ -25,24 +22,11 @@ static size_t lay_out(const covey_comm *comm, size_t offsets[COVEY_MODULE_COUNT]
     return bytes;
 }
 
-static covey_status map_segment(covey_comm *comm, const covey_rendezvous *rendezvous,
-                                covey_status (*poll)(void *context), void *context)
+static covey_status map_segment(covey_comm *comm, int descriptor)
 {
     size_t offsets[COVEY_MODULE_COUNT];
-    const size_t bytes = lay_out(comm, offsets);
-    const covey_settings *settings = &comm->blueprint.settings;
-    const covey_join join = {.settings = settings,
-                             .timeout = settings->connect_timeout,
-                             .shared_bytes = bytes,
-                             .poll = poll,
-                             .context = context};
-    int descriptor = -1;
-    COVEY_TRY(covey_bootstrap_join(rendezvous, &join, &descriptor));
-
     void *segment = NULL;
-    const covey_status status = covey_mapping_acquire(descriptor, bytes, &comm->mapping, &segment);
-    covey_descriptor_close(descriptor);
-    COVEY_TRY(status);
+    COVEY_TRY(covey_mapping_acquire(descriptor, lay_out(comm, offsets), &comm->mapping, &segment));
     for (int module = 0; module < COVEY_MODULE_COUNT; module++) {
         comm->areas[module] = (char *)segment + offsets[module];
     }
@@ -70,8 +54,7 @@ static covey_status blame_absent(covey_comm *comm, covey_stage stage, bool expir
         return COVEY_OK;
     }
     char names[1024];
-    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, ranks, count,
-                            "creation timed out: %s joined, and then stopped or ran out of memory",
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, ranks, count, "creation timed out: %s joined, and then stopped",
                             covey_format_ranks(names, sizeof names, ranks, count));
 }
 
@@ -85,14 +68,18 @@ static bool have_all_reached(const covey_comm *comm, covey_stage stage)
     return true;
 }
 
-static covey_status meet(covey_comm *comm, covey_stage stage, uint64_t timeout)
+static void arrive(covey_comm *comm, covey_stage stage)
 {
     covey_header *header = comm->header;
-    const uint64_t deadline = covey_deadline(timeout);
     header->seats[comm->rank].stage = stage; /* publishes the seat; pairs with the loads in have_all_reached */
     if (++header->arrivals == (uint32_t)comm->size * stage) {
         covey_futex_wake(&header->arrivals);
     }
+}
+
+static covey_status await_all(covey_comm *comm, covey_stage stage, uint64_t deadline)
+{
+    covey_header *header = comm->header;
     for (uint32_t arrivals = header->arrivals; !have_all_reached(comm, stage); arrivals = header->arrivals) {
         COVEY_TRY(covey_health_poll_interrupt(comm));
         /* A peer may already have finished creation and then aborted, which does not undo creation here. */
@@ -147,17 +134,74 @@ static covey_status open_modules(covey_comm *comm, covey_comm *parent)
     return blueprint->device >= 0 ? blueprint->attach(comm, blueprint->device) : COVEY_OK;
 }
 
+/* The context of the join's callbacks. */
+typedef struct seating {
+    covey_comm *comm;
+    covey_status (*poll)(void *context);
+    void *context;
+    uint64_t deadline; /* for the other ranks' seats, once this rank has its own */
+} seating;
+
+static covey_status poll_join(void *context)
+{
+    const seating *self = context;
+    COVEY_TRY(self->poll(self->context));
+    return self->comm->header ? blame_absent(self->comm, COVEY_STAGE_SEATED, covey_now() >= self->deadline) : COVEY_OK;
+}
+
+/* From here on, this rank's lifeline shows its death. */
+static covey_status settle(void *context, int descriptor)
+{
+    seating *self = context;
+    covey_comm *comm = self->comm;
+    COVEY_TRY(map_segment(comm, descriptor));
+    /* Posted before the connection ends, which rank 0 would otherwise take for a death. */
+    COVEY_TRY(covey_health_fail(comm, blame_self(comm, take_seat(comm))));
+    self->deadline = covey_deadline(comm->blueprint.settings.connect_timeout);
+    arrive(comm, COVEY_STAGE_SEATED);
+    return COVEY_OK;
+}
+
+static covey_status expect_seated(void *context, int rank)
+{
+    const covey_comm *comm = ((const seating *)context)->comm;
+    if (comm->header->seats[rank].stage >= COVEY_STAGE_SEATED) {
+        return COVEY_OK;
+    }
+    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &rank, 1,
+                            "during creation, rank %d died, gave up, or could not map the communicator's memory", rank);
+}
+
+static covey_status finish_forming(covey_comm *comm, covey_comm *parent, uint64_t seating_deadline)
+{
+    COVEY_TRY(await_all(comm, COVEY_STAGE_SEATED, seating_deadline));
+    comm->crowded = is_crowded(comm);
+    COVEY_TRY(blame_self(comm, open_modules(comm, parent)));
+    COVEY_TRY(covey_health_check(comm)); /* a rank that has given up waiting for this one must not fail alone */
+    arrive(comm, COVEY_STAGE_OPEN);
+    return await_all(comm, COVEY_STAGE_OPEN, covey_deadline(comm->blueprint.settings.connect_timeout));
+}
+
 covey_status covey_comm_form(covey_comm *comm, const covey_rendezvous *rendezvous, covey_comm *parent,
                              covey_status (*poll)(void *context), void *context)
 {
-    const uint64_t timeout = comm->blueprint.settings.connect_timeout;
-    COVEY_TRY(map_segment(comm, rendezvous, poll, context));
-    COVEY_TRY(covey_health_check(comm));
-    COVEY_TRY(blame_self(comm, take_seat(comm)));
-    COVEY_TRY(meet(comm, COVEY_STAGE_SEATED, timeout < SEATING_LIMIT ? timeout : SEATING_LIMIT));
-    comm->crowded = is_crowded(comm);
-    COVEY_TRY(blame_self(comm, open_modules(comm, parent)));
-    return meet(comm, COVEY_STAGE_OPEN, timeout);
+    size_t offsets[COVEY_MODULE_COUNT];
+    seating self = {.comm = comm, .poll = poll, .context = context};
+    const covey_join join = {.settings = &comm->blueprint.settings,
+                             .timeout = comm->blueprint.settings.connect_timeout,
+                             .shared_bytes = lay_out(comm, offsets),
+                             .poll = poll_join,
+                             .settle = settle,
+                             .released = expect_seated,
+                             .context = &self};
+    int descriptor = -1;
+    COVEY_TRY(covey_bootstrap_join(rendezvous, &join, &descriptor));
+    covey_descriptor_close(descriptor);
+    const covey_status status = finish_forming(comm, parent, self.deadline);
+    if (status != COVEY_OK) {
+        covey_rendezvous_abandon(rendezvous);
+    }
+    return status;
 }
 
 /* Ends creation. What a failed one has built stays until close, since other threads may hold the handle. */

@@ -17,7 +17,8 @@ static inline covey_status join_polling(const covey_rendezvous *rendezvous, uint
 {
     covey_settings settings;
     CHECK_OK(covey_settings_read(&settings));
-    const covey_join join = {&settings, timeout, JOIN_BYTES, poll, context};
+    const covey_join join = {
+        .settings = &settings, .timeout = timeout, .shared_bytes = JOIN_BYTES, .poll = poll, .context = context};
     return covey_bootstrap_join(rendezvous, &join, descriptor);
 }
 
