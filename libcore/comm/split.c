@@ -14,6 +14,7 @@ typedef struct wish {
 typedef struct split {
     covey_comm *parent;
     covey_comm *child; /* NULL for COVEY_COLOR_NONE */
+    uint32_t number;   /* among the parent's splits, from 1 */
     wish mine;
     wish wishes[];
 } split;
@@ -49,12 +50,30 @@ static covey_status poll_split(void *context)
     COVEY_TRY(covey_health_poll(job->child));
     COVEY_TRY(covey_health_check(job->parent));
     for (int rank = 0; rank < job->parent->size; rank++) {
-        if (job->wishes[rank].color == job->mine.color && covey_health_has_closed(job->parent, rank)) {
+        if (job->wishes[rank].color != job->mine.color) {
+            continue;
+        }
+        if (job->parent->header->seats[rank].abandoned_split == job->number) {
+            return covey_fail_ranks(COVEY_ERROR_ABORTED, &rank, 1,
+                                    "split cannot finish: rank %d cancelled it, or failed in it", rank);
+        }
+        if (covey_health_has_closed(job->parent, rank)) {
             return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &rank, 1, "split cannot finish: rank %d %s", rank,
                                     covey_health_departure(job->parent, rank));
         }
     }
     return COVEY_OK;
+}
+
+/* A rank that fails before it has met the child's other ranks can tell them only through the parent. One that failed
+ * because of another says nothing, so that it is not blamed. */
+static void note_abandonment(const split *job)
+{
+    const covey_error *error = covey_error_current();
+    const bool is_own = error->rank_count == 0 || job->child->failed;
+    if (!job->child->header && is_own) {
+        job->parent->header->seats[job->parent->rank].abandoned_split = job->number;
+    }
 }
 
 static covey_status run(split *job)
@@ -70,7 +89,11 @@ static covey_status run(split *job)
     const int leader = find_place(job);
     covey_rendezvous rendezvous;
     COVEY_TRY(covey_rendezvous_from_id(&job->wishes[leader].id, job->child->rank, job->child->size, &rendezvous));
-    return covey_comm_form(job->child, &rendezvous, job->parent, poll_split, job);
+    const covey_status status = covey_comm_form(job->child, &rendezvous, job->parent, poll_split, job);
+    if (status != COVEY_OK) {
+        note_abandonment(job);
+    }
+    return status;
 }
 
 static void *run_in_background(void *argument)
@@ -121,6 +144,7 @@ covey_status covey_comm_start_split(const covey_blueprint *blueprint, covey_comm
         return covey_health_fail(parent, covey_fail_memory());
     }
     job->parent = parent;
+    job->number = ++parent->split_count;
     job->mine = (wish){.color = color, .key = key};
     job->child = made;
 

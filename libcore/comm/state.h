@@ -40,6 +40,8 @@ typedef struct covey_seat {
     alignas(128) _Atomic uint32_t stage;
     _Atomic uint32_t presence;
     _Atomic uint32_t exiting; /* exit() found no call unfinished; later exit handlers may still make calls */
+    _Atomic uint32_t
+        abandoned_split; /* the number of the latest split that this rank gave up before its child's seat */
     int32_t pid;
     uint64_t pid_namespace; /* 0 if unknown */
     uint64_t process;
@@ -101,6 +103,7 @@ struct covey_comm {
     _Atomic int holds; /* see covey_comm_hold_open */
     bool has_creator;  /* the thread of a non-blocking creation of this communicator, or of its latest such split */
     pthread_t creator;
+    uint32_t split_count;
     covey_comm *lender; /* a reference to the parent of a non-blocking split */
     covey_watch watch;
     covey_blueprint blueprint;
