@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "collective/host_plan.h"
+#include "comm/health.h"
 
 enum frame_kind { SMALL = 1, MORE, OFFER, TAKEN, CLEAR, DATA };
 enum header_word { KIND_AND_ID, TAG, BYTES, REFERENCE };
@@ -401,7 +402,8 @@ covey_status covey_host_messages_drain(covey_host_messages *self, int peer)
 static covey_status post_small_send(covey_host_messages *self, covey_host_message *message)
 {
     covey_host_queue *control = &self->links[message->peer].queues[COVEY_QUEUE_CONTROL];
-    covey_status status = send_control(self, control);
+    const bool is_lost = covey_health_has_vanished(self->calls->comm, message->peer);
+    covey_status status = is_lost ? covey_host_message_fail_for_loss(self, message) : send_control(self, control);
     if (status == COVEY_OK) {
         status = send_small(self, message);
     }

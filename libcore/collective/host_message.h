@@ -82,6 +82,9 @@ void covey_host_messages_drop(covey_host_messages *self, int peer);
  * deadline only while the rank `is_flushing` them. */
 covey_status covey_host_messages_inspect(covey_host_messages *self, uint64_t now, bool is_flushing, uint64_t *deadline);
 
+/* Sets the thread's error for a message whose peer is gone. */
+covey_status covey_host_message_fail_for_loss(const covey_host_messages *self, const covey_host_message *message);
+
 /* Adds the unmatched messages of `owner`, or with NULL all of them, to the wait graph. */
 void covey_host_messages_list_waits(const covey_host_messages *self, const void *owner);
 

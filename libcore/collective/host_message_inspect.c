@@ -15,17 +15,22 @@ static const char *describe(const covey_host_messages *self, const covey_host_me
     return text;
 }
 
-/* What a closed peer sent before it closed still counts, and small sends to it are lost without complaint. */
+covey_status covey_host_message_fail_for_loss(const covey_host_messages *self, const covey_host_message *message)
+{
+    char text[128];
+    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &message->peer, 1, "%s cannot finish: rank %d %s",
+                            describe(self, message, text, sizeof text), message->peer,
+                            covey_health_departure(self->calls->comm, message->peer));
+}
+
+/* What a peer sent before it went still counts. Small sends to one that left in good order are dropped. */
 static covey_status settle_with_closed(covey_host_messages *self, int peer)
 {
     COVEY_TRY(covey_host_messages_drain(self, peer));
     for (int stage = 0; stage < COVEY_QUEUE_COUNT; stage++) {
         for (const covey_host_message *at = self->links[peer].queues[stage].head; at != NULL; at = at->next) {
-            if (at->owner != NULL) {
-                char text[128];
-                return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &peer, 1, "%s cannot finish: rank %d %s",
-                                        describe(self, at, text, sizeof text), peer,
-                                        covey_health_departure(self->calls->comm, peer));
+            if (at->owner != NULL || covey_health_has_vanished(self->calls->comm, peer)) {
+                return covey_host_message_fail_for_loss(self, at);
             }
         }
     }

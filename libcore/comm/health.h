@@ -24,6 +24,9 @@ covey_status covey_health_fail(covey_comm *comm, covey_status status);
  * the communicator once the calls that were merely finishing have had their time; liveness.c gives the rule. */
 bool covey_health_has_closed(const covey_comm *comm, int rank);
 
+/* Whether it is gone in any but those two orderly ways. */
+bool covey_health_has_vanished(const covey_comm *comm, int rank);
+
 /* How such a rank went, as words to follow "rank 3 ". */
 const char *covey_health_departure(const covey_comm *comm, int rank);
 

@@ -41,6 +41,11 @@ bool covey_health_has_closed(const covey_comm *comm, int rank)
     return comm->header->seats[rank].presence != COVEY_PRESENT;
 }
 
+bool covey_health_has_vanished(const covey_comm *comm, int rank)
+{
+    return comm->header->seats[rank].presence == COVEY_VANISHED;
+}
+
 const char *covey_health_departure(const covey_comm *comm, int rank)
 {
     switch (comm->header->seats[rank].presence) {
