@@ -74,6 +74,7 @@ static void finish(covey_host_messages *self, covey_host_message *message)
         return;
     }
     self->backlog -= sizeof *message + message->bytes;
+    covey_health_count_held(self->calls->comm, -1);
     free(message);
 }
 
@@ -418,6 +419,7 @@ static covey_status post_small_send(covey_host_messages *self, covey_host_messag
     enqueue(self, copy != NULL ? copy : message, COVEY_QUEUE_CONTROL);
     if (copy != NULL) {
         self->backlog += cost;
+        covey_health_count_held(self->calls->comm, 1);
         self->unfinished++;
         finish(self, message);
     }

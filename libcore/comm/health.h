@@ -33,6 +33,9 @@ const char *covey_health_departure(const covey_comm *comm, int rank);
 /* Polls covey_config.interrupt, if this is not one of Covey's threads, and then checks. */
 covey_status covey_health_poll(covey_comm *comm);
 
+/* Counts the messages whose sends have finished, but which this process still holds. exit() waits a while for them. */
+void covey_health_count_held(covey_comm *comm, int change);
+
 /* The monitor calls `watch` about ten times a second, and at once after a failure on this rank, until the modules
  * close. It must neither block nor call CUDA. It returns whether this rank has a call unfinished. */
 covey_status covey_health_watch(covey_comm *comm, bool (*watch)(void *context), void *context);

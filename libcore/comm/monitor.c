@@ -10,9 +10,11 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "comm/state.h"
 
 #define TICK (100 * COVEY_MILLISECOND)
+#define EXIT_PATIENCE (5 * COVEY_SECOND)
 
 static struct {
     pthread_mutex_t thread_lock; /* held while the thread starts or stops; taken before `lock` */
@@ -81,20 +83,44 @@ __attribute__((constructor)) static void prepare_for_forks(void)
     pthread_atfork(NULL, NULL, forget_in_child);
 }
 
-/* Tells peers that the end they are about to see is in good order. */
-__attribute__((destructor)) static void note_exit(void)
+void covey_health_count_held(covey_comm *comm, int change)
+{
+    comm->watch.held_messages += change;
+}
+
+/* Tells peers that the end they are about to see is in good order. Returns whether messages are still on their way. */
+static bool mark_exit(bool is_overdue)
 {
     /* A signal handler may call exit() on a thread that holds the lock. */
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += 1;
     if (pthread_mutex_timedlock(&monitor.lock, &deadline) != 0) {
-        return;
+        return false;
     }
+    bool waits = false;
     for (covey_comm *comm = monitor.first; comm && !covey_comm_is_inherited(comm); comm = comm->watch.next) {
-        seat_of(comm)->exiting = covey_comm_is_open(comm) && !run_watchers(comm);
+        comm->watch.delays_exit |= comm->watch.held_messages > 0; /* it stays busy for a moment after the last one */
+        const bool is_idle = covey_comm_is_open(comm) && !run_watchers(comm);
+        seat_of(comm)->exiting = is_idle;
+        waits |= comm->watch.delays_exit && !is_idle && *comm->failure_word == 0;
+        if (is_overdue && comm->watch.held_messages > 0) {
+            covey_log(COVEY_LOG_WARN,
+                      "rank %d exits with messages that their receivers have not taken, and those are lost; close the "
+                      "communicator first, which waits for them",
+                      comm->rank);
+        }
     }
     pthread_mutex_unlock(&monitor.lock);
+    return waits && !is_overdue;
+}
+
+__attribute__((destructor)) static void note_exit(void)
+{
+    const uint64_t deadline = covey_deadline(EXIT_PATIENCE);
+    while (mark_exit(covey_now() >= deadline)) {
+        covey_sleep(2 * COVEY_MILLISECOND);
+    }
 }
 
 static covey_status start_thread(void)

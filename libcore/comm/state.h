@@ -74,6 +74,8 @@ typedef struct covey_watch {
         bool (*run)(void *context);
         void *context;
     } watchers[COVEY_WATCHER_LIMIT];
+    _Atomic int held_messages;
+    bool delays_exit;
     uint32_t *heartbeats;     /* each peer's, as last seen */
     uint64_t idle_at;         /* when this rank last had no call unfinished */
     _Atomic uint64_t loss_at; /* when a vanished rank was first seen, or 0 */
