@@ -242,15 +242,20 @@ covey_status covey_comm_synchronize(covey_comm *comm)
 covey_status covey_comm_abort(covey_comm *comm)
 {
     COVEY_TRY(covey_comm_validate(comm, "comm_abort"));
+    const covey_error earlier = *covey_error_current();
     /* The abort may be what lets another thread's close finish. */
     covey_comm_hold_open(comm);
     covey_comm_revoke(comm);
     pass_to_gpu(comm, COVEY_ERROR_ABORTED);
     covey_comm_let_close(comm);
-    return COVEY_OK;
+    return covey_error_keep(&earlier, COVEY_OK);
 }
 
 covey_status covey_comm_close(covey_comm *comm)
 {
-    return comm && !covey_comm_is_inherited(comm) ? covey_comm_destroy(comm) : COVEY_OK;
+    if (!comm || covey_comm_is_inherited(comm)) {
+        return COVEY_OK;
+    }
+    const covey_error earlier = *covey_error_current();
+    return covey_error_keep(&earlier, covey_comm_destroy(comm));
 }

@@ -97,10 +97,11 @@ static covey_status begin_window(const char *function, covey_comm *comm, covey_w
 
 static covey_status create_window(covey_comm *comm, covey_window_plan *plan, int device, covey_window **window)
 {
+    const covey_error earlier = *covey_error_current();
     plan->connect_gpus = covey_gpu_connect_all;
     plan->kinds |= device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
     plan->status = device >= 0 ? covey_gpu_attach(comm, device) : COVEY_OK;
-    return covey_window_create(comm, plan, window);
+    return covey_error_keep(&earlier, covey_window_create(comm, plan, window));
 }
 
 covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, covey_window **window)
@@ -164,7 +165,9 @@ covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes,
     if (device >= 0) {
         COVEY_TRY(covey_gpu_attach(comm, device));
     }
-    return covey_buffer_create(comm, memory, bytes, device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST, buffer);
+    const covey_error earlier = *covey_error_current();
+    const covey_memory kind = device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
+    return covey_error_keep(&earlier, covey_buffer_create(comm, memory, bytes, kind, buffer));
 }
 
 covey_status covey_buffer_deregister(covey_buffer *buffer)

@@ -129,6 +129,14 @@ const covey_error *covey_error_current(void)
     return record_was_refused ? &no_memory : &no_error;
 }
 
+covey_status covey_error_keep(const covey_error *earlier, covey_status status)
+{
+    if (status == COVEY_OK && earlier->status != COVEY_OK) {
+        covey_error_restore(earlier);
+    }
+    return status;
+}
+
 const char *covey_error_message(void)
 {
     return covey_error_current()->message;

@@ -26,6 +26,10 @@ covey_status covey_error_restore(const covey_error *error);
 
 const covey_error *covey_error_current(void);
 
+/* For a call that may succeed after errors inside it: returns `status`, and if that is COVEY_OK makes `earlier` the
+ * thread's error again. */
+covey_status covey_error_keep(const covey_error *earlier, covey_status status);
+
 /* Writes ascending ranks as "rank 3" or "ranks 0-2, 5", and returns `text`. */
 const char *covey_format_ranks(char *text, size_t capacity, const int *ranks, int rank_count);
 
