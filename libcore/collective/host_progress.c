@@ -26,7 +26,9 @@ static void finish_piece(void *owner)
     free(job);
     /* First, since the user may exit as soon as the request is done. */
     covey_host_progress_note(self, covey_host_progress_has_work(self));
+    const covey_comm *previous = covey_health_swap_callback(self->comm);
     covey_part_finish(part, self->failure == COVEY_OK ? COVEY_OK : covey_health_check(self->comm));
+    covey_health_swap_callback(previous);
 }
 
 static void finish_first(covey_host_progress *self)

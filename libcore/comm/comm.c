@@ -235,6 +235,10 @@ void covey_comm_let_close(covey_comm *comm)
 
 covey_status covey_comm_destroy(covey_comm *comm)
 {
+    if (covey_health_is_in_callback(comm)) {
+        return covey_fail(COVEY_ERROR_STATE, "comm_close: a callback cannot close the communicator whose work it "
+                                             "interrupted; abort it here, and close it afterwards");
+    }
     if (comm->phase == COVEY_PHASE_CREATING) {
         covey_comm_revoke(comm);
     }

@@ -139,11 +139,30 @@ covey_status covey_health_fail_interrupted(covey_comm *comm)
                                                     "rank %d was interrupted, which aborts the communicator", rank));
 }
 
+static _Thread_local const covey_comm *calling_back;
+
+const covey_comm *covey_health_swap_callback(const covey_comm *comm)
+{
+    const covey_comm *previous = calling_back;
+    calling_back = comm;
+    return previous;
+}
+
+bool covey_health_is_in_callback(const covey_comm *comm)
+{
+    return calling_back == comm;
+}
+
 covey_status covey_health_poll_interrupt(covey_comm *comm)
 {
     const covey_blueprint *blueprint = &comm->blueprint;
-    if (!blueprint->interrupt || covey_thread_is_ours() || comm->phase == COVEY_PHASE_CLOSED ||
-        !blueprint->interrupt(blueprint->interrupt_context)) {
+    if (!blueprint->interrupt || covey_thread_is_ours() || comm->phase == COVEY_PHASE_CLOSED) {
+        return COVEY_OK;
+    }
+    const covey_comm *previous = covey_health_swap_callback(comm);
+    const bool is_interrupted = blueprint->interrupt(blueprint->interrupt_context) != 0;
+    covey_health_swap_callback(previous);
+    if (!is_interrupted) {
         return COVEY_OK;
     }
     comm->interrupt_count++;
