@@ -180,6 +180,10 @@ static covey_status sleep_in_call(covey_host_progress *self, const covey_host_dr
         covey_bell_sleep(calls->bells, calls->rank, heard, duration);
     }
     covey_wait_graph_stir(calls->graph);
+    if (status == COVEY_ERROR_DEADLOCK && calls->stamp != 0) {
+        /* Ranks that disagree wait for each other too, and that is the better explanation. */
+        COVEY_TRY(covey_meeting_find_mismatch(calls, true));
+    }
     return status;
 }
 

@@ -118,7 +118,7 @@ static bool any_differs(const covey_calls *calls)
     return false;
 }
 
-static covey_status find_mismatch(const covey_calls *calls, bool is_urgent)
+covey_status covey_meeting_find_mismatch(const covey_calls *calls, bool is_urgent)
 {
     if (!any_differs(calls)) {
         return COVEY_OK;
@@ -153,7 +153,7 @@ covey_status covey_meeting_inspect(covey_calls *calls, uint64_t waited, uint64_t
     if (waited == 0 && closed_count == 0) {
         return COVEY_OK;
     }
-    COVEY_TRY(find_mismatch(calls, closed_count > 0 || waited >= MISMATCH_GRACE || waited >= timeout));
+    COVEY_TRY(covey_meeting_find_mismatch(calls, closed_count > 0 || waited >= MISMATCH_GRACE || waited >= timeout));
 
     char call[64];
     snprintf(call, sizeof call, "%s #%" PRIu64, covey_verb_name(calls->verb), covey_call_ordinal(calls, calls->number));

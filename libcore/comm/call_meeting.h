@@ -138,6 +138,9 @@ static inline bool covey_meeting_lacks(const covey_calls *calls, int rank)
     return calls->stamp != 0 && !covey_box_is_stamped(covey_inbox(calls, rank), calls->stamp);
 }
 
+/* Fails if ranks disagree on the running call. Unless it `is_urgent`, it first lets all of them arrive. */
+covey_status covey_meeting_find_mismatch(const covey_calls *calls, bool is_urgent);
+
 /* Looks for a reason why the meeting will never complete, after `waited` nanoseconds of its `timeout`. If there is one,
  * it becomes the thread's error. */
 covey_status covey_meeting_inspect(covey_calls *calls, uint64_t waited, uint64_t timeout);
