@@ -180,6 +180,7 @@ covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int 
 {
     host_engine *engine = engine_of(comm);
     COVEY_TRY(take_over(engine));
+    covey_call_note_thread(engine->progress.calls, (uint64_t)pthread_self());
     return hand_back(engine, request != NULL ? submit(engine, batch, count, request)
                                              : run_blocking(engine, batch, count, NULL));
 }
@@ -199,6 +200,9 @@ static covey_status exchange(covey_comm *comm, const covey_signature *signature,
     };
     host_engine *engine = engine_of(comm);
     COVEY_TRY(take_over(engine));
+    if (!covey_thread_is_ours()) {
+        covey_call_note_thread(engine->progress.calls, (uint64_t)pthread_self());
+    }
     return hand_back(engine, run_blocking(engine, &gather, 1, signature));
 }
 

@@ -11,6 +11,7 @@
 #define INSPECTION_PERIOD COVEY_MILLISECOND
 #define BUSY_INSPECTION_DELAY (20 * COVEY_MILLISECOND)
 #define INTERRUPT_PERIOD (40 * COVEY_MILLISECOND)
+#define OWN_THREAD_WARNING_DELAY (3 * COVEY_SECOND)
 
 enum { BUSY_TURNS_PER_CLOCK = 32, QUICK_POLLS = 64 };
 
@@ -152,6 +153,9 @@ static covey_status inspect(covey_host_progress *self, covey_host_driver *driver
     self->deadline = COVEY_NEVER;
     if (self->calls->stamp != 0) {
         COVEY_TRY(inspect_meeting(self, now));
+        if (now - self->stalled_since >= OWN_THREAD_WARNING_DELAY && !covey_thread_is_ours()) {
+            covey_meeting_warn_of_own_thread(self->calls);
+        }
     }
     const bool is_flushing = driver->job == NULL && driver->lock == NULL;
     COVEY_TRY(covey_host_messages_inspect(&self->messages, now, is_flushing, &self->deadline));

@@ -69,6 +69,7 @@ static covey_status calls_open(covey_comm *comm, covey_comm *parent)
         free(calls);
         return status;
     }
+    covey_call_note_thread(calls, covey_comm_maker(comm));
     covey_comm_set_state(comm, COVEY_MODULE_CALLS, calls);
     return COVEY_OK;
 }

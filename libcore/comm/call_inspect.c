@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/os.h"
 #include "comm/call_meeting.h"
 #include "comm/health.h"
@@ -138,6 +139,25 @@ covey_status covey_meeting_find_mismatch(const covey_calls *calls, bool is_urgen
     free(all.values);
     free((void *)all.known);
     return status;
+}
+
+bool covey_call_shares_thread(const covey_calls *calls, int rank)
+{
+    return rank != calls->rank && covey_comm_process_of(calls->comm, rank) == covey_process_id() &&
+           peek(&calls->slots[rank].thread) == peek(&calls->slots[calls->rank].thread);
+}
+
+void covey_meeting_warn_of_own_thread(covey_calls *calls)
+{
+    for (int rank = 0; rank < calls->size && !calls->has_warned; rank++) {
+        if (covey_call_shares_thread(calls, rank) && covey_meeting_lacks(calls, rank)) {
+            calls->has_warned = true;
+            covey_log(COVEY_LOG_WARN,
+                      "rank %d blocks in %s for rank %d, which no other thread has used since this one "
+                      "did; " COVEY_ONE_THREAD_ADVICE,
+                      calls->rank, covey_verb_name(calls->verb), rank);
+        }
+    }
 }
 
 covey_status covey_meeting_inspect(covey_calls *calls, uint64_t waited, uint64_t timeout)

@@ -27,6 +27,8 @@ typedef struct covey_shared_signature {
 typedef struct covey_call_slot {
     alignas(COVEY_APART) _Atomic uint64_t version;
     _Atomic uint64_t number; /* of the latest host call to have begun */
+    _Atomic uint64_t
+        thread; /* the user's thread that made the communicator, or the latest host call; outside the lock */
     covey_shared_signature signature;
     covey_shared_signature members[COVEY_MOST_FUSED]; /* only if the signature is fused */
 
@@ -61,6 +63,7 @@ typedef struct covey_calls {
     covey_comm *comm;
     covey_exchanger exchanger;
     covey_wait_graph *graph;
+    bool has_warned;
 } covey_calls;
 
 static inline covey_calls *covey_calls_of(const covey_comm *comm)
@@ -93,6 +96,21 @@ static inline bool covey_box_is_stamped(const char *box, uint64_t stamp)
     /* Pairs with the release in covey_meeting_join. */
     return atomic_load_explicit((const _Atomic uint64_t *)(const void *)box, memory_order_acquire) == stamp;
 }
+
+#define COVEY_ONE_THREAD_ADVICE                                                                                     \
+    "one thread that drives several ranks must put their calls in a group or ask for requests, and needs a thread " \
+    "for each rank to create or free a window"
+
+static inline void covey_call_note_thread(const covey_calls *calls, uint64_t thread)
+{
+    atomic_store_explicit(&calls->slots[calls->rank].thread, thread, memory_order_relaxed);
+}
+
+/* Whether the same thread last used this rank and `rank`. Another may still take either over, so it is only a hint. */
+bool covey_call_shares_thread(const covey_calls *calls, int rank);
+
+/* Warns, once, if the meeting lacks such a rank. */
+void covey_meeting_warn_of_own_thread(covey_calls *calls);
 
 /* Takes the numbers of `count` host collectives, in the user's order of calls, and returns the first. */
 static inline uint64_t covey_call_reserve(covey_calls *calls, int count)

@@ -67,6 +67,11 @@ int covey_comm_pid_of(const covey_comm *comm, int rank)
     return same_namespace || seat->process == mine->process ? seat->pid : 0;
 }
 
+uint64_t covey_comm_maker(const covey_comm *comm)
+{
+    return comm->maker;
+}
+
 bool covey_comm_is_crowded(const covey_comm *comm)
 {
     return comm->crowded;
@@ -121,6 +126,7 @@ covey_status covey_comm_allocate(const covey_blueprint *blueprint, int rank, int
     made->failure_word = &made->failed;
     made->algorithm = "";
     made->references = 1;
+    made->maker = (uint64_t)pthread_self();
     pthread_mutex_init(&made->lock, NULL);
     *comm = made;
     return COVEY_OK;

@@ -17,6 +17,8 @@ uint64_t covey_comm_id(const covey_comm *comm);    /* random, and the same on al
 uint64_t covey_comm_process_of(const covey_comm *comm, int rank); /* its covey_process_id */
 int covey_comm_pid_of(const covey_comm *comm, int rank);          /* 0 if it is in another pid namespace */
 
+uint64_t covey_comm_maker(const covey_comm *comm); /* the pthread_self of the thread that asked for it */
+
 /* Whether the ranks outnumber the cores that they may run on together. The same on all ranks. */
 bool covey_comm_is_crowded(const covey_comm *comm);
 

@@ -91,6 +91,7 @@ struct covey_comm {
     void *states[COVEY_MODULE_COUNT];
     int open_modules;
     bool crowded;
+    uint64_t maker; /* the thread that asked for it */
 
     /* Guards `header` and `failure` against abort and requests, which come from any thread at any time. */
     pthread_mutex_t lock;
