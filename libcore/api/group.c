@@ -189,14 +189,22 @@ static void fill(const group *calls, batch *batches, int batch_count, covey_oper
  * whose other ranks may be in this very group, and the request then carries the failure. */
 static covey_status start_batches(const batch *batches, int count, covey_request *request)
 {
-    for (int index = 0; index < count; index++) {
-        const batch *started = &batches[index];
+    bool is_first = true;
+    /* Host and GPU collectives share their numbers, and ranks may have called their messages in any order. So the GPU's
+     * batches start in a first pass, and the host's in a second. */
+    for (int turn = 0; turn < 2 * count; turn++) {
+        const batch *started = &batches[turn % count];
+        if (started->on_gpu != (turn < count)) {
+            continue;
+        }
+        const bool has_sent = !is_first;
+        is_first = false;
         covey_status status = run_batch(started->comm, started->operations, started->count, request);
         if (status == COVEY_OK) {
             continue;
         }
         if (covey_comm_is_open(started->comm)) {
-            if (index == 0 && *covey_health_word(started->comm) == 0) {
+            if (!has_sent && *covey_health_word(started->comm) == 0) {
                 return status; /* refused, and nothing has been sent */
             }
             status = covey_health_fail(started->comm, status);

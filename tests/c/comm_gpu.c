@@ -161,6 +161,37 @@ static void mixed_kinds_of_memory_are_named(void)
     check_comms(CHECK_PROCESSES, 2, NULL, mix_kinds, NULL);
 }
 
+static void group_both_kinds(covey_comm *comm, void *context)
+{
+    (void)context;
+    const int rank = covey_comm_rank(comm);
+    check_gpu_open(rank);
+    void *memory = allocate();
+    int32_t on_host[5];
+    int32_t message = 7 * rank;
+    upload(comm, memory, 1);
+    fill_terms(comm, on_host, 5, 2);
+    CHECK_OK(covey_group_begin());
+    if (rank == 1) {
+        CHECK_OK(covey_send(comm, &message, 1, COVEY_INT32, 0, 0, NULL));
+    }
+    CHECK_OK(covey_all_reduce(comm, memory, memory, COUNT, COVEY_INT32, COVEY_SUM, NULL));
+    CHECK_OK(covey_all_reduce(comm, on_host, on_host, 5, COVEY_INT32, COVEY_SUM, NULL));
+    if (rank == 0) {
+        CHECK_OK(covey_recv(comm, &message, 1, COVEY_INT32, 1, 0, NULL));
+    }
+    CHECK_OK(covey_group_end(NULL));
+    CHECK_OK(covey_comm_synchronize(comm));
+    CHECK_EQUAL(message, 7);
+    check_sums(comm, on_host, 5, 2);
+    check_holds_sums(comm, memory, 1);
+}
+
+static void messages_do_not_reorder_a_group_of_both_kinds(void)
+{
+    check_comms(CHECK_PROCESSES, 2, NULL, group_both_kinds, NULL);
+}
+
 static void set_flag(void *flag)
 {
     atomic_store((atomic_bool *)flag, true);
@@ -216,6 +247,7 @@ int main(void)
     check_gpu_select();
     CHECK_RUN(peers_have_unmapped_when_deregister_or_close_returns);
     CHECK_RUN(mixed_kinds_of_memory_are_named);
+    CHECK_RUN(messages_do_not_reorder_a_group_of_both_kinds);
     CHECK_RUN(peers_reach_windows);
     CHECK_RUN(without_peer_access_windows_stage);
     CHECK_RUN(one_thread_drives_ranks_through_a_group);
