@@ -46,6 +46,17 @@ static void two_jobs_of_mpirun_run_at_once(void)
                 "job 2 & job 3 && wait $!"));
 }
 
+static void sum_through_the_launcher(int size)
+{
+    covey_comm *comm = NULL;
+    CHECK_OK(covey_comm_create_from_environment(NULL, &comm));
+    CHECK_EQUAL(covey_comm_size(comm), size);
+    int32_t bits = 1 << covey_comm_rank(comm);
+    CHECK_OK(covey_all_reduce(comm, &bits, &bits, 1, COVEY_INT32, COVEY_SUM, NULL));
+    CHECK_EQUAL(bits, (1 << size) - 1);
+    CHECK_OK(covey_comm_close(comm));
+}
+
 static void act_as_rank(const char *verb, int size)
 {
     covey_rendezvous rendezvous;
@@ -53,6 +64,7 @@ static void act_as_rank(const char *verb, int size)
     CHECK_EQUAL(rendezvous.size, size);
     if (strcmp(verb, "join") == 0) {
         join_succeeds(&rendezvous, (uint32_t)size);
+        sum_through_the_launcher(size);
     }
 }
 
