@@ -11,8 +11,32 @@ struct Offer {
     bool is_there;
 };
 
-/* Hides the offers that lie beyond a gap, since an older one with their tag may still be on its way. */
-__device__ __forceinline__ void hide_early_offers(const Channel &channel, u64 arrived, Offer &offer)
+struct OfferLines {
+    Line number, tag, size, reference;
+};
+
+__device__ __forceinline__ OfferLines poll_offer(const Control *in)
+{
+    return {covey_device_line_poll(&in->numbers[lane()]), covey_device_line_poll(&in->tags[lane()]),
+            covey_device_line_poll(&in->sizes[lane()]), covey_device_line_poll(&in->references[lane()])};
+}
+
+__device__ __forceinline__ Offer read_offer(const OfferLines &lines, unsigned flag)
+{
+    const int is_there = covey_device_line_has_flag(lines.number, flag) & covey_device_line_has_flag(lines.tag, flag) &
+                         covey_device_line_has_flag(lines.size, flag) &
+                         covey_device_line_has_flag(lines.reference, flag);
+    return {covey_device_line_value(lines.number),
+            covey_device_line_value(lines.tag),
+            covey_device_line_value(lines.size),
+            covey_device_line_value(lines.reference),
+            flag,
+            is_there != 0};
+}
+
+/* Hides the offers that lie beyond a gap, since an older one with their tag may still be on its way. Returns the number
+ * at which the gap starts. */
+__device__ __forceinline__ u64 hide_early_offers(const Channel &channel, u64 arrived, Offer &offer)
 {
     const u64 before = arrived;
     while (__any_sync(ALL_LANES, offer.is_there && offer.number == arrived)) {
@@ -22,6 +46,7 @@ __device__ __forceinline__ void hide_early_offers(const Channel &channel, u64 ar
         channel.state().number = arrived;
     }
     offer.is_there &= static_cast<long long>(arrived - offer.number) > 0;
+    return arrived;
 }
 
 __device__ __forceinline__ unsigned oldest(unsigned slots, const Offer &offer)
@@ -120,6 +145,20 @@ __device__ __forceinline__ bool take(const Arguments &arguments, const Channel &
     return chunk.is_last;
 }
 
+/* Returns whether the receive has finished. */
+__device__ __forceinline__ bool accept_small(const Channel &channel, const Message &message, unsigned slot,
+                                             const Offer &offer)
+{
+    if (!receive_small(channel, message, slot, __shfl_sync(ALL_LANES, offer.flag, slot))) {
+        return false;
+    }
+    if (lane() == slot) {
+        free_slot(channel, slot, offer.flag); /* the vote on the lines' flags has put all reads before this */
+        *channel.cell(message) = FINISHED;
+    }
+    return true;
+}
+
 /* `bit` is the message's in its group. */
 __device__ __forceinline__ Action accept(const Arguments &arguments, const Channel &channel, const Message &message,
                                          unsigned bit, unsigned slot, const Offer &offer, Job &job)
@@ -131,14 +170,7 @@ __device__ __forceinline__ Action accept(const Arguments &arguments, const Chann
         return {0, 0, false};
     }
     if (message.bytes <= channel.link.small_bytes) {
-        if (!receive_small(channel, message, slot, __shfl_sync(ALL_LANES, offer.flag, slot))) {
-            return {0, 0, false};
-        }
-        if (lane() == slot) {
-            free_slot(channel, slot, offer.flag); /* the vote on the lines' flags has put all reads before this */
-            *channel.cell(message) = FINISHED;
-        }
-        return {MOVED, bit, false};
+        return accept_small(channel, message, slot, offer) ? Action{MOVED, bit, false} : Action{0, 0, false};
     }
     const bool pulls = __shfl_sync(ALL_LANES, offer.reference, slot) != 0;
     bool finished = false;
@@ -166,23 +198,14 @@ __device__ __forceinline__ unsigned step_receiver(const Arguments &arguments, co
     const unsigned flag = state.uses[lane()] + 1, taken = state.taken, chunks = state.chunks;
     const u64 source = state.reference;
     const Glance glance(arguments, channel, opens);
-    const Line number = covey_device_line_poll(&in->numbers[lane()]);
-    const Line tag = covey_device_line_poll(&in->tags[lane()]);
-    const Line size = covey_device_line_poll(&in->sizes[lane()]);
-    const Line reference = covey_device_line_poll(&in->references[lane()]);
+    const OfferLines lines = poll_offer(in);
     const u64 filled = covey_device_word_poll(&in->filled);
     if (const unsigned veto = glance.veto(arguments)) {
         return veto;
     }
 
     const bool has_chunk = __all_sync(ALL_LANES, source != 0 || count_of(filled, arguments) != chunks);
-    Offer offer = {covey_device_line_value(number),
-                   covey_device_line_value(tag),
-                   covey_device_line_value(size),
-                   covey_device_line_value(reference),
-                   flag,
-                   (covey_device_line_has_flag(number, flag) & covey_device_line_has_flag(tag, flag) &
-                    covey_device_line_has_flag(size, flag) & covey_device_line_has_flag(reference, flag)) != 0};
+    Offer offer = read_offer(lines, flag);
     hide_early_offers(channel, arrived, offer);
     const bool can_act = taken != 0 ? has_chunk : __any_sync(ALL_LANES, offer.is_there);
 

@@ -1,5 +1,6 @@
 /* The kernel behind send and receive. A block sweeps over its channels until all have finished. In each pass of a sweep
  * every warp takes one step of one channel, and then the whole block makes the copies that those steps asked for. */
+#include "message_quick.cuh"
 #include "message_receive.cuh"
 #include "message_report.cuh"
 #include "message_send.cuh"
@@ -154,6 +155,13 @@ __device__ __forceinline__ bool is_last_to_leave(const Arguments &arguments)
     return __syncthreads_or(is_last);
 }
 
+__device__ __forceinline__ void sign_ticket(const Arguments &arguments)
+{
+    if (arguments.done != 0 && threadIdx.x == 0) {
+        covey_device_count(pointer_to<u64>(arguments.done)); /* pairs with gpu_lane.c's waits */
+    }
+}
+
 /* In the last block to leave. */
 __device__ __forceinline__ void conclude(const Arguments &arguments, const List &list, bool failed)
 {
@@ -165,15 +173,18 @@ __device__ __forceinline__ void conclude(const Arguments &arguments, const List 
         mark_failed_receives(arguments, list.messages);
         __syncthreads();
     }
-    if (arguments.done != 0 && threadIdx.x == 0) {
-        covey_device_count(pointer_to<u64>(arguments.done)); /* pairs with gpu_lane.c's waits */
-    }
+    sign_ticket(arguments);
 }
 
 extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
     covey_messages(const __grid_constant__ covey_messages_arguments arguments)
 {
     __shared__ Shared shared;
+    covey_device_follow_stream();
+    if ((arguments.flags & COVEY_MESSAGES_QUICK) && run_quickly(arguments)) {
+        sign_ticket(arguments);
+        return;
+    }
     if (threadIdx.x < arguments.list_words) {
         shared.list[threadIdx.x] = arguments.list[threadIdx.x];
     }
@@ -182,7 +193,6 @@ extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
         shared.next_host_poll = 0;
     }
     __syncthreads();
-    covey_device_follow_stream();
     if (arguments.flags & COVEY_MESSAGES_POST) {
         if (threadIdx.x < arguments.list_words) {
             pointer_to<u64>(arguments.table)[threadIdx.x] = shared.list[threadIdx.x];

@@ -19,6 +19,7 @@ typedef struct covey_gpu_slab {
     struct covey_gpu_slab *next;
     covey_gpu_scratch memory;
     size_t used;
+    bool is_borrowed; /* from the arena */
 } slab;
 
 static size_t smaller(size_t a, size_t b)
@@ -115,7 +116,9 @@ static void lay_out(const covey_gpu *gpu, int peer, covey_gpu_link *link)
     const size_t stripes = larger(1, smaller(smaller(stripes_wanted(gpu, peer), fit), COVEY_MESSAGE_MAX_STRIPES));
     link->max_stripes = (unsigned)stripes;
     link->facts.small_bytes = (unsigned short)small;
-    link->facts.buffer_bytes = (unsigned)((rest / stripes - COVEY_MESSAGE_CONTROL_BYTES) / 2 / KIB * KIB);
+    /* A rank can always pull from itself, and needs no buffers for that. */
+    link->facts.buffer_bytes =
+        peer == gpu->rank ? 0 : (unsigned)((rest / stripes - COVEY_MESSAGE_CONTROL_BYTES) / 2 / KIB * KIB);
 }
 
 static covey_status read_mailboxes(const covey_gpu *gpu, int peer, covey_message_link *facts)
@@ -179,6 +182,26 @@ static covey_status start_channels(covey_gpu *gpu, covey_gpu_link *link)
     return status;
 }
 
+/* The first slab is the part of this rank's mailbox to itself that its stripes leave free, so few ranks need another.
+ */
+static covey_status borrow_own_mailbox(covey_gpu *gpu)
+{
+    covey_gpu_link own = {0};
+    lay_out(gpu, gpu->rank, &own);
+    COVEY_TRY(covey_gpu_connect(gpu, gpu->rank));
+    COVEY_TRY(read_mailboxes(gpu, gpu->rank, &own.facts));
+    slab *first = malloc(sizeof *first);
+    if (first == NULL) {
+        return covey_fail_memory();
+    }
+    *first = (slab){.memory = {.on_device = own.facts.inbox, .bytes = covey_gpu_mailbox_bytes(gpu, gpu->rank)},
+                    .used = (size_t)2 * COVEY_MESSAGE_SLOTS * own.facts.small_bytes +
+                            (size_t)own.max_stripes * COVEY_MESSAGE_CONTROL_BYTES,
+                    .is_borrowed = true};
+    gpu->messages->slabs = first;
+    return COVEY_OK;
+}
+
 /* What all links share. */
 static covey_status start_rank(covey_gpu *gpu)
 {
@@ -186,6 +209,7 @@ static covey_status start_rank(covey_gpu *gpu)
     const covey_word none = 0;
     covey_gpu_scratch done = {0};
     covey_gpu_scratch notes = {0};
+    COVEY_TRY(self->slabs == NULL ? borrow_own_mailbox(gpu) : COVEY_OK);
     COVEY_TRY(take(self, sizeof none, false, &done));
     COVEY_TRY(covey_cuda_write(gpu->device, (void *)(uintptr_t)done.on_device, &none, sizeof none));
     COVEY_TRY(take(self, (size_t)COVEY_GPU_LINKS * sizeof(covey_message_note), true, &notes));
@@ -249,7 +273,7 @@ void covey_gpu_links_close(covey_gpu *gpu)
         self->slabs = freed->next;
         if (freed->memory.on_host != NULL) {
             covey_cuda.cuMemFreeHost(freed->memory.on_host);
-        } else {
+        } else if (!freed->is_borrowed) {
             covey_cuda.cuMemFree(freed->memory.on_device);
         }
         free(freed);

@@ -110,6 +110,20 @@ static unsigned choose_chunk(const covey_gpu *gpu, const covey_message_link *lin
     return (unsigned)smaller(link->buffer_bytes, larger(fits, LEAST_CHUNK_BYTES));
 }
 
+/* A call may pause only if whatever it waits for rings: so not beside a peer that runs at the same time, and its
+ * messages to itself must ring too, since their two ends may be in different blocks. */
+static void settle_bells(const covey_gpu *gpu, covey_message_link *links, covey_gpu_message_plan *plan)
+{
+    for (unsigned i = 0; i < plan->arguments.link_count; i++) {
+        plan->exchanges = links[i].bell == 0 && links[i].peer != gpu->rank ? 0 : plan->exchanges;
+    }
+    for (unsigned i = 0; i < plan->arguments.link_count && plan->exchanges != 0; i++) {
+        if (links[i].peer == gpu->rank) {
+            links[i].bell = covey_gpu_on_device(gpu, &gpu->board->desks[gpu->rank].bell);
+        }
+    }
+}
+
 /* Numbers the channels, and settles all that depends on the launch as a whole. */
 static void survey(const covey_gpu *gpu, covey_message_link *links, const covey_message *messages,
                    covey_gpu_message_plan *plan)
@@ -144,6 +158,9 @@ static void survey(const covey_gpu *gpu, covey_message_link *links, const covey_
     const uint64_t busiest = larger(large_stripes[0], large_stripes[1]);
     plan->widest = (unsigned)larger(busiest, parts(arguments->channel_count, CHANNELS_IN_A_PASS));
     plan->exchanges = (unsigned)smaller(exchanges + (takes_turns ? SPARE_EXCHANGES : 0), MOST_EXCHANGES);
+    settle_bells(gpu, links, plan);
+    plan->is_quick = busiest == 0 && exchanges == 0 && plan->long_list == NULL &&
+                     arguments->message_count == arguments->link_count && arguments->link_count <= CHANNELS_IN_A_PASS;
     plan->algorithm = busiest == 0 ? "gpu_message_small" : staged ? "gpu_message_staged" : "gpu_message_direct";
     if (staged && bytes * (uint64_t)gpu->size > gpu->device->identity.l2_bytes / 2) {
         arguments->flags |= COVEY_MESSAGES_STREAMING;

@@ -20,6 +20,7 @@ typedef struct covey_gpu_message_plan {
     const covey_message_link *links;
     unsigned widest;    /* the most blocks that are of use */
     unsigned exchanges; /* how often it may have to wait for peers that take turns with this rank; 0 if none does */
+    bool is_quick;      /* if all its messages are fresh, it may take the short cut, which rings no bell */
     int max_blocks;
     uint64_t timeout; /* the longest */
     const char *algorithm;

@@ -265,6 +265,7 @@ static covey_status read_outcomes(covey_gpu *gpu, int count, covey_gpu_progress_
     const covey_word *outcomes = self->outcomes.on_host;
     const uint64_t now = covey_now();
     uint64_t moved[2] = {0, 0};
+    uint64_t advancing[2] = {0, 0};
     covey_status status = covey_gpu_message_hear_complaints(gpu);
     for (int i = 0; i < count; i++) {
         pending *message = (pending *)self->entries[i].operation;
@@ -279,7 +280,10 @@ static covey_status read_outcomes(covey_gpu *gpu, int count, covey_gpu_progress_
         }
         message->reference = self->entries[i].reference;
         message->is_finished = outcome == COVEY_MESSAGE_FINISHED;
-        message->since = outcome == COVEY_MESSAGE_UNDER_WAY && has_link(moved, link) ? now : message->since;
+        if (outcome != COVEY_MESSAGE_UNMATCHED && has_link(moved, link)) {
+            add_link(advancing, link); /* a message is not late while it, or one that it queues behind, moves */
+        }
+        message->since = has_link(advancing, link) ? now : message->since;
         if (outcome == COVEY_MESSAGE_UNMATCHED && (message->batch->is_blocking || atomic_load(&self->is_draining))) {
             add_link(view->unmatched, link);
         }

@@ -93,6 +93,7 @@ static covey_status pause_between_launches(covey_gpu *gpu, covey_gpu_message_pla
 static covey_status launch_last(covey_gpu *gpu, const covey_operation *messages, covey_gpu_message_plan *plan,
                                 int sharers, const covey_gpu_turn *turn)
 {
+    plan->arguments.flags |= plan->is_quick ? COVEY_MESSAGES_QUICK | COVEY_MESSAGES_RESUME : 0;
     plan->arguments.done = turn->captured ? 0 : gpu->messages->lane.done_on_device;
     COVEY_TRY(covey_gpu_message_plan_launch(gpu, plan, sharers, turn, messages->launch_event));
     for (unsigned i = 1; i < plan->arguments.message_count; i++) {

@@ -278,6 +278,7 @@ int main(int argc, char **argv)
 {
     static const placement places[] = {
         {"3 processes with a GPU each", CHECK_PROCESSES, 3, false, true, NULL, NULL},
+        {"3 processes on 2 GPUs", CHECK_PROCESSES, 3, false, false, "SIMULATOR_GPUS", "2"},
         {"2 processes that yield", CHECK_PROCESSES, 2, true, false, "COVEY_GPU_WAIT", "yield"},
         {"2 processes that spin", CHECK_PROCESSES, 2, true, true, "COVEY_GPU_WAIT", "spin"},
         {"2 processes under MPS", CHECK_PROCESSES, 2, true, false, "SIMULATOR_MPS", "1"},
