@@ -81,7 +81,7 @@ static char *host_arenas_of(const covey_gpu *gpu)
 
 static private_part *private_part_of(const covey_gpu *gpu, int rank)
 {
-    return (private_part *)((char *)gpu->arenas->arena[rank].memory + gpu->arenas->device_layout.bytes);
+    return (private_part *)((uintptr_t)gpu->arenas->arena[rank].memory + gpu->arenas->device_layout.bytes);
 }
 
 covey_status covey_gpu_arenas_create(covey_gpu *gpu, const covey_gpu *lender)
