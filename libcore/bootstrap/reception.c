@@ -124,7 +124,7 @@ static covey_status gather(reception *self)
     return COVEY_OK;
 }
 
-static void write_roster_error(covey_answer *answer)
+static void copy_error(covey_answer *answer)
 {
     const covey_error *error = covey_error_current();
     _Static_assert(sizeof answer->ranks == sizeof error->ranks, "an answer holds all the ranks of an error");
@@ -136,6 +136,11 @@ static void write_roster_error(covey_answer *answer)
 
 static void write_own_error(covey_answer *answer, covey_status status)
 {
+    const covey_error *error = covey_error_current();
+    if (error->rank_count > 0 && error->ranks[0] != 0) { /* the poll has found another rank at fault */
+        copy_error(answer);
+        return;
+    }
     const bool is_abort = status == COVEY_ERROR_ABORTED || status == COVEY_ERROR_INTERRUPTED;
     answer->status = (int32_t)(is_abort ? COVEY_ERROR_ABORTED : status);
     answer->rank_count = 1;
@@ -157,7 +162,7 @@ static covey_status decide(reception *self, int *descriptor)
     if (status == COVEY_OK) {
         status = covey_roster_judge(&self->roster, meeting->place.label, covey_now() - meeting->start);
         if (status != COVEY_OK) {
-            write_roster_error(&self->answer);
+            copy_error(&self->answer);
             return status;
         }
         status = covey_shared_memory_create("covey", meeting->join->shared_bytes, descriptor);

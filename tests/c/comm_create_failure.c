@@ -60,8 +60,8 @@ static void split_without_descriptors(covey_comm *comm, void *victim)
 
 static void a_split_that_one_rank_gives_up_ends_on_all(void)
 {
-    for (int victim = 0; victim < 3; victim += 2) {
-        check_comms(CHECK_PROCESSES, 3, &patient, split_without_descriptors, &victim);
+    for (int victim = 0; victim < 6; victim++) {
+        check_comms(CHECK_PROCESSES, 6, &patient, split_without_descriptors, &victim);
     }
 }
 
