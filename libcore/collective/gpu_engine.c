@@ -168,22 +168,30 @@ static covey_status synchronize(covey_comm *comm)
                : delivered;
 }
 
-static void close_engine(covey_comm *comm)
+/* Replays, and failed launches that other work still holds up, would find their memory gone. */
+static covey_status finish(covey_comm *comm)
 {
     engine *state = engine_of(comm);
     covey_gpu *gpu = &state->gpu;
-    if (gpu->device != NULL) {
-        /* Replays, and failed launches that other work still holds up, would find their memory gone. */
-        if (state->has_captured || !covey_gpu_lane_is_idle(&gpu->lane) || !covey_gpu_messages_are_idle(gpu)) {
-            covey_gpu_side_drain_context(gpu);
-        }
-        detach(gpu);
+    if (gpu->device == NULL ||
+        (!state->has_captured && covey_gpu_lane_is_idle(&gpu->lane) && covey_gpu_messages_are_idle(gpu))) {
+        return COVEY_OK;
+    }
+    return covey_gpu_side_drain_context(gpu);
+}
+
+static void close_engine(covey_comm *comm)
+{
+    engine *state = engine_of(comm);
+    if (state->gpu.device != NULL) {
+        detach(&state->gpu);
     }
     covey_comm_set_state(comm, COVEY_MODULE_GPU, NULL);
     destroy(state);
 }
 
-const covey_module_ops covey_gpu_module = {area_bytes, open_engine, synchronize, close_engine};
+const covey_module_ops covey_gpu_module = {
+    .area_bytes = area_bytes, .open = open_engine, .synchronize = synchronize, .finish = finish, .close = close_engine};
 
 /* All of one kind: collectives, or messages. */
 static covey_status run_kind(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,

@@ -8,7 +8,6 @@
 #include "collective/gpu_arena.h"
 #include "collective/gpu_collectives.h"
 #include "collective/gpu_meeting.h"
-#include "collective/gpu_watch.h"
 #include "comm/health.h"
 #include "comm/request.h"
 
@@ -186,15 +185,14 @@ static void synchronize_context(void *argument)
     }
 }
 
-void covey_gpu_side_drain_context(covey_gpu *gpu)
+covey_status covey_gpu_side_drain_context(covey_gpu *gpu)
 {
-    covey_gpu_watch_once(gpu);
+    /* On the worker, so that this thread can be interrupted. */
     if (covey_worker_submit(gpu->side->worker, synchronize_context, gpu) != COVEY_OK) {
         synchronize_context(gpu);
     }
-    for (const uint64_t start = covey_now(); !covey_worker_is_idle(gpu->side->worker); covey_gpu_pause(start)) {
-        covey_gpu_watch_once(gpu);
-    }
+    COVEY_TRY(covey_gpu_side_flush(gpu));
+    return covey_health_check(gpu->comm);
 }
 
 void covey_gpu_side_post_failure(const covey_gpu *gpu)

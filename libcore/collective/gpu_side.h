@@ -21,8 +21,8 @@ covey_status covey_gpu_side_flush(const covey_gpu *gpu);
  * fails if a fault has stopped the context. */
 covey_status covey_gpu_side_fetch(const covey_gpu *gpu, const covey_word *copy, CUdeviceptr word);
 
-/* Waits for all work in the context. It is for closing, when the monitor has let go, and watches in its place. */
-void covey_gpu_side_drain_context(covey_gpu *gpu);
+/* Waits for all work in the context. Then it checks the communicator. */
+covey_status covey_gpu_side_drain_context(covey_gpu *gpu);
 
 /* Sets the GPU's own copy of the failure. It waits for no kernel. */
 void covey_gpu_side_post_failure(const covey_gpu *gpu);

@@ -211,11 +211,6 @@ static bool watch_gpu(void *context)
     return own.call % 2 != 0 || covey_gpu_messages_are_unfinished(gpu);
 }
 
-void covey_gpu_watch_once(covey_gpu *gpu)
-{
-    (void)watch_gpu(gpu);
-}
-
 covey_status covey_gpu_watch_create(covey_gpu *gpu)
 {
     gpu->watch = calloc(1, sizeof *gpu->watch);

@@ -11,9 +11,6 @@ void covey_gpu_watch_destroy(covey_gpu *gpu);
 /* Starts watching, once the rank's lanes exist. */
 void covey_gpu_watch_start(covey_gpu *gpu);
 
-/* One of the monitor's rounds. Only one thread may make them. */
-void covey_gpu_watch_once(covey_gpu *gpu);
-
 /* Ends every wait of this rank's kernels and streams. Safe from any thread. */
 void covey_gpu_release(const covey_gpu *gpu);
 

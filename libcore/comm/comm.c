@@ -239,6 +239,20 @@ void covey_comm_let_close(covey_comm *comm)
     covey_comm_release(comm);
 }
 
+/* Returns the first failure, which may be `status`. */
+static covey_status finish_modules(covey_comm *comm, covey_status status)
+{
+    for (int module = 0; module < comm->open_modules; module++) {
+        const covey_module_ops *ops = comm->blueprint.modules[module];
+        if (ops->finish) {
+            const covey_error earlier = *covey_error_current();
+            const covey_status finished = ops->finish(comm);
+            status = status == COVEY_OK ? finished : covey_error_restore(&earlier);
+        }
+    }
+    return status;
+}
+
 covey_status covey_comm_destroy(covey_comm *comm)
 {
     if (covey_health_is_in_callback(comm)) {
@@ -249,7 +263,7 @@ covey_status covey_comm_destroy(covey_comm *comm)
         covey_comm_revoke(comm);
     }
     const bool was_reported = comm->reported;
-    const covey_status status = covey_comm_drain(comm);
+    const covey_status status = finish_modules(comm, covey_comm_drain(comm));
     covey_error outcome;
     outcome.status = COVEY_OK;
     if (status != COVEY_OK && (!was_reported || status == COVEY_ERROR_INTERRUPTED)) {

@@ -44,6 +44,8 @@ typedef struct covey_module_ops {
     size_t (*area_bytes)(int size);
     covey_status (*open)(covey_comm *comm, covey_comm *parent); /* `parent` is set for a split */
     covey_status (*synchronize)(covey_comm *comm);              /* waits for this rank's calls; may be NULL */
+    /* Before closing, while the monitor still watches: waits for work that is not a call. May be NULL. */
+    covey_status (*finish)(covey_comm *comm);
     /* Only after a successful open. The monitor no longer calls this communicator's watchers. */
     void (*close)(covey_comm *comm);
 } covey_module_ops;

@@ -1,6 +1,7 @@
 """Corners of GPU calls: other work that waits, the most ranks, and the end of a communicator."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -118,5 +119,55 @@ def test_threads_in_one_context_need_few_launches(run):
                 me.meet()
             assert 0 < counted["launches"] <= 3 * me.size
             assert comm.last_algorithm == "direct"
+
+    run(2, work)
+
+
+@placed(simulator="own", gpu="mps")
+def test_a_replays_deadline_holds_while_its_communicator_closes(run):
+    def work(me):
+        comm = me.connect()
+        each = trial(me, comm=comm).run()
+        with me.capture() as graph:
+            each.call(timeout=0.5)
+        me.meet()
+        if me.rank == 0:
+            graph.replay()
+            with within(4):
+                assert raised(covey.TimeoutError, comm.close).ranks == [1]
+        else:
+            deadline = time.monotonic() + 6
+            with pytest.raises(covey.TimeoutError):
+                while time.monotonic() < deadline:
+                    comm.check()
+                    time.sleep(0.01)
+
+    run(2, work)
+
+
+@placed(simulator="own", gpu="mps")
+def test_overlapping_calls_fail_mark_their_outputs_and_leave_no_stream_waiting(run):
+    def work(me):
+        for _ in range(6):
+            comm = me.connect()
+            replayed, eager = trial(me, comm=comm, count=6000).run(), trial(me, comm=comm, count=8000).run()
+            streams, event = [me.new_stream(), me.new_stream()], me.new_event()
+            with me.capture() as graph:
+                replayed.call()
+            me.meet()
+            if me.rank == 0:
+                me.delay(0.05, streams[0])
+                graph.replay()
+                eager.call(stream=streams[0])
+                eager.call(stream=streams[1])
+                cuda.call("cuEventRecord", event, streams[1])
+                deadline = time.monotonic() + 4
+                while not cuda.is_done(event):
+                    assert time.monotonic() < deadline, "the stream still waits"
+                    time.sleep(0.01)
+                raised(covey.StateError, comm.check)
+                assert np.isnan(me.get(replayed.out)).all() and np.isnan(me.get(eager.out)).all()
+            me.meet()
+            raised(covey.StateError, comm.check)
 
     run(2, work)
