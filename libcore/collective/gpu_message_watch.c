@@ -154,9 +154,10 @@ static covey_status inspect_link(const covey_gpu *gpu, int link, const covey_mes
     const uint64_t unmatched = covey_board_load(&note->unmatched);
     const uint64_t moved = covey_board_load(&note->moved);
     const uint64_t now = covey_now();
-    if (moved != stall->moved) {
+    /* A look may find a move before the end of its wait, so that end must stop the clock too. */
+    if (moved != stall->moved || waiting == 0) {
+        watch->moves += moved != stall->moved;
         *stall = (struct stall){.moved = moved};
-        watch->moves++;
     }
     if (waiting == 0) {
         return COVEY_OK;
