@@ -13,6 +13,12 @@
  *   pull    The offer refers to the source. The receiver copies, and only then frees the slot, which ends the send.
  *   push    The receiver sends a *grant*, one at a time. The sender writes chunks to the destination if the grant
  *           refers to it, and else to the channel's two buffers in turn. Each side publishes its count of chunks.
+ *
+ * Ordering. Pushed chunks are always released and acquired. Lines need neither: each word carries its flag, and a slot
+ * is freed only after those flags have been seen. The other words lend a buffer (an offer or grant that refers to one)
+ * or hand it back (`freed` after a pull, and `drained`). They are released and acquired on *remote* links. Within one
+ * GPU's memory all accesses meet in its L2 cache, where earlier kernels' have ended and a load has been made once it
+ * returns, so there they go without.
  */
 #ifndef COVEY_KERNELS_MESSAGE_CHANNEL_CUH
 #define COVEY_KERNELS_MESSAGE_CHANNEL_CUH
@@ -78,6 +84,11 @@ __device__ __forceinline__ u64 word_of(unsigned count)
 __device__ __forceinline__ unsigned count_of(u64 word, const Arguments &arguments)
 {
     return word == 0 ? arguments.origin : static_cast<unsigned>(word);
+}
+
+__device__ __forceinline__ bool is_remote(const Arguments &arguments)
+{
+    return (arguments.flags & COVEY_MESSAGES_REMOTE) != 0;
 }
 
 struct Channel {

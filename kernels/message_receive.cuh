@@ -139,7 +139,7 @@ __device__ __forceinline__ bool take(const Arguments &arguments, const Channel &
         state.taken = 0;
         *channel.cell(message) = FINISHED;
     }
-    /* Pairs with the release that ends the sender's job or, for a pull, with the start of the sender's kernel. It comes
+    /* Pairs with the release that ends the sender's job or, for a pull, with the fence before its offer. It comes
      * last because it empties the cache that holds the state. */
     covey_device_word_acquire(witness);
     return chunk.is_last;
@@ -175,6 +175,9 @@ __device__ __forceinline__ Action accept(const Arguments &arguments, const Chann
     const bool pulls = __shfl_sync(ALL_LANES, offer.reference, slot) != 0;
     bool finished = false;
     if (lane() == slot) {
+        if (is_remote(arguments) && !pulls && message.reference != 0) {
+            covey_device_fence(); /* pairs with the acquire in step_sender */
+        }
         start_transfer(channel, message, offer);
         finished = pulls && take(arguments, channel, message, job);
     }

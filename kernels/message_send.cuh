@@ -131,7 +131,11 @@ __device__ __forceinline__ unsigned step_sender(const Arguments &arguments, cons
         if (fresh != 0 && vacant != 0) {
             const unsigned slot = lowest(vacant);
             const unsigned flag = __shfl_sync(ALL_LANES, uses, slot) + 1;
-            const bool finished = offer(channel, channel.messages[first + lowest(fresh)], number, slot, flag);
+            const Message &message = channel.messages[first + lowest(fresh)];
+            if (is_remote(arguments) && message.reference != 0) {
+                covey_device_fence(); /* pairs with the acquire in the receiver's take */
+            }
+            const bool finished = offer(channel, message, number, slot, flag);
             return {MOVED, finished ? 1u << lowest(fresh) : 0, false};
         }
         if (ready == 0) {
@@ -145,6 +149,11 @@ __device__ __forceinline__ unsigned step_sender(const Arguments &arguments, cons
             }
             finished = was_pulled || push(arguments, channel, message, covey_device_line_value(grant),
                                           covey_device_line_value(reference), job);
+            if (is_remote(arguments)) {
+                /* Pairs with the release that ends the receiver's job, or with the fence before its grant. */
+                const u64 *lent = covey_device_line_value(reference) != 0 ? in->granted_reference.opaque : &in->drained;
+                covey_device_word_acquire(was_pulled ? &in->freed[own_slot] : lent);
+            }
         }
         const bool copies = !__shfl_sync(ALL_LANES, static_cast<int>(was_pulled), lowest(ready));
         return {MOVED | (copies ? COPIES : 0u), __ballot_sync(ALL_LANES, finished), false};

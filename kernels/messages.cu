@@ -67,11 +67,11 @@ __device__ __forceinline__ unsigned pass(const Arguments &arguments, const List 
     if (lane() == 0 && (own & (MOVED | OVERLAPS))) {
         const Job &job = shared.jobs[warp];
         const Channel channel = list.channel(number);
-        if ((own & COPIES) && !channel.link.is_receive) {
-            covey_device_word_release(job.word, job.value); /* pairs with the acquire in the receiver's take */
-        } else if ((own & COPIES) && job.word != nullptr) {
-            /* This only says that the source has been read. Every load had returned before its store, and so before
-             * the barrier, so it need not wait for those stores as a release would. */
+        const bool sets_word = (own & COPIES) && job.word != nullptr;
+        if (sets_word && (!channel.link.is_receive || is_remote(arguments))) {
+            covey_device_word_release(job.word, job.value); /* pairs with the acquire in take, or in step_sender */
+        } else if (sets_word) {
+            /* This only says that the source has been read, and every load had returned before the barrier. */
             covey_device_word_store(job.word, job.value);
         }
         if (own & OVERLAPS) {

@@ -64,13 +64,13 @@ typedef struct covey_message {
 } covey_message;
 
 enum covey_message_flag {
-    COVEY_MESSAGES_POST = 1,    /* only copy `list` to `table` */
-    COVEY_MESSAGES_RESUME = 2,  /* an earlier launch had the same list */
-    COVEY_MESSAGES_PAUSE = 4,   /* return when nothing moves */
-    COVEY_MESSAGES_ABANDON = 8, /* only withdraw from the channels, and mark the receives as failed */
-    COVEY_MESSAGES_QUICK =
-        16, /* each link has one small message; goes with RESUME, since the short cut sets the cells */
-    COVEY_MESSAGES_STREAMING = 32 /* the buffers are too large to be worth keeping in the L2 cache */
+    COVEY_MESSAGES_POST = 1,       /* only copy `list` to `table` */
+    COVEY_MESSAGES_RESUME = 2,     /* an earlier launch had the same list */
+    COVEY_MESSAGES_PAUSE = 4,      /* return when nothing moves */
+    COVEY_MESSAGES_ABANDON = 8,    /* only withdraw from the channels, and mark the receives as failed */
+    COVEY_MESSAGES_QUICK = 16,     /* each link has one small message; needs RESUME, as the short cut sets the cells */
+    COVEY_MESSAGES_STREAMING = 32, /* the buffers are too large to be worth keeping in the L2 cache */
+    COVEY_MESSAGES_REMOTE = 64     /* some link leaves this GPU's memory; see message_channel.cuh */
 };
 
 enum covey_message_outcome { COVEY_MESSAGE_UNMATCHED, COVEY_MESSAGE_UNDER_WAY, COVEY_MESSAGE_FINISHED };

@@ -151,6 +151,9 @@ COVEY_DEVICE_API void covey_device_word_release(unsigned long long *word, unsign
 COVEY_DEVICE_API unsigned long long covey_device_word_poll(const unsigned long long *word);
 COVEY_DEVICE_API unsigned long long covey_device_word_acquire(const unsigned long long *word);
 
+/* Makes the thread's later stores and lines count as released. */
+COVEY_DEVICE_API void covey_device_fence(void);
+
 COVEY_DEVICE_API unsigned long long covey_device_clock(void); /* in nanoseconds */
 COVEY_DEVICE_API void covey_device_sleep(unsigned nanoseconds);
 

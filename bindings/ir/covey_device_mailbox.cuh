@@ -72,6 +72,11 @@ COVEY_DEVICE_API unsigned long long covey_device_word_acquire(const unsigned lon
     return load_acquire(word);
 }
 
+COVEY_DEVICE_API void covey_device_fence(void)
+{
+    fence_acquire_release();
+}
+
 COVEY_DEVICE_API unsigned long long covey_device_clock(void)
 {
     return clock_nanoseconds();

@@ -124,6 +124,12 @@ static void settle_bells(const covey_gpu *gpu, covey_message_link *links, covey_
     }
 }
 
+static bool is_remote(const covey_gpu *gpu, int peer)
+{
+    return gpu->board->cards[peer].identity.gpu != gpu->device->identity.gpu ||
+           !covey_gpu_is_direct(gpu, gpu->rank, peer);
+}
+
 /* Numbers the channels, and settles all that depends on the launch as a whole. */
 static void survey(const covey_gpu *gpu, covey_message_link *links, const covey_message *messages,
                    covey_gpu_message_plan *plan)
@@ -144,6 +150,7 @@ static void survey(const covey_gpu *gpu, covey_message_link *links, const covey_
             staged |= each->bytes > link->small_bytes && each->reference == 0;
             bytes += each->bytes;
         }
+        arguments->flags |= is_large && is_remote(gpu, link->peer) ? COVEY_MESSAGES_REMOTE : 0;
         link->first_channel = arguments->channel_count;
         arguments->channel_count += stripes;
         large_stripes[link->is_receive] += is_large ? stripes : 0;
