@@ -110,17 +110,25 @@ static unsigned choose_chunk(const covey_gpu *gpu, const covey_message_link *lin
     return (unsigned)smaller(link->buffer_bytes, larger(fits, LEAST_CHUNK_BYTES));
 }
 
+void covey_gpu_message_plan_ring_own_bell(const covey_gpu *gpu, covey_gpu_message_plan *plan)
+{
+    for (unsigned i = 0; i < plan->arguments.link_count; i++) {
+        if (plan->links[i].peer == gpu->rank) {
+            plan->links[i].bell = covey_gpu_on_device(gpu, &gpu->board->desks[gpu->rank].bell);
+            plan->is_quick = false;
+        }
+    }
+}
+
 /* A call may pause only if whatever it waits for rings: so not beside a peer that runs at the same time, and its
  * messages to itself must ring too, since their two ends may be in different blocks. */
-static void settle_bells(const covey_gpu *gpu, covey_message_link *links, covey_gpu_message_plan *plan)
+static void settle_bells(const covey_gpu *gpu, const covey_message_link *links, covey_gpu_message_plan *plan)
 {
     for (unsigned i = 0; i < plan->arguments.link_count; i++) {
         plan->exchanges = links[i].bell == 0 && links[i].peer != gpu->rank ? 0 : plan->exchanges;
     }
-    for (unsigned i = 0; i < plan->arguments.link_count && plan->exchanges != 0; i++) {
-        if (links[i].peer == gpu->rank) {
-            links[i].bell = covey_gpu_on_device(gpu, &gpu->board->desks[gpu->rank].bell);
-        }
+    if (plan->exchanges != 0) {
+        covey_gpu_message_plan_ring_own_bell(gpu, plan);
     }
 }
 

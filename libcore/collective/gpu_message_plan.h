@@ -17,7 +17,7 @@ typedef struct covey_gpu_message_plan {
     covey_messages_arguments arguments;
     covey_word *long_list; /* NULL if the list fits the arguments */
     size_t words;          /* of the list */
-    const covey_message_link *links;
+    covey_message_link *links;
     unsigned widest;    /* the most blocks that are of use */
     unsigned exchanges; /* how often it may have to wait for peers that take turns with this rank; 0 if none does */
     bool is_quick;      /* if all its messages are fresh, it may take the short cut, which rings no bell */
@@ -31,6 +31,9 @@ typedef struct covey_gpu_message_plan {
 covey_status covey_gpu_message_plan_make(covey_gpu *gpu, covey_gpu_entry *entries, int count,
                                          covey_gpu_scratch *scratch, covey_gpu_message_plan *plan);
 void covey_gpu_message_plan_release(covey_gpu_message_plan *plan);
+
+/* For a launch outside the lane: the other end of a message to this rank itself may be in a call that has paused. */
+void covey_gpu_message_plan_ring_own_bell(const covey_gpu *gpu, covey_gpu_message_plan *plan);
 
 /* Queues the launches that carry a long list to the GPU. They must come before the others. */
 covey_status covey_gpu_message_plan_post(covey_gpu *gpu, const covey_gpu_message_plan *plan,

@@ -235,6 +235,9 @@ static covey_status launch(covey_gpu *gpu, int count, unsigned flag)
     covey_gpu_message_plan plan;
     COVEY_TRY(covey_gpu_scratch_reserve(gpu, &self->outcomes, (size_t)count * sizeof(covey_word), true));
     covey_status status = covey_gpu_message_plan_make(gpu, self->entries, count, &self->table, &plan);
+    if (status == COVEY_OK) {
+        covey_gpu_message_plan_ring_own_bell(gpu, &plan);
+    }
     if (status == COVEY_OK && plan.long_list != NULL) {
         status = covey_cuda_write(gpu->device, (void *)(uintptr_t)plan.arguments.table, plan.long_list,
                                   plan.words * sizeof(covey_word));

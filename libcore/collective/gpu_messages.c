@@ -165,6 +165,7 @@ static covey_status queue_fork(covey_gpu *gpu, const covey_operation *messages, 
         }
     }
     atomic_store(&gpu->messages->has_forked, true);
+    covey_gpu_message_plan_ring_own_bell(gpu, plan);
     COVEY_TRY(follow_captured_links(gpu, plan, turn));
     COVEY_TRY(covey_gpu_message_plan_post(gpu, plan, turn));
     COVEY_TRY(launch_last(gpu, messages, plan, 4 * covey_gpu_message_sharers(gpu), turn));

@@ -174,6 +174,33 @@ static void requests_keep_order_with_other_calls(rank_state *self)
     expect(self, self->output, 3 * MEDIUM, self->previous, 6);
 }
 
+/* Where ranks take turns the group's stream has paused by then, and only this rank's own request can wake it. */
+static void a_request_meets_a_waiting_send_to_its_own_rank(const rank_state *self)
+{
+    if (self->place->mode == CHECK_THREADS) {
+        return; /* there the group may block its caller */
+    }
+    covey_request *request = NULL;
+    covey_options options = self->options;
+    options.request = &request;
+    CHECK_CUDA(covey_cuda.cuStreamCreate((CUstream *)&options.stream, CU_STREAM_NON_BLOCKING));
+    fill(self, self->input, MEDIUM, 9);
+    CHECK_OK(send_bytes(self, self->input, 16, self->next, 0));
+    finish_stream(self);
+    meet_on_host(self->comm);
+    CHECK_OK(covey_group_begin());
+    CHECK_OK(send_bytes(self, self->input, MEDIUM, self->rank, 0));
+    CHECK_OK(receive_bytes(self, self->output + MEDIUM, 16, self->previous, 0));
+    CHECK_OK(covey_group_end(NULL));
+    check_sleep(0.2);
+    CHECK_OK(covey_recv(self->comm, self->output, MEDIUM, COVEY_UINT8, self->rank, 0, &options));
+    CHECK_OK(covey_request_wait(request));
+    covey_request_free(request);
+    expect(self, self->output, MEDIUM, self->rank, 9);
+    meet_on_host(self->comm);
+    CHECK_CUDA(covey_cuda.cuStreamDestroy(options.stream));
+}
+
 static void captured_requests_run_side_by_side(rank_state *self)
 {
     begin_capture(self);
@@ -262,6 +289,7 @@ static void run(rank_state *self)
     STEP(members_of_a_group_never_wait_for_each_other, self);
     STEP(requests_progress_independently, self);
     STEP(requests_keep_order_with_other_calls, self);
+    STEP(a_request_meets_a_waiting_send_to_its_own_rank, self);
     STEP(captured_requests_run_side_by_side, self);
     STEP(calls_on_different_streams_keep_their_order, self);
     STEP(works_in_the_small_mailboxes_of_a_split_that_shares, self);
