@@ -150,7 +150,7 @@ static covey_status queue_in_lane(covey_gpu *gpu, const covey_operation *message
     return mark_links(gpu, plan, turn);
 }
 
-/* Several of these may run at once, so they take few blocks, and cannot share the bell. */
+/* One of these may wait on every link at once, so all those must fit the GPU together, and they cannot pause. */
 static covey_status queue_fork(covey_gpu *gpu, const covey_operation *messages, covey_gpu_message_plan *plan,
                                covey_gpu_turn *turn, CUevent event)
 {
@@ -168,7 +168,7 @@ static covey_status queue_fork(covey_gpu *gpu, const covey_operation *messages, 
     covey_gpu_message_plan_ring_own_bell(gpu, plan);
     COVEY_TRY(follow_captured_links(gpu, plan, turn));
     COVEY_TRY(covey_gpu_message_plan_post(gpu, plan, turn));
-    COVEY_TRY(launch_last(gpu, messages, plan, 4 * covey_gpu_message_sharers(gpu), turn));
+    COVEY_TRY(launch_last(gpu, messages, plan, 2 * gpu->size * covey_gpu_message_sharers(gpu), turn));
     COVEY_TRY(mark_links(gpu, plan, turn));
     return COVEY_CUDA(cuEventRecord, event, turn->stream);
 }

@@ -219,6 +219,50 @@ static void captured_requests_run_side_by_side(rank_state *self)
     CHECK_CUDA(user_cuda.cuGraphExecDestroy(graph));
 }
 
+/* Each link may have a captured request that waits, and one that is kept off the GPU could hold up all the others. */
+static void captured_requests_on_all_links_fit_the_gpu(rank_state *self)
+{
+    enum { RESIDENT_BLOCKS = 16 }; /* on the simulator */
+    simulator_counters counters;
+    finish_stream(self);
+    CHECK_CUDA(user_cuda.reset_counters(self->device));
+    self->options.max_blocks = RESIDENT_BLOCKS;
+    captured_requests_run_side_by_side(self);
+    self->options.max_blocks = 0;
+    CHECK_CUDA(user_cuda.read_counters(self->device, &counters));
+    CHECK(counters.largest_grid != 0 && counters.largest_grid * 2 * (uint64_t)self->size <= RESIDENT_BLOCKS);
+}
+
+/* A link goes from the short cut to the sweeps and to the progress thread, and its two ends differ in each round. */
+static void each_end_may_call_replay_or_request(rank_state *self)
+{
+    enum { SIZE = 200 };
+    if (self->place->mode == CHECK_THREADS && self->place->shares_a_gpu && !self->is_simulated) {
+        return; /* a replay that waits could share a hardware queue with its peer's progress thread */
+    }
+    begin_capture(self);
+    shift(self, self->input, self->output, SIZE);
+    CUgraphExec graph = end_capture(self);
+    meet_on_host(self->comm);
+    for (int round = 0; round < 6; round++) {
+        fill(self, self->input, SIZE, round);
+        check_sleep(round % 2 == self->rank ? 0.01 : 0);
+        const int way = (round + self->rank) % 3;
+        if (way == 0) {
+            shift(self, self->input, self->output, SIZE);
+        } else if (way == 1) {
+            CHECK_CUDA(user_cuda.cuGraphLaunch(graph, self->options.stream));
+        } else {
+            covey_request *send = post(self, true, self->input, SIZE, -5);
+            finish(self, post(self, false, self->output, SIZE, -5));
+            finish(self, send);
+        }
+        expect(self, self->output, SIZE, self->previous, round);
+    }
+    meet_on_host(self->comm);
+    CHECK_CUDA(user_cuda.cuGraphExecDestroy(graph));
+}
+
 static void calls_on_different_streams_keep_their_order(rank_state *self)
 {
     rank_state other = *self;
@@ -299,6 +343,7 @@ static void run(rank_state *self)
     CHECK_OK(covey_comm_synchronize(self->comm));
     if (self->is_simulated && !self->place->shares_a_gpu && !self->place->variable) {
         a_message_crosses_once_in_one_launch(self);
+        captured_requests_on_all_links_fit_the_gpu(self);
     }
 }
 
