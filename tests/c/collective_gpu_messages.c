@@ -335,6 +335,7 @@ static void run(rank_state *self)
     STEP(requests_keep_order_with_other_calls, self);
     STEP(a_request_meets_a_waiting_send_to_its_own_rank, self);
     STEP(captured_requests_run_side_by_side, self);
+    STEP(each_end_may_call_replay_or_request, self);
     STEP(calls_on_different_streams_keep_their_order, self);
     STEP(works_in_the_small_mailboxes_of_a_split_that_shares, self);
     if (self->size == 1) {
