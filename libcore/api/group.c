@@ -190,7 +190,7 @@ static void fill(const group *calls, batch *batches, int batch_count, covey_oper
 static covey_status start_batches(const batch *batches, int count, covey_request *request)
 {
     bool is_first = true;
-    /* Host and GPU collectives share their numbers, and ranks may have called their messages in any order. So the GPU's
+    /* Ranks compare the order of host and GPU collectives, but may have called their messages in any. So the GPU's
      * batches start in a first pass, and the host's in a second. */
     for (int turn = 0; turn < 2 * count; turn++) {
         const batch *started = &batches[turn % count];

@@ -203,10 +203,8 @@ static covey_status run_kind(covey_gpu *gpu, const covey_operation *batch, int c
     if (covey_verb_is_message(batch->verb)) {
         return covey_gpu_messages_run(gpu, batch, count, request);
     }
-    if (!start->captured) {
-        const covey_signature signature = covey_operation_signature(batch, 1, gpu->size);
-        covey_call_note_gpu(gpu->comm, &signature);
-    }
+    const covey_signature signature = covey_operation_signature(batch, 1, gpu->size);
+    covey_call_note_gpu(gpu->comm, &signature, start->captured);
     if (request != NULL) {
         return covey_gpu_side_submit(gpu, batch, count, start, request);
     }

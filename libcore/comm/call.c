@@ -122,19 +122,20 @@ void covey_call_begin(covey_calls *calls, uint64_t number, const covey_signature
     calls->key = covey_hash_add(calls->hash, number);
 }
 
-void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature)
+void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature, bool captured)
 {
-    covey_calls *calls = covey_calls_of(comm);
+    const covey_calls *calls = covey_calls_of(comm);
     covey_call_slot *slot = &calls->slots[calls->rank];
-    const uint64_t number = covey_call_reserve(calls, 1);
+    if (captured) {
+        publish(&slot->has_captured, 1);
+        return;
+    }
+    const uint64_t count = atomic_load_explicit(&slot->gpu_count, memory_order_relaxed);
     const uint64_t version = atomic_load_explicit(&slot->gpu_version, memory_order_relaxed);
     publish(&slot->gpu_version, version + 1);
-    if (version == 0 || atomic_load_explicit(&slot->gpu_last, memory_order_relaxed) != number - 1) {
-        publish(&slot->gpu_first, number);
-    }
-    publish(&slot->gpu_last, number);
-    publish(&slot->gpu_history[number % COVEY_GPU_HISTORY].number, number);
-    publish_signature(&slot->gpu_history[number % COVEY_GPU_HISTORY].signature, signature);
+    publish(&slot->gpu_count, count + 1);
+    publish(&slot->gpu_before, calls->next_number);
+    publish_signature(&slot->gpu_history[count % COVEY_GPU_HISTORY], signature);
     publish(&slot->gpu_version, version + 2);
 }
 

@@ -26,8 +26,8 @@ static inline uint64_t covey_hash_add(uint64_t hash, uint64_t value)
 covey_status covey_signature_mismatch(const covey_comm *comm, uint64_t number,
                                       const covey_signature *const *signatures);
 
-/* Notes an uncaptured GPU collective, so that a rank which made a host call in its place gets a mismatch. */
-void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature);
+/* Notes a GPU collective, so that a rank which waits in a host call in its place gets a mismatch. */
+void covey_call_note_gpu(covey_comm *comm, const covey_signature *signature, bool captured);
 
 #define COVEY_EXCHANGE_MAX_BYTES 1024
 

@@ -35,18 +35,20 @@ static bool is_settled(const _Atomic uint64_t *version, uint64_t before)
 /* A GPU call whose arguments later ones have pushed out of the slot. */
 static const covey_signature forgotten_gpu_call = {.verb = COVEY_VERB_COUNT, .flags = COVEY_SIGNATURE_GPU};
 
-static bool read_gpu_call(const covey_call_slot *slot, uint64_t number, covey_signature *signature)
+/* A GPU call that the slot's rank made ahead of this rank's current host call, and that this rank has not made. A rank
+ * that has captured cannot tell, since it may have replayed the call. */
+static bool read_gpu_call(const covey_calls *calls, const covey_call_slot *slot, covey_signature *signature)
 {
+    const covey_call_slot *mine = &calls->slots[calls->rank];
+    const uint64_t made_here = peek(&mine->gpu_count);
     const uint64_t version = peek(&slot->gpu_version);
-    const uint64_t first = peek(&slot->gpu_first);
-    const bool is_in_run = number - first <= peek(&slot->gpu_last) - first;
-    const bool is_listed = peek(&slot->gpu_history[number % COVEY_GPU_HISTORY].number) == number;
-    peek_signature(&slot->gpu_history[number % COVEY_GPU_HISTORY].signature, signature);
-    const bool is_known = is_listed && (signature->flags & COVEY_SIGNATURE_GPU) != 0; /* not a zeroed entry */
-    if (!is_known) {
+    const int64_t surplus = (int64_t)(peek(&slot->gpu_count) - made_here);
+    const bool came_earlier = (int64_t)(calls->number - peek(&slot->gpu_before)) >= 0;
+    peek_signature(&slot->gpu_history[made_here % COVEY_GPU_HISTORY], signature);
+    if (surplus > COVEY_GPU_HISTORY) {
         *signature = forgotten_gpu_call;
     }
-    return (is_known || is_in_run) && is_settled(&slot->gpu_version, version);
+    return surplus > 0 && came_earlier && peek(&mine->has_captured) == 0 && is_settled(&slot->gpu_version, version);
 }
 
 /* What `rank` asked for under this rank's current number, if it has got that far. */
@@ -57,15 +59,7 @@ static bool read_call(const covey_calls *calls, int rank, int member, covey_sign
     const int64_t lead = (int64_t)(peek(&slot->number) - calls->number);
     peek_signature(member == WHOLE_CALL ? &slot->signature : &slot->members[member], signature);
     const bool is_valid = is_settled(&slot->version, version);
-    if (is_valid && lead == 0) {
-        return true;
-    }
-    if (read_gpu_call(slot, calls->number, signature)) {
-        return true;
-    }
-    /* Only a GPU call lets a rank pass a number without coming to its meeting. */
-    *signature = forgotten_gpu_call;
-    return is_valid && lead > 0 && covey_meeting_lacks(calls, rank);
+    return (is_valid && lead == 0) || read_gpu_call(calls, slot, signature);
 }
 
 typedef struct survey {

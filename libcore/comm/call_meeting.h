@@ -33,11 +33,10 @@ typedef struct covey_call_slot {
     covey_shared_signature members[COVEY_MOST_FUSED]; /* only if the signature is fused */
 
     alignas(COVEY_APART) _Atomic uint64_t gpu_version;
-    _Atomic uint64_t gpu_first, gpu_last; /* the latest unbroken run of GPU calls */
-    struct {
-        _Atomic uint64_t number;
-        covey_shared_signature signature;
-    } gpu_history[COVEY_GPU_HISTORY];
+    _Atomic uint64_t gpu_count;  /* of uncaptured GPU calls, which take no number: a peer may replay them unseen */
+    _Atomic uint64_t gpu_before; /* the number of the host call that follows the latest of them */
+    _Atomic uint64_t has_captured;
+    covey_shared_signature gpu_history[COVEY_GPU_HISTORY]; /* by their count */
 } covey_call_slot;
 
 typedef struct covey_wait_graph covey_wait_graph;

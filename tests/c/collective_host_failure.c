@@ -90,11 +90,9 @@ static void disagree_on_memory(covey_comm *comm, void *context)
         return;
     }
     for (int call = 0; call < gpu_calls; call++) {
-        covey_call_note_gpu(comm, &on_gpu);
+        covey_call_note_gpu(comm, &on_gpu, false);
     }
-    CHECK_STATUS(gpu_calls % 2 == 0 ? await_failure(comm)
-                                    : covey_all_reduce(comm, small, small, 4, COVEY_FLOAT32, COVEY_SUM, NULL),
-                 COVEY_ERROR_MISMATCH);
+    CHECK_STATUS(await_failure(comm), COVEY_ERROR_MISMATCH);
 }
 
 static void a_gpu_call_does_not_meet_a_host_call(void)
@@ -103,6 +101,21 @@ static void a_gpu_call_does_not_meet_a_host_call(void)
     for (size_t index = 0; index < COUNT_OF(gpu_calls); index++) {
         check_comms(CHECK_PROCESSES, 2, NULL, disagree_on_memory, &gpu_calls[index]);
     }
+}
+
+/* Rank 0 captures a call and replays it unseen, and rank 1 makes it eagerly and is late for the host's. */
+static void replay_on_one_rank(covey_comm *comm, void *context)
+{
+    (void)context;
+    const covey_signature on_gpu = {.count = 4, .flags = COVEY_SIGNATURE_GPU};
+    covey_call_note_gpu(comm, &on_gpu, covey_comm_rank(comm) == 0);
+    check_sleep(covey_comm_rank(comm) * 0.1);
+    CHECK_OK(covey_barrier(comm, NULL));
+}
+
+static void a_replay_may_stand_for_an_eager_call(void)
+{
+    check_comms(CHECK_PROCESSES, 2, NULL, replay_on_one_rank, NULL);
 }
 
 /* Rank 3 stays away, and rank 1 misses the barrier only because it waits for rank 3. */
@@ -257,6 +270,7 @@ int main(void)
     CHECK_RUN(an_uneven_all_to_all_names_the_pair);
     CHECK_RUN(a_group_names_the_call_that_differs);
     CHECK_RUN(a_gpu_call_does_not_meet_a_host_call);
+    CHECK_RUN(a_replay_may_stand_for_an_eager_call);
     CHECK_RUN(a_timeout_spares_the_neighbours);
     CHECK_RUN(a_stopped_rank_is_named_alone);
     CHECK_RUN(a_request_has_a_deadline);
