@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "api/arguments.h"
+#include "api/overlap.h"
 #include "collective/engine.h"
 #include "comm/call.h"
 #include "comm/health.h"
@@ -264,6 +265,9 @@ static covey_status run(group *calls, covey_request **request)
     covey_status status = assign(calls, batches, &batch_count);
     if (status == COVEY_OK) {
         fill(calls, batches, batch_count, operations);
+        status = covey_overlap_check(operations, calls->count);
+    }
+    if (status == COVEY_OK) {
         status = batch_count == 1 ? run_alone(batches->comm, operations, calls->count, request)
                                   : run_together(batches, batch_count, request);
     }

@@ -106,11 +106,37 @@ static void one_thread_that_blocks_for_its_own_rank_is_told_so(void)
     CHECK_STATUS(covey_comm_close(comms[1]), COVEY_ERROR_TIMEOUT);
 }
 
+static void share_buffers_in_a_group(covey_comm *comm, void *context)
+{
+    (void)context;
+    const int rank = covey_comm_rank(comm);
+    int32_t data[4] = {1 + rank, 2, 3, 4};
+    int32_t other[4];
+    for (int writes = 0; writes < 2; writes++) {
+        CHECK_OK(covey_group_begin());
+        CHECK_OK(covey_all_reduce(comm, data, data, 3, COVEY_INT32, COVEY_SUM, NULL));
+        CHECK_OK(covey_all_reduce(comm, data + 2, writes ? data + 2 : other, 2, COVEY_INT32, COVEY_SUM, NULL));
+        CHECK_ERROR(covey_group_end(NULL), COVEY_ERROR_ARGUMENT, "also uses");
+    }
+    /* A rank's own piece of an all-gather in place is only read. */
+    CHECK_OK(covey_group_begin());
+    CHECK_OK(covey_all_gather(comm, data + rank, data, 1, COVEY_INT32, NULL));
+    CHECK_OK(covey_all_reduce(comm, data + rank, other, 1, COVEY_INT32, COVEY_SUM, NULL));
+    CHECK_OK(covey_group_end(NULL));
+    CHECK(data[0] == 1 && data[1] == 2 && data[2] == 3 && other[0] == 3);
+}
+
+static void calls_of_a_group_may_not_write_each_others_buffers(void)
+{
+    check_comms(CHECK_THREADS, 2, NULL, share_buffers_in_a_group, NULL);
+}
+
 int main(void)
 {
     check_timeout(30);
     CHECK_RUN(a_call_that_succeeds_keeps_the_last_error);
     CHECK_RUN(a_callback_cannot_close_the_communicator_under_its_call);
     CHECK_RUN(a_mismatch_is_not_taken_for_a_deadlock);
+    CHECK_RUN(calls_of_a_group_may_not_write_each_others_buffers);
     CHECK_RUN(one_thread_that_blocks_for_its_own_rank_is_told_so);
 }
