@@ -56,6 +56,18 @@ static covey_status run_batch(covey_comm *comm, const covey_operation *operation
                               : covey_host_run(comm, operations, count, request);
 }
 
+/* A worker may record a collective's launch event, and a wait on an event that is not yet recorded passes at once.
+ * The request keeps any failure. */
+static void await_launch_events(const covey_operation *operations, int count, covey_request *request)
+{
+    for (int index = 0; index < count; index++) {
+        if (operations[index].launch_event && !covey_verb_is_message(operations[index].verb)) {
+            covey_request_wait_launched(request);
+            return;
+        }
+    }
+}
+
 static covey_status run_alone(covey_comm *comm, const covey_operation *operations, int count, covey_request **request)
 {
     if (!request) {
@@ -68,6 +80,7 @@ static covey_status run_alone(covey_comm *comm, const covey_operation *operation
         covey_request_free(made);
         return status;
     }
+    await_launch_events(operations, count, made);
     *request = made;
     return COVEY_OK;
 }
@@ -238,6 +251,9 @@ static covey_status run_together(const batch *batches, int count, covey_request 
     COVEY_TRY(covey_request_create(&shared));
     covey_status status = start_batches(batches, count, shared);
     if (status == COVEY_OK && request) {
+        for (int index = 0; index < count; index++) {
+            await_launch_events(batches[index].operations, batches[index].count, shared);
+        }
         *request = shared;
         return COVEY_OK;
     }

@@ -218,7 +218,9 @@ typedef struct covey_options {
     /* For COVEY_PREMUL_SUM: one element of the call's type. In host memory it is read now, in GPU memory when the call
      * runs. */
     const void *scalar;
-    void *launch_event; /* a CUevent, made without timing, that fires once the call's thread blocks have all started */
+    /* A CUevent, made without timing, that fires once the call's thread blocks have all started. With a request too,
+     * a collective returns only once it has been launched. */
+    void *launch_event;
     double timeout;     /* the default is the communicator's */
     int32_t memory;     /* a covey_memory */
     int32_t max_blocks; /* the default is the communicator's */
