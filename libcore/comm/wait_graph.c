@@ -207,7 +207,7 @@ static covey_status find_deadlock(covey_wait_graph *graph)
     qsort(graph->queue, (size_t)length, sizeof(int), compare_ranks);
     return covey_fail_ranks(COVEY_ERROR_DEADLOCK, graph->queue, length,
                             "deadlock, as calls wait for each other in a cycle: %s; put the sends and receives in one "
-                            "group, or ask for requests",
+                            "group, or ask for requests, and check that each has its counterpart",
                             text);
 }
 
