@@ -11,8 +11,9 @@
 #define SLOW_YIELD COVEY_MILLISECOND
 #define LONGEST_SHYNESS (100 * COVEY_MILLISECOND)
 #define SHORTEST_SLEEP (2 * COVEY_MILLISECOND)
-#define SLEEP_PER_RANK (200 * MICROSECOND) /* many ranks take long to meet, and each inspects them all when it wakes \
-                                            */
+#define SLEEP_PER_RANK                                                                            \
+    (200 * MICROSECOND) /* many ranks take long to meet, and each inspects them all when it wakes \
+                         */
 #define LONGEST_SLEEP (100 * COVEY_MILLISECOND)
 
 enum { POLLS_PER_CLOCK = 64, SHYNESS_PER_LOSS = 20 };

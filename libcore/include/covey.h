@@ -160,7 +160,7 @@ covey_status covey_comm_create_from_callback(covey_all_gather_callback all_gathe
                                              const covey_config *config, covey_comm **comm);
 
 /* All `size` ranks at once, in this process. `devices` gives each rank's device, or is NULL for config's. A thread
- * that drives several ranks puts their calls in a group, or asks for requests. */
+ * that drives several ranks puts their calls in a group, or asks for requests. Windows need a thread for each rank. */
 covey_status covey_comm_create_all(int size, const int *devices, const covey_config *config, covey_comm **comms);
 
 #define COVEY_COLOR_NONE (-1)
@@ -188,7 +188,8 @@ covey_status covey_comm_abort(covey_comm *comm);
 
 /* Waits for this rank's calls, then frees the communicator, its windows and its registrations, even if it returns an
  * error. It does not wait for the other ranks to close. A failure that was already reported is not returned again.
- * Graphs that captured the communicator must not be replayed afterwards. */
+ * Graphs that captured the communicator must not be replayed afterwards. Inside one of its callbacks it is refused,
+ * and frees nothing. */
 covey_status covey_comm_close(covey_comm *comm);
 
 /* ---- Options of a call ----------------------------------------------------------------------------------------- */
