@@ -70,6 +70,19 @@ class Accumulator
     __device__ __forceinline__ Packet result(int, int, int ranks) const
     {
         Packet packet = {};
+#ifdef COVEY_CONVERTS_BFLOAT16_PAIRS
+        if (TYPE == TYPE_BFLOAT16) {
+            /* The commonest type, and with `encode` the reduction would wait for arithmetic, not memory. */
+#pragma unroll
+            for (unsigned lane = 0; lane < LANES; lane += 2) {
+                const unsigned pair =
+                    floats_to_bfloat16_pair(outcome(OP, sums[lane], ranks), outcome(OP, sums[lane + 1], ranks));
+                const unsigned is_nan = ((pair + 0x00010001) & ~pair & 0x80008000) >> 15; /* only 0x7fff carries */
+                packet.words[lane / 2] = pair ^ is_nan * static_cast<unsigned>(0x7fff ^ nan_of(TYPE));
+            }
+            return packet;
+        }
+#endif
 #pragma unroll
         for (unsigned lane = 0; lane < LANES; lane++) {
             set_element(packet, BYTES, lane, conclude(TYPE, OP, sums[lane], ranks));

@@ -78,7 +78,7 @@ __device__ __forceinline__ void store_rows(const Packet (&packets)[Rows], const 
 template <class Unit>
 __device__ __forceinline__ void copy_units(const char *from, const Place *to, int count, u64 at, unsigned bytes)
 {
-    constexpr unsigned IN_FLIGHT = sizeof(Unit) == 1 ? 4 : 16, STRIDE = WARP * sizeof(Unit);
+    constexpr unsigned IN_FLIGHT = sizeof(Unit) == 1 ? 4 : 8, STRIDE = WARP * sizeof(Unit);
 #pragma unroll 1
     for (unsigned first = threadIdx.x % WARP * sizeof(Unit); first < bytes; first += IN_FLIGHT * STRIDE) {
         Unit units[IN_FLIGHT];

@@ -180,9 +180,14 @@ __device__ __forceinline__ Sum accumulate(int type, int op, bool first, Sum sum,
     return first ? value : combine(type, op, sum, value);
 }
 
+template <class Sum> __device__ __forceinline__ Sum outcome(int op, Sum sum, int ranks)
+{
+    return op == OP_AVG ? divide(sum, ranks) : sum;
+}
+
 template <class Sum> __device__ __forceinline__ u64 conclude(int type, int op, Sum sum, int ranks)
 {
-    return encode(type, op == OP_AVG ? divide(sum, ranks) : sum);
+    return encode(type, outcome(op, sum, ranks));
 }
 
 #endif
