@@ -136,7 +136,8 @@ __device__ __forceinline__ void plan_direct(const covey_device_call *call, const
     const bool own = peer == geometry.rank;
     const int turn = turn_of(geometry, peer), root = geometry.work.root;
     const Piece given = geometry.given(peer), taken = geometry.taken(peer);
-    const Place my_input = {geometry.input() + given.offset, streamed};
+    /* With no staging to keep in the cache, streaming the inputs would only slow them. */
+    const Place my_input = {geometry.input() + given.offset, false};
     const Place my_output = {taken.bytes != 0 ? geometry.output() + taken.offset : nullptr, streamed};
     Place its_input = my_input, its_output = my_output;
     if (!own) {
@@ -159,7 +160,7 @@ __device__ __forceinline__ void plan_direct(const covey_device_call *call, const
     } else if (geometry.is(COVEY_VERB_BROADCAST) && geometry.rank == root) {
         fan = 1;
         if (own) {
-            set_route(phase, 0, {geometry.input(), streamed}, {geometry.output(), streamed}, geometry.output_bytes());
+            set_route(phase, 0, {geometry.input(), false}, {geometry.output(), streamed}, geometry.output_bytes());
         }
     } else if (geometry.is(COVEY_VERB_BROADCAST)) {
         phase.to[turn] = {peer == root ? nullptr : its_output.base, streamed};

@@ -105,9 +105,21 @@ static covey_status barrier(const transfer *move, int which)
     return COVEY_CUDA(cuStreamBatchMemOp, move->turn.stream, 2 * peers, waits, 0);
 }
 
-static covey_status copy(const transfer *move, CUdeviceptr to, CUdeviceptr from, uint64_t bytes)
+/* Within one GPU the driver copies with a kernel of its own, unless it is asked not to. It can be asked only outside a
+ * capture and the default stream, and it listens from CUDA 13.1 on. */
+static covey_status copy(const transfer *move, CUdeviceptr to, CUdeviceptr from, size_t bytes)
 {
-    return bytes == 0 || to == from ? COVEY_OK : COVEY_CUDA(cuMemcpyAsync, to, from, bytes, move->turn.stream);
+    CUstream stream = move->turn.stream;
+    if (bytes == 0 || to == from) {
+        return COVEY_OK;
+    }
+    if (covey_cuda.cuMemcpyBatchAsync == NULL || move->turn.captured || stream == NULL || stream == CU_STREAM_LEGACY) {
+        return COVEY_CUDA(cuMemcpyAsync, to, from, bytes, stream);
+    }
+    CUmemcpyAttributes attributes = {.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+                                     .flags = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE};
+    size_t first = 0;
+    return COVEY_CUDA(cuMemcpyBatchAsync, &to, &from, &bytes, 1, &attributes, &first, 1, stream);
 }
 
 static covey_status copy_directly(const transfer *move, bool push)

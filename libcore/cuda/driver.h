@@ -198,6 +198,15 @@ typedef struct CUmemAccessDesc {
     CUmemAccess_flags flags;
 } CUmemAccessDesc;
 
+typedef enum CUmemcpySrcAccessOrder { CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1 } CUmemcpySrcAccessOrder;
+enum { CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE = 1 };
+
+typedef struct CUmemcpyAttributes {
+    CUmemcpySrcAccessOrder srcAccessOrder;
+    CUmemLocation srcLocHint, dstLocHint;
+    unsigned flags;
+} CUmemcpyAttributes;
+
 typedef struct CUuuid {
     char bytes[16];
 } CUuuid;
@@ -295,7 +304,9 @@ typedef struct CUipcMemHandle {
 
 /* NULL in the table if the driver is older. */
 #define COVEY_CUDA_OPTIONAL_FUNCTIONS(X) \
-    X(cuFuncLoad, cuFuncLoad, (CUfunction))
+    X(cuFuncLoad, cuFuncLoad, (CUfunction)) \
+    X(cuMemcpyBatchAsync, cuMemcpyBatchAsync_v2, \
+      (CUdeviceptr *, CUdeviceptr *, size_t *, size_t, CUmemcpyAttributes *, size_t *, size_t, CUstream))
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a declarator's parts */

@@ -203,8 +203,8 @@ typedef enum covey_memory {
 } covey_memory;
 
 typedef enum covey_call_flag {
-    /* A collective that only moves data uses the GPU's copy engines and no SM. All ranks must ask for it, and they meet
-     * on the host before the call returns. Reductions and messages ignore it. */
+    /* A collective that only moves data uses the GPU's copy engines, and no kernel of Covey's (see docs/gpu.md). All
+     * ranks must ask for it, and they meet on the host before it is queued. Reductions and messages ignore it. */
     COVEY_CALL_COPY_ENGINE = 1
 } covey_call_flag;
 

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import cuda
+from harness import cuda, reference
 from harness.cases import LARGE, SMALL, TIGHT, trial
 from harness.observe import raised, within
 from harness.placements import placed
@@ -169,5 +169,80 @@ def test_overlapping_calls_fail_mark_their_outputs_and_leave_no_stream_waiting(r
                 assert np.isnan(me.get(replayed.out)).all() and np.isnan(me.get(eager.out)).all()
             me.meet()
             raised(covey.StateError, comm.check)
+
+    run(2, work)
+
+
+# Spins for half a second. Two blocks of 1,024 threads fill a multiprocessor.
+OCCUPIER = b"""
+.version 7.0
+.target sm_75
+.address_size 64
+.visible .entry occupy()
+{
+    .reg .u64 %now, %end;
+    .reg .pred %early;
+    mov.u64 %end, %globaltimer;
+    add.u64 %end, %end, 500000000;
+again:
+    nanosleep.u32 1000;
+    mov.u64 %now, %globaltimer;
+    setp.lt.u64 %early, %now, %end;
+    @%early bra again;
+    ret;
+}
+"""
+
+
+@placed(gpu="unmapped-threads")
+def test_the_copy_engines_work_while_every_multiprocessor_is_taken(run):
+    """In place and through the host, since on one GPU these are the only copies that cross a link."""
+
+    def work(me):
+        pieces = [reference.data("uint8", 0, rank, LARGE) for rank in range(2)]
+        start = np.zeros(2 * LARGE, np.uint8)
+        start[me.rank * LARGE :][:LARGE] = pieces[me.rank]
+        out, busy = me.put(start), me.new_stream()
+        occupy = cuda.make("cuModuleGetFunction", cuda.make("cuModuleLoadData", OCCUPIER), b"occupy")
+        trial(me, "all_gather").run(copy_engine=True)
+        me.meet()
+        if me.rank == 0:
+            blocks = 2 * cuda.make("cuDeviceGetAttribute", 16, me.device)
+            cuda.call("cuLaunchKernel", occupy, blocks, 1, 1, 1024, 1, 1, 0, busy, 0, 0)
+            time.sleep(0.02)
+        me.meet()
+        me.comm.all_gather(out[me.rank * LARGE : (me.rank + 1) * LARGE], out=out, copy_engine=True, **me.on)
+        me.drain()
+        assert me.rank != 0 or cuda.status_of("cuStreamQuery", busy) == cuda.NOT_READY
+        reference.assert_same_bits(me.get(out), np.concatenate(pieces))
+
+    run(2, work)
+
+
+@placed(simulator="own", gpu="mps")
+def test_a_replay_meets_an_eager_call_and_host_calls_go_on(run):
+    def work(me):
+        each = trial(me).run()
+        if me.rank == 0:
+            with me.capture() as graph:
+                each.call()
+        each.reseed(1)
+        graph.replay() if me.rank == 0 else each.call()
+        each.check()
+        assert me.comm.all_reduce(np.ones(1), timeout=3)[0] == 2
+
+    run(2, work)
+
+
+@placed(simulator="own", gpu="mps")
+def test_the_launch_event_of_a_request_is_recorded_when_the_call_returns(run):
+    def work(me):
+        each, event = trial(me, "all_gather").run(), me.new_event()
+        me.delay(0.5)
+        time.sleep(0.2 * me.rank)
+        request = each.call(wait=False, copy_engine=True, launch_event=event)
+        early = cuda.is_done(event)
+        request.synchronize()
+        assert not early
 
     run(2, work)
