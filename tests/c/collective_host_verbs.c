@@ -23,7 +23,7 @@ static uint32_t *place(trial *call, int arena, size_t count)
 {
     uint32_t *low = (uint32_t *)(void *)call->arenas[arena];
     CHECK(count < ARENA / sizeof *low);
-    uint32_t *words = call->round % 2 == 0 ? low : low + ARENA / sizeof *low - count;
+    uint32_t *words = call->round % 2 == 0 ? low : (uint32_t *)(void *)((char *)low + ARENA) - count;
     call->fringes[arena] = words == low ? words + count : words - 1;
     *call->fringes[arena] = FRINGE;
     return words;

@@ -132,7 +132,8 @@ fs::path preprocess(const std::string &package, const fs::path &folder, int arch
 {
     fs::path files = folder / "files";
     fs::path output = folder / "unit.ii";
-    Words arguments = {"-E", "-nostdinc", "-xc++", "-I", files, "-include", SIMULATOR_DEVICE_DIRECTORY "/builtins.h"};
+    Words arguments = {
+        "-E", "-nostdinc", "-xc++", "-I", files, "-include", fs::path(SIMULATOR_DEVICE_DIRECTORY) / "builtins.h"};
     arguments.insert(arguments.end(), {"-D__CUDACC__", "-D__CUDACC_RTC__", "-D__CUDACC_VER_MAJOR__=13",
                                        "-D__CUDA_ARCH__=" + std::to_string(arch * 10), "-o", output});
     std::istringstream fields(package.substr(sizeof package_magic));
@@ -186,7 +187,7 @@ API Result __nvJitLinkCreate_13_0(Link **link, uint32_t option_count, const char
     *link = new Link;
     for (uint32_t i = 0; i < option_count; i++) {
         if (strncmp(options[i], "-arch=sm_", 9) == 0) {
-            (*link)->arch = atoi(options[i] + 9);
+            (*link)->arch = std::stoi(options[i] + 9);
         }
     }
     return success;

@@ -100,6 +100,7 @@ void drain_and_remove(const Region &region)
 
 template <class T> void put(void *to, T value)
 {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): some attributes are pointers
     memcpy(to, &value, sizeof value);
 }
 

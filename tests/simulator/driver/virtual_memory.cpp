@@ -159,7 +159,7 @@ API cuMemImportFromShareableHandle(Handle *handle, void *descriptor, CUmemAlloca
         char name[64] = "";
         require(readlink(("/proc/self/fd/" + std::to_string(physical->file)).c_str(), name, sizeof name - 1) > 0);
         require(prefix.compare(0, prefix.size(), name, prefix.size()) == 0);
-        physical->gpu = atoi(name + prefix.size());
+        physical->gpu = std::stoi(name + prefix.size());
         *handle = retain(physical);
     });
 }
@@ -212,7 +212,10 @@ API cuMemUnmap(CUdeviceptr base, size_t bytes)
         for (const Region *region : mappings_in(base, bytes)) {
             state->regions.erase(uintptr_t{region->base});
         }
-        mmap(pointer_to(base), bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+        if (mmap(pointer_to(base), bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) ==
+            MAP_FAILED) {
+            abort();
+        }
     });
 }
 
