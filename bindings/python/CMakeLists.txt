@@ -13,8 +13,8 @@ Python_add_library(covey_python MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/_c
 add_dependencies(covey_python covey_python_source)
 target_include_directories(covey_python PRIVATE extension)
 target_link_libraries(covey_python PRIVATE covey ${CMAKE_DL_LIBS})
-# The time goes into calls to Python, so more optimisation or debug information would only slow the build.
-target_compile_options(covey_python PRIVATE -O1 -g0 -Werror=implicit-function-declaration)
+# More optimisation, or debug information, would only slow the build.
+target_compile_options(covey_python PRIVATE -O2 -g0 -Werror=implicit-function-declaration)
 set_target_properties(covey_python PROPERTIES
     OUTPUT_NAME _core C_EXTENSIONS ON C_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN/lib)
 

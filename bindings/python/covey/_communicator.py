@@ -39,7 +39,7 @@ class Communicator(_core.Communicator):
       stream=        orders a GPU call; by default the framework's current stream
       timeout=       in seconds
       max_blocks=    the most thread blocks that its kernels use
-      copy_engine=   moves data with the GPU's copy engines, and no SM
+      copy_engine=   moves data with the GPU's copy engines, and no kernel of Covey's
       launch_event=  a CUDA event that fires once its thread blocks have started
     """
 

@@ -179,13 +179,18 @@ cdef class Call:
             request = request_of(self.request, [self], self)
         elif group is not None and status == COVEY_OK:
             group.calls.append(self)
+        if status != COVEY_OK or interruption is not None:  # a try block would slow every call
+            self.raise_status(status)
+        return request if self.detached else self.result()
+
+    cdef int raise_status(self, covey_status status) except -1:
         try:
             check(status)
         except _errors.MismatchError as error:
             if self.unwrap is not None:
                 error.args = (f"{error}. All ranks must pass the same kind of number: write 0.0 for a float",)
             raise
-        return request if self.detached else self.result()
+        return 0
 
 
 cdef inline Call new_call(Communicator comm, dict options):

@@ -17,7 +17,24 @@ cdef class Producer:
     cdef dlpack_exchange *exchange
 
 
-cdef Producer producer_of(x):
+# Calls mostly repeat the last one's class and type, and comparing addresses is quicker than hashing.
+cdef object last_class = None
+cdef Producer last_producer = None
+cdef object last_dtype = None
+cdef covey_type last_type
+
+
+cdef inline Producer producer_of(x):
+    global last_class, last_producer
+    if type(x) is last_class:
+        return last_producer
+    cdef Producer producer = find_producer(x)
+    forgotten = last_class  # freeing it may run code, so it lives until the pair is whole
+    last_class, last_producer = type(x), producer
+    return producer
+
+
+cdef Producer find_producer(x):
     known = producers.get(type(x))
     if known is not None:
         return <Producer>known
@@ -39,10 +56,16 @@ cdef Producer producer_of(x):
 
 
 cdef inline covey_type type_of(dtype) except -1:
+    global last_dtype, last_type
+    if dtype is last_dtype and dtype is not None:
+        return last_type
     known = type_of_dtype.get(dtype)
     if known is None:
         known = type_of_dtype[dtype] = _types.from_dtype(dtype)
-    return known
+    cdef covey_type found = known
+    forgotten = last_dtype  # as above
+    last_dtype, last_type = dtype, found
+    return found
 
 
 @cython.final
