@@ -107,8 +107,8 @@ static covey_status launch_call(call *next, const covey_operation *batch)
             COVEY_TRY(COVEY_CUDA(cuEventRecord, batch[i].launch_event, next->turn.stream));
         }
     }
-    COVEY_TRY(covey_gpu_team_leave(gpu, &next->turn, stream));
-    return early;
+    const covey_status left = covey_gpu_team_leave(gpu, &next->turn, stream);
+    return early != COVEY_OK ? early : left;
 }
 
 /* Queues the first collective, and those that share its launch. */

@@ -176,7 +176,13 @@ covey_status covey_gpu_team_enter(covey_gpu *gpu, covey_gpu_turn *turn, uint64_t
 covey_status covey_gpu_team_leave(covey_gpu *gpu, const covey_gpu_turn *turn, CUstream stream)
 {
     COVEY_TRY(covey_gpu_lane_leave(&gpu->lane, turn));
-    return is_in_cohort(gpu, turn) ? covey_gpu_stream_follow(stream, turn->stream, gpu->team->handover) : COVEY_OK;
+    if (!is_in_cohort(gpu, turn)) {
+        return COVEY_OK;
+    }
+    COVEY_TRY(covey_gpu_stream_follow(stream, turn->stream, gpu->team->handover));
+    /* This rank's next call makes the shared stream wait for its own, which may by then hold work that needs the others
+     * to have ended this call, such as a replay. So none may still have anything to queue behind that wait. */
+    return covey_gpu_cohort_meet(gpu->team->cohort, gpu->comm);
 }
 
 covey_status covey_gpu_team_step(covey_gpu *gpu, const covey_gpu_turn *turn)

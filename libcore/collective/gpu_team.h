@@ -37,7 +37,7 @@ void covey_gpu_team_disband(covey_gpu *gpu);
 bool covey_gpu_take_turns(const covey_gpu *gpu, int a, int b);
 
 /* Takes the lane's turn for a collective. A cohort's uncaptured call moves to the cohort's stream, which turn->stream
- * then is, and leave brings it back to `stream`. */
+ * then is, and leave brings it back to `stream` once the whole cohort has queued the call. */
 covey_status covey_gpu_team_enter(covey_gpu *gpu, covey_gpu_turn *turn, uint64_t timeout);
 covey_status covey_gpu_team_leave(covey_gpu *gpu, const covey_gpu_turn *turn, CUstream stream);
 

@@ -246,3 +246,24 @@ def test_the_launch_event_of_a_request_is_recorded_when_the_call_returns(run):
         assert not early
 
     run(2, work)
+
+
+@placed(simulator="threads", gpu="threads")
+def test_a_thread_that_runs_ahead_into_a_replay_does_not_shut_out_the_others(run):
+    """Threads launch on one stream. The next call makes it wait for a replay, which needs all of the last call."""
+    rounds = 150
+
+    def work(me):
+        start = [reference.data("uint32", 0, rank, SMALL) | 1 for rank in range(me.size)]
+        x = me.put(start[me.rank])
+        me.comm.all_reduce(x, **me.on)
+        with me.capture() as graph:
+            me.comm.all_reduce(x, **me.on)
+        me.meet()
+        for _ in range(rounds):
+            graph.replay()
+            me.comm.all_reduce(x, **me.on)
+        me.finish()
+        reference.assert_same_bits(me.get(x), sum(start) * np.uint32(pow(me.size, 2 * rounds, 2**32)))
+
+    run(3, work)
