@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/integer.h"
 #include "base/os.h"
 #include "collective/gpu_staging.h"
 #include "comm/health.h"
@@ -52,9 +53,9 @@ static covey_gpu_layout lay_out(int size, size_t packet_bytes, size_t spare_byte
     layout.half_lines = (unsigned)(ranks * COVEY_GREETING_LINES + (ranks - 1) * 2 * layout.peer_packets);
     layout.meetings_offset = (size_t)2 * layout.half_lines * COVEY_LINE_BYTES;
     layout.spare_offset =
-        covey_gpu_round_up(layout.meetings_offset + COVEY_DEVICE_MAX_BLOCKS * ranks * sizeof(covey_word), KIB);
+        covey_round_up(layout.meetings_offset + COVEY_DEVICE_MAX_BLOCKS * ranks * sizeof(covey_word), KIB);
     layout.mailboxes_offset = layout.spare_offset + spare_bytes;
-    layout.bytes = covey_gpu_round_up(layout.mailboxes_offset + ranks * layout.mailbox_bytes, COVEY_GPU_PAGE);
+    layout.bytes = covey_round_up(layout.mailboxes_offset + ranks * layout.mailbox_bytes, COVEY_GPU_PAGE);
     return layout;
 }
 
@@ -76,7 +77,7 @@ static bool is_compact(const covey_gpu *gpu)
 
 static char *host_arenas_of(const covey_gpu *gpu)
 {
-    return (char *)gpu->board + covey_gpu_round_up(sizeof *gpu->board, COVEY_GPU_PAGE);
+    return (char *)gpu->board + covey_round_up(sizeof *gpu->board, COVEY_GPU_PAGE);
 }
 
 static private_part *private_part_of(const covey_gpu *gpu, int rank)

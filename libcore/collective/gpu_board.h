@@ -5,6 +5,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
+#include "base/integer.h"
 #include "bootstrap/courier.h"
 #include "comm/signature.h"
 #include "covey_device_layout.h"
@@ -102,11 +103,6 @@ typedef struct covey_gpu_board {
     covey_gpu_impasse impasses[COVEY_GPU_MAX_RANKS];
 } covey_gpu_board;
 
-static inline size_t covey_gpu_round_up(size_t bytes, size_t unit)
-{
-    return (bytes + unit - 1) / unit * unit;
-}
-
-#define COVEY_GPU_PINNED_BYTES covey_gpu_round_up(offsetof(covey_gpu_board, cards), COVEY_GPU_PAGE)
+#define COVEY_GPU_PINNED_BYTES covey_round_up(offsetof(covey_gpu_board, cards), COVEY_GPU_PAGE)
 
 #endif

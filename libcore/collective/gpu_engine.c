@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/integer.h"
 #include "collective/engine.h"
 #include "collective/gpu_collectives.h"
 #include "collective/gpu_messages.h"
@@ -29,7 +30,7 @@ static size_t area_bytes(int size)
 {
     return size > COVEY_GPU_MAX_RANKS
                ? 0
-               : covey_gpu_round_up(sizeof(covey_gpu_board), COVEY_GPU_PAGE) + covey_gpu_arenas_host_bytes(size);
+               : covey_round_up(sizeof(covey_gpu_board), COVEY_GPU_PAGE) + covey_gpu_arenas_host_bytes(size);
 }
 
 static void destroy(engine *state)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/integer.h"
 #include "collective/gpu_arena.h"
 #include "collective/gpu_team.h"
 #include "comm/health.h"
@@ -22,16 +23,6 @@ typedef struct covey_gpu_slab {
     bool is_borrowed; /* from the arena */
 } slab;
 
-static size_t smaller(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
-
-static size_t larger(size_t a, size_t b)
-{
-    return a > b ? a : b;
-}
-
 static covey_status allocate(covey_gpu_scratch *memory, bool pinned)
 {
     if (!pinned) {
@@ -49,7 +40,7 @@ static covey_status allocate(covey_gpu_scratch *memory, bool pinned)
 /* With the lock held, and the context entered relaxed. Pinned memory comes zeroed. */
 static covey_status take(struct covey_gpu_messages *self, size_t bytes, bool pinned, covey_gpu_scratch *taken)
 {
-    bytes = covey_gpu_round_up(bytes, ALIGNMENT);
+    bytes = covey_round_up(bytes, ALIGNMENT);
     slab *found = self->slabs;
     while (found != NULL && ((found->memory.on_host != NULL) != pinned || found->memory.bytes - found->used < bytes)) {
         found = found->next;
@@ -59,7 +50,7 @@ static covey_status take(struct covey_gpu_messages *self, size_t bytes, bool pin
         if (found == NULL) {
             return covey_fail_memory();
         }
-        *found = (slab){.next = self->slabs, .memory = {.bytes = larger(bytes, pinned ? 32 * KIB : 128 * KIB)}};
+        *found = (slab){.next = self->slabs, .memory = {.bytes = covey_larger(bytes, pinned ? 32 * KIB : 128 * KIB)}};
         const covey_status status = allocate(&found->memory, pinned);
         if (status != COVEY_OK) {
             free(found);
@@ -81,7 +72,7 @@ covey_status covey_gpu_scratch_reserve(covey_gpu *gpu, covey_gpu_scratch *scratc
     covey_cuda_scope scope;
     COVEY_TRY(covey_cuda_enter_relaxed(gpu->device, &scope));
     pthread_mutex_lock(&gpu->messages->lock);
-    const covey_status status = take(gpu->messages, larger(bytes, 2 * scratch->bytes), pinned, scratch);
+    const covey_status status = take(gpu->messages, covey_larger(bytes, 2 * scratch->bytes), pinned, scratch);
     pthread_mutex_unlock(&gpu->messages->lock);
     covey_cuda_leave(&scope);
     return status;
@@ -92,14 +83,14 @@ static size_t stripes_wanted(const covey_gpu *gpu, int peer)
 {
     const covey_cuda_identity *own = &gpu->board->cards[gpu->rank].identity;
     const covey_cuda_identity *other = &gpu->board->cards[peer].identity;
-    const size_t multiprocessors = smaller((size_t)own->multiprocessors, (size_t)other->multiprocessors);
+    const size_t multiprocessors = covey_smaller((size_t)own->multiprocessors, (size_t)other->multiprocessors);
     if (own->gpu != other->gpu) {
-        return smaller(STRIPES_BETWEEN_GPUS, multiprocessors);
+        return covey_smaller(STRIPES_BETWEEN_GPUS, multiprocessors);
     }
     if (!own->under_mps || !other->under_mps) {
         return multiprocessors;
     }
-    return larger(multiprocessors / (size_t)gpu->size, multiprocessors / 8);
+    return covey_larger(multiprocessors / (size_t)gpu->size, multiprocessors / 8);
 }
 
 /* Small messages get a quarter of the mailbox at most, and the stripes share the rest. */
@@ -113,7 +104,8 @@ static void lay_out(const covey_gpu *gpu, int peer, covey_gpu_link *link)
     }
     const size_t rest = mailbox - small * lines_per_byte;
     const size_t fit = rest / (COVEY_MESSAGE_CONTROL_BYTES + 2 * LEAST_BUFFER_BYTES);
-    const size_t stripes = larger(1, smaller(smaller(stripes_wanted(gpu, peer), fit), COVEY_MESSAGE_MAX_STRIPES));
+    const size_t stripes =
+        covey_larger(1, covey_smaller(covey_smaller(stripes_wanted(gpu, peer), fit), COVEY_MESSAGE_MAX_STRIPES));
     link->max_stripes = (unsigned)stripes;
     link->facts.small_bytes = (unsigned short)small;
     /* A rank can always pull from itself, and needs no buffers for that. */

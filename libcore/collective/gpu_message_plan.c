@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/integer.h"
 #include "base/types.h"
 #include "collective/gpu_arena.h"
 #include "collective/gpu_kernels.h"
@@ -20,16 +21,6 @@
 
 _Static_assert(sizeof(covey_message_link) % sizeof(covey_word) == 0 && sizeof(covey_message) % sizeof(covey_word) == 0,
                "a list is copied as words");
-
-static uint64_t smaller(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
-static uint64_t larger(uint64_t a, uint64_t b)
-{
-    return a > b ? a : b;
-}
 
 static uint64_t parts(uint64_t whole, uint64_t part)
 {
@@ -70,8 +61,8 @@ static covey_message cut(const covey_gpu *gpu, covey_gpu_entry *entry)
     message.is_fresh = entry->is_fresh;
     message.stripes = 1;
     if (message.bytes > link->facts.small_bytes) {
-        const uint64_t stripes = smaller(parts(message.bytes, LEAST_STRIPE_BYTES), link->max_stripes);
-        message.stripe_bytes = covey_gpu_round_up(parts(message.bytes, stripes), STRIPE_GRAIN);
+        const uint64_t stripes = covey_smaller(parts(message.bytes, LEAST_STRIPE_BYTES), link->max_stripes);
+        message.stripe_bytes = covey_round_up(parts(message.bytes, stripes), STRIPE_GRAIN);
         message.stripes = (unsigned short)parts(message.bytes, message.stripe_bytes);
         if (entry->is_fresh) {
             entry->reference =
@@ -106,8 +97,8 @@ static unsigned choose_chunk(const covey_gpu *gpu, const covey_message_link *lin
     }
     const uint64_t setting = covey_comm_settings(gpu->comm)->gpu_staging;
     const uint64_t live = (setting != 0 ? setting : own->l2_bytes / 3) / (uint64_t)gpu->size;
-    const uint64_t fits = live / (2 * larger(receiving_stripes, 1)) / CHUNK_GRAIN * CHUNK_GRAIN;
-    return (unsigned)smaller(link->buffer_bytes, larger(fits, LEAST_CHUNK_BYTES));
+    const uint64_t fits = live / (2 * covey_larger(receiving_stripes, 1)) / CHUNK_GRAIN * CHUNK_GRAIN;
+    return (unsigned)covey_smaller(link->buffer_bytes, covey_larger(fits, LEAST_CHUNK_BYTES));
 }
 
 void covey_gpu_message_plan_ring_own_bell(const covey_gpu *gpu, covey_gpu_message_plan *plan)
@@ -153,7 +144,7 @@ static void survey(const covey_gpu *gpu, covey_message_link *links, const covey_
         bool is_large = false;
         for (const covey_message *each = messages + link->first_message;
              each < messages + link->first_message + link->message_count; each++) {
-            stripes = (unsigned)larger(stripes, each->stripes);
+            stripes = (unsigned)covey_larger(stripes, each->stripes);
             is_large |= each->bytes > link->small_bytes;
             staged |= each->bytes > link->small_bytes && each->reference == 0;
             bytes += each->bytes;
@@ -170,9 +161,9 @@ static void survey(const covey_gpu *gpu, covey_message_link *links, const covey_
     for (covey_message_link *link = links; link < links + arguments->link_count; link++) {
         link->chunk_bytes = large_stripes[1] != 0 ? choose_chunk(gpu, link, large_stripes[1]) : 0;
     }
-    const uint64_t busiest = larger(large_stripes[0], large_stripes[1]);
-    plan->widest = (unsigned)larger(busiest, parts(arguments->channel_count, CHANNELS_IN_A_PASS));
-    plan->exchanges = (unsigned)smaller(exchanges + (takes_turns ? SPARE_EXCHANGES : 0), MOST_EXCHANGES);
+    const uint64_t busiest = covey_larger(large_stripes[0], large_stripes[1]);
+    plan->widest = (unsigned)covey_larger(busiest, parts(arguments->channel_count, CHANNELS_IN_A_PASS));
+    plan->exchanges = (unsigned)covey_smaller(exchanges + (takes_turns ? SPARE_EXCHANGES : 0), MOST_EXCHANGES);
     settle_bells(gpu, links, plan);
     plan->is_quick = busiest == 0 && exchanges == 0 && plan->long_list == NULL &&
                      arguments->message_count == arguments->link_count && arguments->link_count <= CHANNELS_IN_A_PASS;
@@ -218,7 +209,7 @@ covey_status covey_gpu_message_plan_make(covey_gpu *gpu, covey_gpu_entry *entrie
     for (int i = 0; i < count; i++) {
         const covey_operation *operation = entries[i].operation;
         plan->arguments.link_count += places[covey_gpu_link_of(operation)]++ == 0;
-        plan->timeout = larger(plan->timeout, operation->timeout);
+        plan->timeout = covey_larger(plan->timeout, operation->timeout);
         if (operation->max_blocks != 0 && (plan->max_blocks == 0 || operation->max_blocks < plan->max_blocks)) {
             plan->max_blocks = operation->max_blocks;
         }
@@ -268,7 +259,8 @@ covey_status covey_gpu_message_plan_post(covey_gpu *gpu, const covey_gpu_message
     for (size_t at = 0; plan->long_list != NULL && at < plan->words; at += COVEY_MESSAGE_LIST_WORDS) {
         covey_messages_arguments part = {.flags = COVEY_MESSAGES_POST,
                                          .table = plan->arguments.table + at * sizeof(covey_word),
-                                         .list_words = (unsigned)smaller(plan->words - at, COVEY_MESSAGE_LIST_WORDS)};
+                                         .list_words =
+                                             (unsigned)covey_smaller(plan->words - at, COVEY_MESSAGE_LIST_WORDS)};
         memcpy(part.list, plan->long_list + at, part.list_words * sizeof(covey_word));
         COVEY_TRY(launch(gpu, &part, 1, turn, NULL));
     }
@@ -290,7 +282,8 @@ int covey_gpu_message_sharers(const covey_gpu *gpu)
 covey_status covey_gpu_message_plan_launch(covey_gpu *gpu, covey_gpu_message_plan *plan, int sharers,
                                            const covey_gpu_turn *turn, CUevent started)
 {
-    const unsigned blocks = (unsigned)smaller(plan->widest, covey_gpu_block_budget(gpu, sharers, plan->max_blocks));
+    const unsigned blocks =
+        (unsigned)covey_smaller(plan->widest, covey_gpu_block_budget(gpu, sharers, plan->max_blocks));
     return launch(gpu, &plan->arguments, blocks, turn, started);
 }
 

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/integer.h"
 #include "base/types.h"
 #include "collective/gpu_team.h"
 
@@ -17,31 +18,18 @@
 
 #define BYTES_PER_LARGE_BLOCK (16 * KIB)
 
-static uint64_t smaller(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
-static uint64_t larger(uint64_t a, uint64_t b)
-{
-    return a > b ? a : b;
-}
-
-static uint64_t divide_up(uint64_t a, uint64_t b)
-{
-    return a / b + (a % b != 0);
-}
-
 unsigned covey_gpu_block_budget(const covey_gpu *gpu, int sharers, int max_blocks)
 {
     /* A multiprocessor holds two blocks. Ranks that share a GPU take one each by default, so two communicators fit. */
     const uint64_t multiprocessors = (uint64_t)gpu->device->identity.multiprocessors;
-    const uint64_t resident = 2 * multiprocessors / larger((uint64_t)sharers, 1);
-    uint64_t blocks = sharers == 0 ? resident : sharers == 1 ? smaller(BLOCKS_ON_OWN_GPU, resident / 2) : resident / 2;
+    const uint64_t resident = 2 * multiprocessors / covey_larger((uint64_t)sharers, 1);
+    uint64_t blocks = sharers == 0   ? resident
+                      : sharers == 1 ? covey_smaller(BLOCKS_ON_OWN_GPU, resident / 2)
+                                     : resident / 2;
     if (max_blocks != 0) {
-        blocks = smaller((uint64_t)max_blocks, resident);
+        blocks = covey_smaller((uint64_t)max_blocks, resident);
     }
-    return (unsigned)larger(1, smaller(blocks, COVEY_DEVICE_MAX_BLOCKS));
+    return (unsigned)covey_larger(1, covey_smaller(blocks, COVEY_DEVICE_MAX_BLOCKS));
 }
 
 uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, covey_word *offsets)
@@ -52,7 +40,7 @@ uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *cou
     for (int rank = 0; rank < size; rank++) {
         const uint64_t bytes = (counts != NULL ? counts[rank] : operation->count) * element;
         offsets[rank + 1] = offsets[rank] + bytes;
-        longest = larger(longest, bytes);
+        longest = covey_larger(longest, bytes);
     }
     return longest;
 }
@@ -101,17 +89,17 @@ static covey_kernel_work work_of(const covey_operation *operation, uint64_t long
     const covey_verb verb = operation->verb;
     const bool scatters = verb == COVEY_VERB_REDUCE_SCATTER || verb == COVEY_VERB_SCATTER;
     const bool gathers = verb == COVEY_VERB_ALL_GATHER || verb == COVEY_VERB_GATHER;
-    return (covey_kernel_work){.input = side_of(operation, operation->input, operation->input_bytes,
-                                                scatters || verb == COVEY_VERB_ALL_TO_ALL,
-                                                verb == COVEY_VERB_REDUCE || verb == COVEY_VERB_GATHER),
-                               .output = side_of(operation, operation->output, operation->output_bytes,
-                                                 gathers || verb == COVEY_VERB_ALL_TO_ALL,
-                                                 verb == COVEY_VERB_BROADCAST || verb == COVEY_VERB_SCATTER),
-                               .packets = (unsigned)smaller(divide_up(longest, ROW_BYTES) * 32, UINT32_MAX / 2),
-                               .verb = (unsigned char)verb,
-                               .type = (unsigned char)covey_type_real(operation->type),
-                               .op = (unsigned char)operation->op,
-                               .root = (unsigned char)operation->root};
+    return (covey_kernel_work){
+        .input = side_of(operation, operation->input, operation->input_bytes, scatters || verb == COVEY_VERB_ALL_TO_ALL,
+                         verb == COVEY_VERB_REDUCE || verb == COVEY_VERB_GATHER),
+        .output =
+            side_of(operation, operation->output, operation->output_bytes, gathers || verb == COVEY_VERB_ALL_TO_ALL,
+                    verb == COVEY_VERB_BROADCAST || verb == COVEY_VERB_SCATTER),
+        .packets = (unsigned)covey_smaller(covey_divide_up(longest, ROW_BYTES) * 32, UINT32_MAX / 2),
+        .verb = (unsigned char)verb,
+        .type = (unsigned char)covey_type_real(operation->type),
+        .op = (unsigned char)operation->op,
+        .root = (unsigned char)operation->root};
 }
 
 /* The most packets that a small call sends to each peer. */
@@ -123,15 +111,15 @@ static uint64_t small_packets(const covey_gpu *gpu)
     if (setting == 0 && gpu->team != NULL && gpu->team->gated) {
         return capacity; /* a stage costs a context switch, and a small call has the fewest */
     }
-    const uint64_t bytes = (setting != 0 ? setting : SMALL_LIMIT) / larger((uint64_t)gpu->size - 1, 1);
-    return smaller(capacity, divide_up(bytes, ROW_BYTES) * 32);
+    const uint64_t bytes = (setting != 0 ? setting : SMALL_LIMIT) / covey_larger((uint64_t)gpu->size - 1, 1);
+    return covey_smaller(capacity, covey_divide_up(bytes, ROW_BYTES) * 32);
 }
 
 covey_kernel covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation *operation)
 {
     uint64_t longest = operation->count;
     for (int rank = 0; operation->counts != NULL && rank < gpu->size; rank++) {
-        longest = larger(longest, operation->counts[rank]);
+        longest = covey_larger(longest, operation->counts[rank]);
     }
     /* No rank knows all the sizes of an uneven all-to-all, so none can know that it is small. */
     const bool small = operation->recv_counts == NULL &&
@@ -167,7 +155,7 @@ static uint64_t plan_small(const covey_gpu *gpu, const covey_operation *batch, i
         plan->operations++;
     }
     plan->algorithm = "one-hop";
-    return divide_up(threads, COVEY_KERNEL_THREADS);
+    return covey_divide_up(threads, COVEY_KERNEL_THREADS);
 }
 
 /* Gives each rank a segment of a whole buffer, to reduce or to pass on. A broadcast's root gets none, since its links
@@ -178,13 +166,13 @@ static void cut_into_segments(const covey_gpu *gpu, covey_kernel_arguments *argu
     const uint64_t bytes = arguments->longest;
     const int spared = work->verb == COVEY_VERB_BROADCAST && gpu->size > 1 ? work->root : -1;
     const uint64_t owners = (uint64_t)gpu->size - (spared >= 0);
-    arguments->longest = divide_up(divide_up(bytes, owners), COVEY_KERNEL_GRAIN) * COVEY_KERNEL_GRAIN;
+    arguments->longest = covey_divide_up(covey_divide_up(bytes, owners), COVEY_KERNEL_GRAIN) * COVEY_KERNEL_GRAIN;
     covey_kernel_side *sides[] = {&work->input, &work->output};
     for (int row = 0; row < 2; row++) {
         covey_word *offsets = arguments->single.offsets[row];
         offsets[0] = 0;
         for (int rank = 0; rank < gpu->size; rank++) {
-            offsets[rank + 1] = smaller(offsets[rank] + (rank == spared ? 0 : arguments->longest), bytes);
+            offsets[rank + 1] = covey_smaller(offsets[rank] + (rank == spared ? 0 : arguments->longest), bytes);
         }
         sides[row]->only = COVEY_KERNEL_EVERYONE;
         sides[row]->cut = sides[row]->address != 0 ? COVEY_CUT_LISTED : COVEY_CUT_NONE;
@@ -194,7 +182,7 @@ static void cut_into_segments(const covey_gpu *gpu, covey_kernel_arguments *argu
 static unsigned chunk_of(const covey_gpu *gpu, unsigned verb, uint64_t staging_bytes)
 {
     const uint64_t slots = 2 * (verb == COVEY_VERB_ALL_GATHER ? 1 : (uint64_t)gpu->size);
-    return (unsigned)larger(staging_bytes / slots / COVEY_KERNEL_GRAIN, 1) * COVEY_KERNEL_GRAIN;
+    return (unsigned)covey_larger(staging_bytes / slots / COVEY_KERNEL_GRAIN, 1) * COVEY_KERNEL_GRAIN;
 }
 
 /* What this rank's buffers allow. The kernel stages unless all ranks' allow the same. */
@@ -229,8 +217,9 @@ static uint64_t plan_large(const covey_gpu *gpu, const covey_operation *operatio
     }
     plan->algorithm = could_be_direct(verb, exposed) ? "direct" : gpu->team->direct ? "staged" : "host-staged";
     /* The grid is the least that any rank offers, so a rank with little to send must not judge by its own part. */
-    return operation->recv_counts != NULL ? COVEY_DEVICE_MAX_BLOCKS
-                                          : divide_up(arguments->longest * (uint64_t)gpu->size, BYTES_PER_LARGE_BLOCK);
+    return operation->recv_counts != NULL
+               ? COVEY_DEVICE_MAX_BLOCKS
+               : covey_divide_up(arguments->longest * (uint64_t)gpu->size, BYTES_PER_LARGE_BLOCK);
 }
 
 void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int count, bool captured,
@@ -243,8 +232,9 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
     arguments->longest = batch->count * covey_type_size(batch->type);
     if (batch->counts != NULL) {
         const uint64_t *received = batch->recv_counts != NULL ? batch->recv_counts : batch->counts;
-        arguments->longest = larger(covey_gpu_offsets(batch, batch->counts, gpu->size, arguments->single.offsets[0]),
-                                    covey_gpu_offsets(batch, received, gpu->size, arguments->single.offsets[1]));
+        arguments->longest =
+            covey_larger(covey_gpu_offsets(batch, batch->counts, gpu->size, arguments->single.offsets[0]),
+                         covey_gpu_offsets(batch, received, gpu->size, arguments->single.offsets[1]));
     }
     arguments->single.work = work_of(batch, arguments->longest);
     plan->operations = 1;
@@ -255,12 +245,12 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
 
     const covey_gpu_team *team = gpu->team;
     const bool waits = gpu->size > 1 && !team->gated && (captured || !team->one_context);
-    plan->blocks = (unsigned)smaller(larger(useful, 1), COVEY_DEVICE_MAX_BLOCKS);
+    plan->blocks = (unsigned)covey_smaller(covey_larger(useful, 1), COVEY_DEVICE_MAX_BLOCKS);
     plan->timeout = batch->timeout;
     for (int i = 0; i < plan->operations; i++) {
         const unsigned budget = covey_gpu_block_budget(gpu, waits ? team->sharers : 0, batch[i].max_blocks);
-        plan->blocks = (unsigned)smaller(plan->blocks, budget);
-        plan->timeout = smaller(plan->timeout, batch[i].timeout);
+        plan->blocks = (unsigned)covey_smaller(plan->blocks, budget);
+        plan->timeout = covey_smaller(plan->timeout, batch[i].timeout);
     }
 }
 
@@ -278,5 +268,5 @@ unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan,
     }
     const unsigned chunk = gpu->team->keeps_staging ? arguments->large_chunk : arguments->spare_chunk;
     const unsigned drain = is_whole(verb) ? 2 : 1;
-    return (unsigned)larger(divide_up(longest, chunk), 1) + drain;
+    return (unsigned)covey_larger(covey_divide_up(longest, chunk), 1) + drain;
 }

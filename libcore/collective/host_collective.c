@@ -12,6 +12,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/integer.h"
 
 _Static_assert(sizeof(covey_host_offer) == COVEY_LINE, "an offer ends with the word before the data");
 

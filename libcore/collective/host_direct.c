@@ -1,6 +1,7 @@
 /* The zero-copy path: between two meetings, ranks read and write each other's buffers where they lie. Each byte of an
  * output has one writer, and in a call in place that rank is also the only reader of the input under it. */
 #include "base/error.h"
+#include "base/integer.h"
 #include "collective/host_collective.h"
 
 typedef struct transfer {

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/integer.h"
 #include "base/os.h"
 #include "collective/engine.h"
 #include "collective/host_progress.h"

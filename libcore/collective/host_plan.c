@@ -3,6 +3,7 @@
  * which is worth some 48 KiB; and staging is cheap only while it stays in a core's second-level cache. */
 #include "collective/host_plan.h"
 
+#include "base/integer.h"
 #include "comm/wait.h"
 
 #define KIB ((size_t)1024)

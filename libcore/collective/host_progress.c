@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/integer.h"
 #include "base/os.h"
 #include "collective/host_site.h"
 #include "comm/health.h"

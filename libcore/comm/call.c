@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/integer.h"
 #include "comm/call_meeting.h"
 #include "comm/wait_graph.h"
 

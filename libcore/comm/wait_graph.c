@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/integer.h"
 #include "base/os.h"
 
 /* A live waiter renews its record at least ten times a second. One that does not has been stopped. */

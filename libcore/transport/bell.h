@@ -34,11 +34,6 @@ typedef struct covey_bells {
     covey_bell of[];
 } covey_bells;
 
-static inline size_t covey_round_up(size_t value, size_t multiple)
-{
-    return (value + multiple - 1) / multiple * multiple;
-}
-
 static inline void covey_fence(void)
 {
 #if defined(__SANITIZE_THREAD__)

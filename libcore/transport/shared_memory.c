@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/os.h"
 
+#include "base/integer.h"
 #include "cpu/reduce.h"
 
 #define KIB ((size_t)1024)
