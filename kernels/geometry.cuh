@@ -87,7 +87,7 @@ struct Geometry {
 __device__ __forceinline__ Geometry geometry_of(const covey_device_call *call, const Arguments &arguments,
                                                 unsigned index)
 {
-    return {arguments, arguments.works[index], covey_device_rank(call), covey_device_size(call)};
+    return {arguments, arguments.works[index], covey_device_call_rank(call), covey_device_call_size(call)};
 }
 
 /* The words of a greeting. A small call sends at most the first. */

@@ -131,7 +131,7 @@ __device__ __forceinline__ void set_route(Phase &phase, int index, Place from, P
 __device__ __forceinline__ void plan_direct(const covey_device_call *call, const Geometry &geometry, Plan &plan,
                                             int peer)
 {
-    const covey_device_comm *comm = covey_device_comm_of(call);
+    const covey_device_comm *comm = covey_device_call_comm(call);
     const bool streamed = geometry.arguments.flags & COVEY_KERNEL_STREAMING;
     const bool own = peer == geometry.rank;
     const int turn = turn_of(geometry, peer), root = geometry.work.root;

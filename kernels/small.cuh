@@ -69,7 +69,7 @@ __device__ __forceinline__ void place_small(covey_device_call *call, const Geome
             packet = load_packet(from, piece.bytes - at);
         } else {
             for (unsigned polls = 0; !covey_device_packet_poll(call, peer, geometry.work.first_packet + i, &packet);) {
-                if (covey_device_keep_waiting(call, &polls) != COVEY_DEVICE_OK) {
+                if (covey_device_call_keep_waiting(call, &polls) != COVEY_DEVICE_OK) {
                     return;
                 }
             }
@@ -103,7 +103,7 @@ __device__ __forceinline__ void reduce_small(covey_device_call *call, const Geom
                 if (all) {
                     break;
                 }
-                if (covey_device_keep_waiting(call, &polls) != COVEY_DEVICE_OK) {
+                if (covey_device_call_keep_waiting(call, &polls) != COVEY_DEVICE_OK) {
                     return;
                 }
             }
@@ -126,7 +126,7 @@ __device__ __forceinline__ bool run_small(covey_device_call *call, const Argumen
     /* A pre-multiplied sum is never fused, so there is one scalar. */
     const bool has_scalars = Accumulator::has_scalars(arguments.single.work.op);
     if (covey_device_first_stage(call) == 0) {
-        if (has_scalars && blockIdx.x == 0 && static_cast<int>(threadIdx.x) < covey_device_size(call)) {
+        if (has_scalars && blockIdx.x == 0 && static_cast<int>(threadIdx.x) < covey_device_call_size(call)) {
             covey_device_greet(call, threadIdx.x, GREETING_SCALAR,
                                own_scalar(arguments, bytes_of(arguments.single.work.type)));
         }

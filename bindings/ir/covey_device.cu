@@ -174,10 +174,10 @@ __device__ __noinline__ void wait_slowly_after_complaint(Call &call, covey_word 
 {
     if (blockIdx.x == 0 && atomicExch(&call.complained, 1u) == 0) {
         covey_device_slot *slot = slot_of(call, call.view.rank);
-        store_relaxed(&slot->complaint_sender, sender);
-        store_relaxed(&slot->complaint_receiver, receiver);
-        store_relaxed(&slot->complaint_sent, sent);
-        store_relaxed(&slot->complaint_expected, expected);
+        store_relaxed(&slot->details[0], sender);
+        store_relaxed(&slot->details[1], receiver);
+        store_relaxed(&slot->details[2], sent);
+        store_relaxed(&slot->details[3], expected);
         store_release(&slot->complaint, kind); /* pairs with the monitor's acquire in gpu_watch.c */
     }
     while (wait_slowly(call)) {
@@ -344,12 +344,12 @@ COVEY_DEVICE_API void covey_device_call_end(covey_device_call *handle, int pause
     }
 }
 
-COVEY_DEVICE_API int covey_device_rank(const covey_device_call *call)
+COVEY_DEVICE_API int covey_device_call_rank(const covey_device_call *call)
 {
     return inside(call).view.rank;
 }
 
-COVEY_DEVICE_API int covey_device_size(const covey_device_call *call)
+COVEY_DEVICE_API int covey_device_call_size(const covey_device_call *call)
 {
     return inside(call).view.size;
 }
@@ -364,7 +364,7 @@ COVEY_DEVICE_API unsigned covey_device_last_stage(const covey_device_call *call)
     return inside(call).launch.last_stage;
 }
 
-COVEY_DEVICE_API covey_device_status covey_device_keep_waiting(covey_device_call *call, unsigned *polls)
+COVEY_DEVICE_API covey_device_status covey_device_call_keep_waiting(covey_device_call *call, unsigned *polls)
 {
     return keep_waiting(inside(call), *polls) ? COVEY_DEVICE_OK : COVEY_DEVICE_FAILED;
 }
@@ -482,7 +482,7 @@ COVEY_DEVICE_API void *covey_device_resolve(const covey_device_comm *comm, int r
     return at<void>(start + (reference - (index << COVEY_REFERENCE_OFFSET_BITS)));
 }
 
-COVEY_DEVICE_API const covey_device_comm *covey_device_comm_of(const covey_device_call *call)
+COVEY_DEVICE_API const covey_device_comm *covey_device_call_comm(const covey_device_call *call)
 {
     return comm_of(inside(call));
 }

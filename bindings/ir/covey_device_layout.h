@@ -14,7 +14,64 @@ typedef unsigned long long covey_word;
 #define COVEY_REFERENCE_OFFSET_BITS 52
 #define COVEY_REGION_ROW 1025
 
-enum covey_complaint { COVEY_COMPLAINT_NONE, COVEY_COMPLAINT_SIZE, COVEY_COMPLAINT_OVERLAP };
+#define COVEY_TEAMS 3
+#define COVEY_COMPLAINT_DETAILS 6
+
+/* Why a kernel fails its communicator, and the details that it gives. `function` is a covey_device_function. */
+enum covey_complaint {
+    COVEY_COMPLAINT_NONE,
+    COVEY_COMPLAINT_SIZE, /* sender, receiver, bytes sent, bytes expected */
+    COVEY_COMPLAINT_OVERLAP,
+    COVEY_COMPLAINT_TIMEOUT, /* function, peer or -1, index, value wanted, nanoseconds, window */
+    COVEY_COMPLAINT_RANK,    /* function, rank, how many there are */
+    COVEY_COMPLAINT_RANGE,   /* function, peer, offset, bytes, the part's bytes, window */
+    COVEY_COMPLAINT_INDEX,   /* function, index, how many there are */
+    COVEY_COMPLAINT_FREED,   /* function */
+    COVEY_COMPLAINT_MISUSE   /* function, a covey_misuse, the value at fault */
+};
+
+/* X(ENUM suffix, what the value at fault is, the rule) */
+#define COVEY_MISUSES(X)                                                  \
+    X(ALIGNMENT, "offset", "it must be a multiple of the element's size") \
+    X(TYPE, "type", "it must be an integer or a float of 32 or 64 bits")  \
+    X(VALUE_BYTES, "size", "it must be 1, 2, 4 or 8 bytes")               \
+    X(TEAM, "team", "it must be COVEY_DEVICE_WORLD, _NEAR or _RAIL")      \
+    X(SELF, "peer", "a channel leads to other ranks only")                \
+    X(BLOCK, "block size", "a channel needs whole warps")                 \
+    X(SLOT, "block size", "the flow's slot_bytes must be at least 16 for each thread")
+
+#define COVEY_MISUSE_ENUM(suffix, what, rule) COVEY_MISUSE_##suffix,
+enum covey_misuse { COVEY_MISUSES(COVEY_MISUSE_ENUM) COVEY_MISUSE_COUNT };
+#undef COVEY_MISUSE_ENUM
+
+/* X(ENUM suffix, name without covey_device_) */
+#define COVEY_DEVICE_FUNCTIONS(X)           \
+    X(KEEP_WAITING, "keep_waiting")         \
+    X(TEAM, "team_peer")                    \
+    X(BARRIER, "barrier")                   \
+    X(WINDOW_BYTES, "window_bytes")         \
+    X(WINDOW_REACHES, "window_reaches")     \
+    X(WINDOW_PEER, "window_peer")           \
+    X(WINDOW_LOCAL, "window_local")         \
+    X(WINDOW_MULTICAST, "window_multicast") \
+    X(PUT, "put")                           \
+    X(GET, "get")                           \
+    X(PUT_VALUE, "put_value")               \
+    X(ATOMIC_ADD, "atomic_add")             \
+    X(FLUSH, "flush")                       \
+    X(SIGNAL, "signal")                     \
+    X(SIGNAL_WAIT, "signal_wait")           \
+    X(SIGNAL_READ, "signal_read")           \
+    X(COUNTER_ADD, "counter_add")           \
+    X(COUNTER_WAIT, "counter_wait")         \
+    X(COUNTER_READ, "counter_read")         \
+    X(CHANNEL_OPEN, "channel_open")         \
+    X(CHANNEL_SEND, "channel_send")         \
+    X(CHANNEL_RECEIVE, "channel_receive")
+
+#define COVEY_FUNCTION_ENUM(suffix, name) COVEY_FUNCTION_##suffix,
+enum covey_device_function { COVEY_DEVICE_FUNCTIONS(COVEY_FUNCTION_ENUM) COVEY_FUNCTION_COUNT };
+#undef COVEY_FUNCTION_ENUM
 
 /* What a rank's kernels tell the hosts, in pinned memory. A kernel that meets its peers promptly writes nothing here.
  */
@@ -27,9 +84,10 @@ typedef struct covey_device_slot {
     covey_word arrival;   /* the last stage that ended its launch: sequence << COVEY_STAGE_BITS | stage, plus 1 */
     covey_word gate;      /* the stream waits for this to be non-zero between the launches of a call */
     covey_word done;      /* the host's copy of covey_device_comm.done, made when it wants to know */
-    covey_word complaint; /* written after the four below */
-    covey_word complaint_sender, complaint_receiver, complaint_sent, complaint_expected;
-    covey_word padding[3];
+    covey_word complaint; /* written after its details */
+    covey_word details[COVEY_COMPLAINT_DETAILS];
+    /* Slow waits outside calls change this as they go: the time in the upper bits, and 1 + the peer in the low byte. */
+    covey_word waiting;
 } covey_device_slot;
 
 /* The part of a communicator that every block copies when a call begins. */
@@ -60,6 +118,35 @@ struct covey_device_comm {
     /* For messages: the mailbox that this rank writes and the peer reads, and the reverse. 0 until they connect. */
     covey_word outbox[COVEY_DEVICE_MAX_RANKS];
     covey_word inbox[COVEY_DEVICE_MAX_RANKS];
+
+    covey_word timeout;    /* of waits outside calls, in nanoseconds */
+    covey_word complained; /* the first complaint sets it */
+    /* Each rank's barriers: for each index and each peer, how often that peer has arrived. */
+    covey_word barriers[COVEY_DEVICE_MAX_RANKS];
+    struct covey_device_members {
+        int rank, size;
+        unsigned char peers[COVEY_DEVICE_MAX_RANKS];
+    } teams[COVEY_TEAMS];
+};
+
+/* A handle is the address of one of these, which is a multiple of this, plus the `generation` that it had. */
+#define COVEY_WINDOW_ALIGNMENT 4096
+
+/* A rank's part of a GPU window. Its memory outlives the window, until the communicator closes. */
+struct covey_device_window {
+    covey_word generation; /* below COVEY_WINDOW_ALIGNMENT; it changes when the window is freed */
+    covey_word comm;       /* address of the covey_device_comm */
+    covey_word number;     /* among the communicator's windows, from 1; the same on all ranks */
+    covey_word multicast;  /* its multicast address, or 0 */
+    /* 0, or the address of the relay's queue. Signals, counters and additions then all go through the relay, to this
+     * rank too, and so do puts and gets for peers with no address. */
+    covey_word relay;
+    int rank, size;
+    covey_word parts[COVEY_DEVICE_MAX_RANKS]; /* addresses; 0 where loads and stores do not reach */
+    covey_word bytes[COVEY_DEVICE_MAX_RANKS];
+    covey_word signals_of[COVEY_DEVICE_MAX_RANKS]; /* the address of each rank's `signals`; likewise */
+    covey_word counters[COVEY_DEVICE_COUNTERS];
+    covey_word signals[COVEY_DEVICE_SIGNALS];
 };
 
 enum covey_launch_flag {

@@ -195,6 +195,7 @@ const char *covey_status_name(covey_status status)
         NAME(COVEY_ERROR_MEMORY);
         NAME(COVEY_ERROR_SYSTEM);
         NAME(COVEY_ERROR_CUDA);
+        NAME(COVEY_ERROR_COMPILE);
     }
 #undef NAME
     return "unknown status";

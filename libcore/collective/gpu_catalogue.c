@@ -16,12 +16,12 @@
 static char names[COVEY_KERNEL_LARGE][32]; /* empty where the op does not take the type */
 static pthread_once_t names_once = PTHREAD_ONCE_INIT;
 
-static covey_kernel kernel_for(covey_type type, covey_op op)
+static covey_builtin kernel_for(covey_type type, covey_op op)
 {
     return COVEY_KERNEL_FIRST_REDUCTION + (int)covey_type_real(type) * OPS + (int)op;
 }
 
-covey_kernel covey_gpu_kernel_of(const covey_operation *operation)
+covey_builtin covey_gpu_kernel_of(const covey_operation *operation)
 {
     return covey_verb_reduces(operation->verb) ? kernel_for(operation->type, operation->op) : COVEY_KERNEL_ANY;
 }
@@ -51,13 +51,13 @@ const char *covey_gpu_kernel_name(int index)
     return NULL;
 }
 
-const char *covey_gpu_kernel_title(covey_kernel kernel)
+const char *covey_gpu_kernel_title(covey_builtin kernel)
 {
     pthread_once(&names_once, name_kernels);
     return names[kernel % COVEY_KERNEL_LARGE];
 }
 
-const char *covey_gpu_kernel_entry(covey_kernel kernel)
+const char *covey_gpu_kernel_entry(covey_builtin kernel)
 {
     return kernel == COVEY_KERNEL_MESSAGES ? "covey_messages"
            : kernel < COVEY_KERNEL_LARGE   ? "covey_small"
@@ -72,7 +72,7 @@ typedef struct recipe {
 } recipe;
 
 /* For both kernels of a family, in one module. */
-static void write_family_recipe(covey_kernel family, int arch, recipe *made)
+static void write_family_recipe(covey_builtin family, int arch, recipe *made)
 {
     *made = (recipe){.job = {.name = covey_gpu_kernel_title(family),
                              .source = family == COVEY_KERNEL_MESSAGES ? "messages.cu" : "collectives.cu",
@@ -88,10 +88,10 @@ static void write_family_recipe(covey_kernel family, int arch, recipe *made)
     }
 }
 
-covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_kernel kernel, int arch,
+covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_builtin kernel, int arch,
                                     const char *directory, covey_jit_image *image)
 {
-    const covey_kernel family = kernel % COVEY_KERNEL_LARGE;
+    const covey_builtin family = kernel % COVEY_KERNEL_LARGE;
     recipe wanted;
     write_family_recipe(family, arch, &wanted);
     if (family != COVEY_KERNEL_MESSAGES) {
@@ -103,7 +103,7 @@ covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_kernel
     return covey_jit_build(settings, &wanted.job, directory, image);
 }
 
-static covey_status find_family(const char *name, covey_kernel *family)
+static covey_status find_family(const char *name, covey_builtin *family)
 {
     for (*family = 0; *family < COVEY_KERNEL_LARGE && name[0] != '\0'; ++*family) {
         if (strcmp(covey_gpu_kernel_title(*family), name) == 0) {
@@ -119,7 +119,7 @@ static covey_status find_family(const char *name, covey_kernel *family)
 covey_status covey_gpu_kernel_precompile(const char *name, int arch, const char *directory)
 {
     covey_settings settings;
-    covey_kernel family = COVEY_KERNEL_ANY;
+    covey_builtin family = COVEY_KERNEL_ANY;
     COVEY_TRY(find_family(name, &family));
     COVEY_TRY(covey_settings_read(&settings));
     for (int large = 0; large < (family == COVEY_KERNEL_MESSAGES ? 1 : 2); large++) {
@@ -133,7 +133,7 @@ covey_status covey_gpu_kernel_precompile(const char *name, int arch, const char 
 covey_status covey_gpu_kernel_write_ptx(const char *name, int arch, const char *path)
 {
     covey_settings settings;
-    covey_kernel family = COVEY_KERNEL_ANY;
+    covey_builtin family = COVEY_KERNEL_ANY;
     COVEY_TRY(find_family(name, &family));
     COVEY_TRY(covey_settings_read(&settings));
     recipe found;

@@ -5,7 +5,7 @@
 #include "collective/operation.h"
 #include "cuda/jit.h"
 
-typedef int covey_kernel;
+typedef int covey_builtin;
 
 /* After the two general families comes one for each real type and op. A family of collectives has two kernels, which
  * are compiled apart so that a first call waits only for its own: add COVEY_KERNEL_LARGE for the second. */
@@ -18,14 +18,14 @@ enum {
 };
 
 /* The best family for a collective; COVEY_KERNEL_ANY for a message. */
-covey_kernel covey_gpu_kernel_of(const covey_operation *operation);
+covey_builtin covey_gpu_kernel_of(const covey_operation *operation);
 
 /* The name of its family, and of its entry point. */
-const char *covey_gpu_kernel_title(covey_kernel kernel);
-const char *covey_gpu_kernel_entry(covey_kernel kernel);
+const char *covey_gpu_kernel_title(covey_builtin kernel);
+const char *covey_gpu_kernel_entry(covey_builtin kernel);
 
 /* As covey_jit_build. */
-covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_kernel kernel, int arch,
+covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_builtin kernel, int arch,
                                     const char *directory, covey_jit_image *image);
 
 #endif

@@ -12,7 +12,7 @@ bool covey_gpu_collectives_may_block(const covey_gpu *gpu, const covey_operation
 {
     bool may = gpu->team == NULL || gpu->team->cohort != NULL;
     for (int i = 0; i < count && !may; i++) {
-        const covey_kernel kernel = covey_gpu_plan_kernel(gpu, &batch[i]);
+        const covey_builtin kernel = covey_gpu_plan_kernel(gpu, &batch[i]);
         /* A large stepped call may meet on the host, or have more launches than a stream takes without waiting. */
         may = batch[i].copy_engine || (gpu->team->stepped && kernel >= COVEY_KERNEL_LARGE) ||
               !covey_gpu_kernel_is_loaded(gpu, kernel);

@@ -104,7 +104,7 @@ void covey_gpu_kernels_close(covey_gpu *gpu)
     free(kernels);
 }
 
-static covey_status compile(const covey_gpu *gpu, covey_kernel kernel)
+static covey_status compile(const covey_gpu *gpu, covey_builtin kernel)
 {
     covey_jit_image *image = &gpu->kernels->images[kernel];
     if (image->bytes != NULL) {
@@ -113,7 +113,7 @@ static covey_status compile(const covey_gpu *gpu, covey_kernel kernel)
     return covey_gpu_kernel_build(covey_comm_settings(gpu->comm), kernel, gpu->device->identity.arch, NULL, image);
 }
 
-static covey_status load_module(struct covey_gpu_kernels *kernels, covey_kernel kernel)
+static covey_status load_module(struct covey_gpu_kernels *kernels, covey_builtin kernel)
 {
     CUmodule *module = &kernels->modules[kernel];
     if (*module == NULL) {
@@ -133,7 +133,7 @@ static covey_status load_module(struct covey_gpu_kernels *kernels, covey_kernel 
     return COVEY_OK;
 }
 
-static covey_status load(const covey_gpu *gpu, covey_kernel kernel)
+static covey_status load(const covey_gpu *gpu, covey_builtin kernel)
 {
     covey_cuda_scope scope;
     COVEY_TRY(covey_cuda_enter_relaxed(gpu->device, &scope));
@@ -147,7 +147,7 @@ enum { MAX_FIRST_KERNELS = 4 };
 /* The kernels of a context's first call, for as many threads as have a core. */
 typedef struct errands {
     const covey_gpu *gpu;
-    covey_kernel kernels[MAX_FIRST_KERNELS];
+    covey_builtin kernels[MAX_FIRST_KERNELS];
     int count;
     _Atomic int taken;
 } errands;
@@ -163,7 +163,7 @@ static void *compile_ahead(void *argument)
     return NULL;
 }
 
-static covey_status load_general(const covey_gpu *gpu, covey_kernel wanted)
+static covey_status load_general(const covey_gpu *gpu, covey_builtin wanted)
 {
     /* COVEY_KERNEL_ANY is loaded last, since it tells other threads that they may launch. */
     errands list = {
@@ -182,7 +182,7 @@ static covey_status load_general(const covey_gpu *gpu, covey_kernel wanted)
         pthread_join(helpers[--started], NULL);
     }
     for (int i = list.count - 1; i >= 0; i--) {
-        const covey_kernel kernel = list.kernels[i];
+        const covey_builtin kernel = list.kernels[i];
         const bool is_general = kernel % COVEY_KERNEL_LARGE < COVEY_KERNEL_FIRST_REDUCTION;
         if (is_general || gpu->kernels->images[kernel].bytes != NULL) {
             COVEY_TRY(compile(gpu, kernel));
@@ -222,7 +222,7 @@ static bool is_quiet(const struct covey_gpu_kernels *kernels)
     return quiet;
 }
 
-static covey_status load_if_quiet(const covey_gpu *gpu, covey_kernel kernel)
+static covey_status load_if_quiet(const covey_gpu *gpu, covey_builtin kernel)
 {
     if (pthread_rwlock_trywrlock(&gpu->kernels->queue) != 0) {
         return COVEY_IN_PROGRESS;
@@ -234,7 +234,7 @@ static covey_status load_if_quiet(const covey_gpu *gpu, covey_kernel kernel)
 
 /* COVEY_IN_PROGRESS if no quiet moment came. A host that runs far ahead of its GPU needs long, so patience grows. But a
  * call may stay in flight for hours, so after a vain wait the next calls only look. */
-static covey_status load_when_quiet(const covey_gpu *gpu, covey_kernel kernel)
+static covey_status load_when_quiet(const covey_gpu *gpu, covey_builtin kernel)
 {
     struct covey_gpu_kernels *kernels = gpu->kernels;
     const uint64_t start = covey_now();
@@ -257,12 +257,12 @@ static covey_status load_when_quiet(const covey_gpu *gpu, covey_kernel kernel)
     return status;
 }
 
-bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_kernel kernel)
+bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_builtin kernel)
 {
     return atomic_load(&gpu->kernels->functions[kernel]) != NULL;
 }
 
-CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel)
+CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_builtin kernel)
 {
     struct covey_gpu_kernels *kernels = gpu->kernels;
     CUfunction function = atomic_load(&kernels->functions[kernel]);
@@ -281,7 +281,7 @@ CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel)
     }
     pthread_mutex_unlock(&kernels->lock);
     function = atomic_load(&kernels->functions[kernel]);
-    const covey_kernel general = COVEY_KERNEL_ANY + (kernel < COVEY_KERNEL_LARGE ? 0 : COVEY_KERNEL_LARGE);
+    const covey_builtin general = COVEY_KERNEL_ANY + (kernel < COVEY_KERNEL_LARGE ? 0 : COVEY_KERNEL_LARGE);
     return function != NULL ? function : atomic_load(&kernels->functions[general]);
 }
 

@@ -15,10 +15,10 @@ void covey_gpu_kernels_close(covey_gpu *gpu);
 /* Loads the general kernels, if this is the first call in the context. Its own is compiled alongside. */
 covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, const covey_operation *operation);
 
-bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_kernel kernel);
+bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_builtin kernel);
 
 /* After prepare: that kernel, or else the general one.  */
-CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_kernel kernel);
+CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_builtin kernel);
 
 /* A call holds this while it queues work that waits and takes its ticket, so that no load starts in between. */
 void covey_gpu_kernels_hold(const covey_gpu *gpu);

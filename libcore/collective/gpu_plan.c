@@ -115,7 +115,7 @@ static uint64_t small_packets(const covey_gpu *gpu)
     return covey_smaller(capacity, covey_divide_up(bytes, ROW_BYTES) * 32);
 }
 
-covey_kernel covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation *operation)
+covey_builtin covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation *operation)
 {
     uint64_t longest = operation->count;
     for (int rank = 0; operation->counts != NULL && rank < gpu->size; rank++) {

@@ -9,7 +9,7 @@
 typedef struct covey_gpu_plan {
     covey_kernel_arguments arguments; /* all but `launch` */
     int operations;                   /* how many of the batch it covers */
-    covey_kernel kernel;
+    covey_builtin kernel;
     unsigned blocks;
     uint64_t timeout;
     const char *algorithm;
@@ -20,7 +20,7 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
                          covey_gpu_plan *plan);
 
 /* The kernel that a collective would get by itself. Until the ranks have connected, it is a guess. */
-covey_kernel covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation *operation);
+covey_builtin covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation *operation);
 
 /* The last stage that a stepped team's call can have. `longest` is the greatest of all ranks' arguments.longest. */
 unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan, uint64_t longest);

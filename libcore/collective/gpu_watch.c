@@ -97,8 +97,8 @@ static covey_status hear_complaint(const covey_gpu *gpu, const covey_device_slot
 {
     switch (covey_board_load(&slot->complaint)) { /* pairs with the release in the device library's complaint */
     case COVEY_COMPLAINT_SIZE:
-        return covey_gpu_fail_pair((int)slot->complaint_sender, (int)slot->complaint_receiver, slot->complaint_sent,
-                                   slot->complaint_expected);
+        return covey_gpu_fail_pair((int)slot->details[0], (int)slot->details[1], slot->details[2],
+                                   slot->details[3]);
     case COVEY_COMPLAINT_OVERLAP:
         return covey_fail_ranks(COVEY_ERROR_STATE, &gpu->rank, 1,
                                 "two collectives of one communicator ran at once on rank %d's GPU; order a graph's "

@@ -44,7 +44,8 @@ typedef enum covey_status {
     COVEY_ERROR_UNAVAILABLE = 10, /* this machine lacks something: a GPU, a driver, a compiler */
     COVEY_ERROR_MEMORY = 11,
     COVEY_ERROR_SYSTEM = 12,
-    COVEY_ERROR_CUDA = 13
+    COVEY_ERROR_CUDA = 13,
+    COVEY_ERROR_COMPILE = 14 /* the caller's GPU code does not compile or link; the message has the compiler's log */
 } covey_status;
 
 const char *covey_status_name(covey_status status);
@@ -91,7 +92,9 @@ typedef enum covey_op {
     COVEY_PREMUL_SUM = 5, /* integers and real floats: each rank's input times that rank's covey_options.scalar */
     COVEY_AND = 6,        /* bool and integers */
     COVEY_OR = 7,
-    COVEY_XOR = 8
+    COVEY_XOR = 8,
+    COVEY_OP_FIRST_CUSTOM = 256, /* covey_op_create gives values in this range */
+    COVEY_OP_LAST_CUSTOM = 0x7fffffff
 } covey_op;
 
 /* For a value that is no type or op, the size is 0 and the name is NULL. */
@@ -208,6 +211,26 @@ typedef enum covey_call_flag {
     COVEY_CALL_COPY_ENGINE = 1
 } covey_call_flag;
 
+typedef enum covey_argument_kind {
+    COVEY_ARGUMENT_SCALAR =
+        0, /* `value` points to one element of `type`, which is converted if the parameter can hold it */
+    COVEY_ARGUMENT_ARRAY = 1,  /* `value` is the array, of `bytes` bytes (0 if unknown), with elements of `type` */
+    COVEY_ARGUMENT_BYTES = 2,  /* `value` points to `bytes` bytes, such as a struct, that are passed as they are */
+    COVEY_ARGUMENT_COMM = 3,   /* `value` is a covey_comm; for a covey_device_comm *, or a covey_device_launch */
+    COVEY_ARGUMENT_WINDOW = 4, /* a covey_window; for a covey_device_window *, or a pointer to its local elements */
+    COVEY_ARGUMENT_FLOW = 5    /* a covey_flow; for a covey_device_flow * */
+} covey_argument_kind;
+
+#define COVEY_TYPE_NONE (-1)
+
+/* A value for a parameter of the caller's own code: a kernel, or a custom op. */
+typedef struct covey_argument {
+    int32_t kind; /* a covey_argument_kind */
+    int32_t type; /* a covey_type, or COVEY_TYPE_NONE */
+    const void *value;
+    size_t bytes;
+} covey_argument;
+
 /* A call on host memory returns when it is done. A call on GPU memory is ordered on `stream`, and can be captured in a
  * CUDA graph. All ranks use the same kind of memory in a call. */
 typedef struct covey_options {
@@ -226,9 +249,12 @@ typedef struct covey_options {
     int32_t memory;     /* a covey_memory */
     int32_t max_blocks; /* the default is the communicator's */
     uint64_t flags;     /* covey_call_flag bits */
+    /* For a custom op: one for each of its parameters. They are read before the call returns. */
+    const covey_argument *arguments;
+    size_t argument_count;
 } covey_options;
 
-#define COVEY_OPTIONS_INIT {sizeof(covey_options), NULL, NULL, NULL, NULL, 0, COVEY_MEMORY_AUTO, 0, 0}
+#define COVEY_OPTIONS_INIT {sizeof(covey_options), NULL, NULL, NULL, NULL, 0, COVEY_MEMORY_AUTO, 0, 0, NULL, 0}
 
 /* ---- Collectives -----------------------------------------------------------------------------------------------
  * Pointers need only be aligned to the element. A call is in place if its buffers overlap as its comment says; any
@@ -346,6 +372,7 @@ size_t covey_window_bytes(const covey_window *window, int rank);
 void *covey_window_peer(const covey_window *window, int rank); /* NULL if loads and stores cannot reach that rank's */
 int covey_window_device(const covey_window *window);           /* a CUDA ordinal, or COVEY_DEVICE_HOST */
 int covey_window_is_shared(const covey_window *window);
+int covey_window_reaches(const covey_window *window, int rank); /* by load and store */
 
 /* Collective. Waits for the communicator's calls first. The handle is freed even if the communicator has failed. */
 covey_status covey_window_free(covey_window *window);
@@ -361,6 +388,241 @@ typedef struct covey_buffer covey_buffer;
 covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer);
 int covey_buffer_is_shared(const covey_buffer *buffer);
 covey_status covey_buffer_deregister(covey_buffer *buffer);
+
+/* ---- One-sided calls ---------------------------------------------------------------------------------------------
+ * One rank reads or writes another's part of a window, and that rank makes no call. They work for every peer, this rank
+ * too, whether or not loads and stores reach it. Offsets count bytes. The local buffer is of the window's kind, host or
+ * GPU. On a GPU window a call is ordered on the options' stream, and can be captured. None takes a request, or may be
+ * in a group.
+ *
+ * Once a call has ended (has returned, or on a GPU has run), its local buffers are done with: a get has its data. What
+ * it wrote to the peer is known to have arrived only after a flush, or when a later signal to that peer is seen.
+ */
+
+/* Every rank's part of a window has this many signals: 64-bit counters that start at 0. */
+#define COVEY_WINDOW_SIGNALS 1024
+
+typedef enum covey_signal_op { COVEY_SIGNAL_ADD = 0, COVEY_SIGNAL_SET = 1 } covey_signal_op;
+
+covey_status covey_window_put(covey_window *window, int peer, size_t offset, const void *input, size_t bytes,
+                              const covey_options *options);
+covey_status covey_window_get(covey_window *window, int peer, size_t offset, void *output, size_t bytes,
+                              const covey_options *options);
+
+/* Changes the peer's signal `index`, after all that this rank has put into that peer's part. */
+covey_status covey_window_signal(covey_window *window, int peer, int index, uint64_t value, covey_signal_op op,
+                                 const covey_options *options);
+
+/* A put and then a signal, at the cost of one call. */
+covey_status covey_window_put_signal(covey_window *window, int peer, size_t offset, const void *input, size_t bytes,
+                                     int index, uint64_t value, covey_signal_op op, const covey_options *options);
+
+/* Waits until this rank's signal `index` is at least `value`, and resets nothing. The deadline fails the communicator.
+ */
+covey_status covey_window_wait(covey_window *window, int index, uint64_t value, const covey_options *options);
+
+/* This rank's signal as it is now. It waits for no stream. */
+covey_status covey_window_read_signal(covey_window *window, int index, uint64_t *value);
+
+/* Adds `count` elements to the peer's, each atomically among all such calls. The type is an integer or a float of 32 or
+ * 64 bits, and `offset` a multiple of its size. `before`, unless NULL, receives what each element held. */
+covey_status covey_window_atomic_add(covey_window *window, int peer, size_t offset, const void *input, void *before,
+                                     uint64_t count, covey_type type, const covey_options *options);
+
+/* Waits until this rank's puts, additions and signals on the window have arrived. */
+covey_status covey_window_flush(covey_window *window, const covey_options *options);
+
+/* ---- Handles for GPU code ----------------------------------------------------------------------------------------
+ * covey_kernel_launch passes these by itself. A kernel that is launched by other means takes them as pointers, and must
+ * have ended before their owner is freed. covey_device.h has the functions that they are for.
+ */
+
+/* A covey_device_comm *. The first time, it waits until every rank has a GPU, as a first GPU collective does. */
+covey_status covey_comm_device_handle(covey_comm *comm, void **handle);
+
+/* A covey_device_window *, for a GPU window. */
+covey_status covey_window_device_handle(covey_window *window, void **handle);
+
+/* For GPU code that cannot link the device library: arrays in GPU memory with a 64-bit address for each rank, of its
+ * part and of its signals. The address is 0 where loads and stores do not reach. Either place may be NULL. */
+covey_status covey_window_device_tables(covey_window *window, const void **parts, const void **signals);
+
+/* A flow is GPU memory for kernels that stream data to each other. It has `channels` channels, each for one thread
+ * block on every rank, and in each channel a ring of slots from every rank to every other. */
+typedef struct covey_flow covey_flow;
+
+typedef enum covey_flow_protocol {
+    COVEY_FLOW_BULK = 0,   /* data, a fence, and then a flag: the most bandwidth */
+    COVEY_FLOW_LINE16 = 1, /* flags in every 16 bytes, half of which are data: the least latency */
+    /* A flag in every 128 bytes. That is safe only within a GPU and over NVLink; elsewhere LINE16 stands in. */
+    COVEY_FLOW_LINE128 = 2
+} covey_flow_protocol;
+
+typedef struct covey_flow_config {
+    size_t size;
+    int32_t protocol; /* a covey_flow_protocol */
+    int32_t channels;
+    int32_t slots;      /* in a ring: a power of two, at least 2 */
+    int32_t slot_bytes; /* of data; a multiple of 16 */
+} covey_flow_config;
+
+#define COVEY_FLOW_CONFIG_INIT {sizeof(covey_flow_config), COVEY_FLOW_BULK, 1, 4, 32768}
+
+/* Collective, with one config on all ranks, whose GPUs must reach each other by load and store. */
+covey_status covey_flow_create(covey_comm *comm, const covey_flow_config *config, covey_flow **flow);
+covey_flow_protocol covey_flow_protocol_in_use(const covey_flow *flow);
+covey_status covey_flow_device_handle(covey_flow *flow, void **handle); /* a covey_device_flow * */
+
+/* As covey_window_free. Closing the communicator frees its flows too. */
+covey_status covey_flow_free(covey_flow *flow);
+
+/* ---- The caller's kernels ----------------------------------------------------------------------------------------
+ * A kernel is compiled, linked with the device library (covey_device.h) and cached by content. Any thread may use one
+ * at any time, for any GPU.
+ */
+
+typedef struct covey_kernel covey_kernel;
+
+typedef enum covey_code_kind {
+    COVEY_CODE_SOURCE = 0, /* CUDA C++ */
+    COVEY_CODE_LTO_IR = 1,
+    COVEY_CODE_PTX = 2,
+    COVEY_CODE_CUBIN = 3,  /* only as an output */
+    COVEY_CODE_BITCODE = 4 /* LLVM's; only as an output, of the device library */
+} covey_code_kind;
+
+typedef struct covey_code {
+    int32_t kind;     /* a covey_code_kind */
+    const char *name; /* what errors call it; may be NULL */
+    const void *bytes;
+    size_t size; /* 0 for text that ends with a NUL */
+} covey_code;
+
+typedef enum covey_build_flag {
+    /* The device library checks ranks, offsets, indices and handles, and fails the communicator with what it found. */
+    COVEY_BUILD_CHECKED = 1,
+    /* The library's source is compiled as part of the kernel's, which must be the only code. That is slower to build.
+     */
+    COVEY_BUILD_INLINE = 2
+} covey_build_flag;
+
+typedef struct covey_kernel_config {
+    size_t size;
+    const char *name; /* of the __global__ function; in source, a C++ name or a template's instance will do */
+    const covey_code *code;
+    size_t code_count;
+    const char *const *options; /* for NVRTC, such as "-DTILE=4" and "-I/some/folder", until NULL; may be NULL */
+    uint64_t flags;             /* covey_build_flag bits */
+} covey_kernel_config;
+
+#define COVEY_KERNEL_CONFIG_INIT {sizeof(covey_kernel_config), NULL, NULL, 0, NULL, 0}
+
+/* Copies the config, and compiles nothing yet. */
+covey_status covey_kernel_create(const covey_kernel_config *config, covey_kernel **kernel);
+
+/* Compiles and links for `arch` (90 for sm_90), or finds the result in the cache. It needs no GPU and no driver. */
+covey_status covey_kernel_compile(covey_kernel *kernel, int arch);
+
+/* The linked cubin or PTX, or the LTO-IR of a kernel of one source before linking, which later releases can link. The
+ * bytes stay valid until the kernel is freed. */
+covey_status covey_kernel_code(covey_kernel *kernel, int arch, covey_code_kind kind, const void **bytes, size_t *size);
+
+/* Compiles and loads for a GPU, as the first launch there would. Loading waits for the kernels that run in the context.
+ */
+covey_status covey_kernel_load(covey_kernel *kernel, int device);
+
+typedef enum covey_launch_option {
+    COVEY_LAUNCH_OVERSUBSCRIBE = 1, /* allow a waiting grid that cannot all be resident */
+    /* The launch may overlap the end of the kernel before it. Every thread must then call covey_device_follow_stream
+     * before it touches memory. */
+    COVEY_LAUNCH_EARLY = 2
+} covey_launch_option;
+
+typedef struct covey_launch_config {
+    size_t size;
+    uint32_t grid[3], block[3];
+    size_t shared_bytes; /* dynamic shared memory */
+    void *stream;
+    int32_t device; /* a CUDA ordinal, or COVEY_DEVICE_AUTO for that of the arguments, or else the current one */
+    uint64_t flags; /* covey_launch_option bits */
+} covey_launch_config;
+
+#define COVEY_LAUNCH_CONFIG_INIT {sizeof(covey_launch_config), {1, 1, 1}, {1, 1, 1}, 0, NULL, COVEY_DEVICE_AUTO, 0}
+
+/* Checks the arguments against the kernel's parameters, and launches it. If the kernel can wait for peers, its grid
+ * must fit on the GPU beside the same grid of every rank that runs there at the same time. The launch counts as a call
+ * of each communicator that it is given, by itself or through a window or flow, and can be captured. */
+covey_status covey_kernel_launch(covey_kernel *kernel, const covey_launch_config *config,
+                                 const covey_argument *arguments, size_t argument_count);
+
+/* Launches in flight, and graphs that captured it, stay valid. */
+void covey_kernel_free(covey_kernel *kernel);
+
+/* Writes the device library for `arch` to the file `path`, for other toolchains: as LTO-IR, as PTX, as one source file,
+ * or, if clang is installed, as bitcode. Of the flags only COVEY_BUILD_CHECKED counts. */
+covey_status covey_device_library_write(int arch, covey_code_kind kind, uint64_t flags, const char *path);
+
+/* ---- Custom ops --------------------------------------------------------------------------------------------------
+ * The caller's code inside the built-in reductions. For element i of the input,
+ *
+ *     result = epilogue(combine(...combine(prologue(x of rank 0), prologue(x of rank 1))..., prologue(x of the last)))
+ *
+ * The prologue runs on the rank whose input it is, and the epilogue on each rank that gets the result, exactly once for
+ * each element and with that rank's arguments. Only all-reduce and reduce-scatter take those two. Floats of 8 and 16
+ * bits appear as float32, and are rounded to the call's type after the prologue and after the last combine.
+ */
+
+/* Sets accumulated[i] to the combination of itself and next[i]. `type` is the call's, or float32 for narrower floats.
+ */
+typedef void (*covey_host_combine)(void *accumulated, const void *next, uint64_t count, covey_type type, void *context);
+
+/* Sets output[i] from input[i]. `first` is the index of element 0 in this rank's input (prologue) or output (epilogue).
+ * arguments[k] points to the value of parameter k. */
+typedef void (*covey_host_map)(void *output, const void *input, uint64_t first, uint64_t count,
+                               const void *const *arguments, void *context);
+
+typedef struct covey_op_config {
+    size_t size;
+    const char *name; /* for errors; ranks compare it, and the texts below */
+    int32_t base;     /* the built-in op that reduces if there is no combine */
+    /* What the buffers hold, if not the call's type (COVEY_TYPE_NONE). The prologue and the epilogue convert. */
+    int32_t input_type, output_type;
+    /* For GPU memory. Each is NULL, a C expression, or source that defines a function of the field's name. */
+    const char *combine;    /* of a and b */
+    const char *prologue;   /* of x, its index i in this rank's input, and the parameters */
+    const char *epilogue;   /* of x, its index i in this rank's output, and the parameters */
+    const char *parameters; /* as C declares them: "float scale, const float *bias" */
+    /* For host memory. They may run on Covey's threads, and must not call Covey. */
+    covey_host_combine host_combine;
+    covey_host_map host_prologue, host_epilogue;
+    void *context;
+    void (*release)(void *context); /* called once the op is freed and no call uses it; may be NULL */
+} covey_op_config;
+
+#define COVEY_OP_CONFIG_INIT  \
+    {sizeof(covey_op_config), \
+     NULL,                    \
+     COVEY_SUM,               \
+     COVEY_TYPE_NONE,         \
+     COVEY_TYPE_NONE,         \
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     NULL}
+
+/* Not collective. The op works with any communicator of this process. */
+covey_status covey_op_create(const covey_op_config *config, covey_op *op);
+
+/* Compiles its kernels for calls of `type` into the cache, as its first GPU call would. It needs no GPU. */
+covey_status covey_op_compile(covey_op op, covey_type type, int arch);
+
+/* Calls in flight, and graphs that captured it, stay valid. */
+covey_status covey_op_free(covey_op op);
 
 /* ---- Introspection and tools ----------------------------------------------------------------------------------- */
 

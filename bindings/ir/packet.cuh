@@ -1,6 +1,6 @@
 /* Moves 16 bytes between registers and a buffer of any alignment, without touching a byte outside it. */
-#ifndef COVEY_KERNELS_PACKET_CUH
-#define COVEY_KERNELS_PACKET_CUH
+#ifndef COVEY_PACKET_CUH
+#define COVEY_PACKET_CUH
 
 #include "covey_device.h"
 

@@ -1,7 +1,7 @@
 /* The arithmetic of one element, as covey_op defines it. Type and op are plain arguments, so that one definition serves
  * both the kernels that are compiled for a pair, where they fold away, and the kernel that takes any. */
-#ifndef COVEY_KERNELS_ELEMENT_CUH
-#define COVEY_KERNELS_ELEMENT_CUH
+#ifndef COVEY_ELEMENT_CUH
+#define COVEY_ELEMENT_CUH
 
 #include "convert_ptx.cuh"
 #include "packet.cuh"
