@@ -6,12 +6,23 @@
 #include "base/settings.h"
 #include "covey.h"
 
+/* The builds of the device library. */
+typedef enum covey_jit_library {
+    COVEY_JIT_LIBRARY_CALLS = 0, /* only what collectives and messages need, which compiles sooner */
+    COVEY_JIT_LIBRARY_WHOLE = 1,
+    COVEY_JIT_LIBRARY_CHECKED = 2
+} covey_jit_library;
+
 typedef struct covey_jit_job {
     const char *name;           /* for cache files and errors: letters, digits and underscores */
     const char *source;         /* an embedded file, by its base name: "collectives.cu" */
     const char *const *defines; /* "NAME=value", until NULL */
     int arch;
     int max_registers; /* a thread's; 0 for no limit */
+    covey_jit_library library;
+    /* NULL, or one more file that the source can include, which holds the caller's code. The job then fails with
+     * COVEY_ERROR_COMPILE, and finds NVIDIA's headers. The log quotes the lines that #line directives number. */
+    const char *header_name, *header_text;
 } covey_jit_job;
 
 typedef struct covey_jit_image {
