@@ -1,26 +1,80 @@
-/* Windows and registered buffers, for api/. Arguments are checked, and the communicator has been entered. */
+/* Windows and registered buffers, for the layers above. Arguments are checked, and the communicator has been entered. */
 #ifndef COVEY_COMM_WINDOW_H
 #define COVEY_COMM_WINDOW_H
 
 #include "comm/comm.h"
+#include "cuda/device.h"
+
+#define COVEY_WINDOW_ATTACHMENT_LIMIT 4
+
+/* A higher layer's part in every window's life. Any step may be NULL. */
+typedef struct covey_window_attachment {
+    /* On all ranks, in the order of the plan's list, once the parts are mapped and before the descriptor is written.
+     * A failure on any rank fails the creation on all, and leaves the communicator usable. `*state` starts as NULL. */
+    covey_status (*attach)(covey_window *window, void **state);
+    /* In a collective free, before the ranks meet: waits for what this rank has sent. A failure is the communicator's.
+     */
+    covey_status (*settle)(covey_window *window, void *state);
+    /* After every attach that was called, failed ones too, while the parts are still mapped and when no thread has the
+     * window pinned. It must not wait for a peer. When the communicator closes, the higher modules have closed first.
+     */
+    void (*detach)(covey_window *window, void *state);
+} covey_window_attachment;
 
 typedef struct covey_window_plan {
     bool allocate;
     void *memory; /* unless `allocate` */
     size_t bytes;
     unsigned kinds; /* covey_memory values as bits; an empty part may allow both */
+    uint64_t tag;   /* 0 for the user's windows; ranks that disagree on it get a mismatch */
     /* Not COVEY_OK if this rank has already failed, with the thread's error set. The others learn of it. */
     covey_status status;
-    covey_status (*connect_gpus)(covey_comm *comm); /* called once all ranks have asked for GPU memory */
+    covey_status (*connect_gpus)(covey_comm *comm);    /* called once all ranks have asked for GPU memory */
+    const covey_window_attachment *const *attachments; /* static, and until NULL */
 } covey_window_plan;
 
 /* Collective. If a rank cannot make its part, all ranks fail alike, and the communicator stays usable. */
 covey_status covey_window_create(covey_comm *comm, const covey_window_plan *plan, covey_window **window);
 
+/* Refuses a NULL handle, a freed window, and one that a forked child inherited. A freed handle can still be read. */
+covey_status covey_window_validate(const covey_window *window, const char *function);
+
 /* NULL once the window has been freed. */
 covey_comm *covey_window_comm(const covey_window *window);
 bool covey_window_is_inherited(const covey_window *window);
 covey_status covey_window_destroy(covey_window *window);
+
+uint64_t covey_window_number(const covey_window *window); /* from 1, never reused, and the same on all ranks */
+uint64_t covey_window_tag(const covey_window *window);
+bool covey_window_is_allocated(const covey_window *window); /* whether this rank's part is a whole covey_allocation */
+
+/* A rank's COVEY_WINDOW_SIGNALS 64-bit signals, in the window's kind of memory. NULL unless covey_window_reaches.
+ * Those on the host are changed only through comm/signal.h. */
+void *covey_window_signals(const covey_window *window, int rank);
+
+/* Of a GPU window, and else 0: the address of its struct covey_device_window, and that plus the generation. */
+uint64_t covey_window_descriptor(const covey_window *window);
+uint64_t covey_window_handle(const covey_window *window);
+covey_cuda_device *covey_window_gpu(const covey_window *window); /* NULL for a host window */
+
+/* The live window with that number, or NULL, from any thread. A window is live here before its creation returns on any
+ * rank. Freeing it waits until it is unpinned, so hold it briefly, and never while waiting for a peer. */
+covey_window *covey_window_pin(covey_comm *comm, uint64_t number);
+void covey_window_unpin(covey_window *window);
+
+/* What that attachment's attach stored, or NULL. */
+void *covey_window_state(const covey_window *window, const covey_window_attachment *attachment);
+
+#define COVEY_WINDOW_NOTE_BYTES 256
+
+/* For attach, and its only way to meet the peers: gathers up to COVEY_WINDOW_NOTE_BYTES from each rank into `all`. It
+ * fails if any rank's attach has failed meanwhile, and attach then returns that status. */
+covey_status covey_window_exchange(covey_window *window, const void *mine, size_t bytes, void *all);
+
+/* For attach: the fields of these names in the descriptor. */
+void covey_window_set_relay(covey_window *window, uint64_t address);
+void covey_window_set_multicast(covey_window *window, uint64_t address);
+uint64_t covey_window_multicast(const covey_window *window);
 
 covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, covey_memory kind,
                                  covey_buffer **buffer);

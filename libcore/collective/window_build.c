@@ -1,0 +1,20 @@
+#include "collective/window_build.h"
+
+#include "base/error.h"
+#include "collective/engine.h"
+
+static const covey_window_attachment *const attachments[COVEY_WINDOW_ATTACHMENT_LIMIT + 1] = {
+    NULL,
+};
+
+covey_status covey_window_build(covey_comm *comm, covey_window_plan *plan, int device, covey_window **window)
+{
+    const covey_error earlier = *covey_error_current();
+    plan->connect_gpus = covey_gpu_connect_all;
+    plan->attachments = attachments;
+    plan->kinds |= device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
+    if (plan->status == COVEY_OK && device >= 0) {
+        plan->status = covey_gpu_attach(comm, device);
+    }
+    return covey_error_keep(&earlier, covey_window_create(comm, plan, window));
+}
