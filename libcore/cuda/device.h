@@ -9,6 +9,8 @@
 
 #define COVEY_CUDA_MAX_REACHABLE 72
 
+enum { COVEY_CUDA_LINK_ATOMICS = 1, COVEY_CUDA_LINK_NVLINK = 2 };
+
 /* Plain data that a rank publishes, so that every rank can draw the same conclusions about any pair. */
 typedef struct covey_cuda_identity {
     uint64_t gpu;     /* a hash of the UUID; MIG instances of one card differ */
@@ -19,8 +21,10 @@ typedef struct covey_cuda_identity {
     uint64_t l2_bytes;
     bool under_mps;
     bool can_share; /* it can export and import memory at all */
+    bool can_multicast;
     int32_t reachable_count;
     uint64_t reachable[COVEY_CUDA_MAX_REACHABLE]; /* other GPUs that it can load from and store to, visible or not */
+    uint8_t links[COVEY_CUDA_MAX_REACHABLE];      /* for each of them, the COVEY_CUDA_LINK_* that are known to hold */
 } covey_cuda_identity;
 
 /* One for each context that Covey uses in this process, counted by reference. */
@@ -51,6 +55,10 @@ void covey_cuda_device_release(covey_cuda_device *device);
 
 /* Whether each of the two can map the other's memory. It is symmetric. */
 bool covey_cuda_can_map(const covey_cuda_identity *a, const covey_cuda_identity *b);
+
+/* Whether the two are one GPU, or their link has native atomics; or is NVLink. Symmetric, and false when unknown. */
+bool covey_cuda_has_atomics(const covey_cuda_identity *a, const covey_cuda_identity *b);
+bool covey_cuda_has_nvlink(const covey_cuda_identity *a, const covey_cuda_identity *b);
 
 typedef struct covey_cuda_scope {
     bool pushed;

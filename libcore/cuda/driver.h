@@ -48,6 +48,7 @@ typedef enum CUresult {
     CUDA_ERROR_INVALID_HANDLE = 400,
     CUDA_ERROR_NOT_FOUND = 500,
     CUDA_ERROR_NOT_READY = 600,
+    CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES = 701,
     CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
     CUDA_ERROR_CONTEXT_IS_DESTROYED = 709,
     CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712,
@@ -60,17 +61,31 @@ typedef enum CUresult {
 } CUresult;
 
 typedef enum CUdevice_attribute {
+    CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 1,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X = 2,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y = 3,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z = 4,
+    CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X = 5,
+    CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y = 6,
+    CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z = 7,
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK = 8,
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38,
     CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR = 39,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR = 81,
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
     CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102,
     CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR = 106,
     CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS = 122,
     CU_DEVICE_ATTRIBUTE_MEM_SYNC_DOMAIN_COUNT = 126,
+    CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132,
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133
 } CUdevice_attribute;
+
+typedef enum CUdevice_P2PAttribute { CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED = 3 } CUdevice_P2PAttribute;
 
 typedef enum CUpointer_attribute {
     CU_POINTER_ATTRIBUTE_CONTEXT = 1,
@@ -198,6 +213,15 @@ typedef struct CUmemAccessDesc {
     CUmemAccess_flags flags;
 } CUmemAccessDesc;
 
+typedef enum CUmulticastGranularity_flags { CU_MULTICAST_GRANULARITY_MINIMUM = 0 } CUmulticastGranularity_flags;
+
+typedef struct CUmulticastObjectProp {
+    unsigned numDevices;
+    size_t size;
+    unsigned long long handleTypes;
+    unsigned long long flags;
+} CUmulticastObjectProp;
+
 typedef enum CUmemcpySrcAccessOrder { CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1 } CUmemcpySrcAccessOrder;
 enum { CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE = 1 };
 
@@ -226,6 +250,7 @@ typedef struct CUipcMemHandle {
     X(cuDeviceGetUuid, cuDeviceGetUuid_v2, (CUuuid *, CUdevice)) \
     X(cuDeviceGetAttribute, cuDeviceGetAttribute, (int *, CUdevice_attribute, CUdevice)) \
     X(cuDeviceCanAccessPeer, cuDeviceCanAccessPeer, (int *, CUdevice, CUdevice)) \
+    X(cuDeviceGetP2PAttribute, cuDeviceGetP2PAttribute, (int *, CUdevice_P2PAttribute, CUdevice, CUdevice)) \
     X(cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, (CUcontext *, CUdevice)) \
     X(cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2, (CUdevice)) \
     X(cuDevicePrimaryCtxGetState, cuDevicePrimaryCtxGetState, (CUdevice, unsigned *, int *)) \
@@ -305,8 +330,16 @@ typedef struct CUipcMemHandle {
 /* NULL in the table if the driver is older. */
 #define COVEY_CUDA_OPTIONAL_FUNCTIONS(X) \
     X(cuFuncLoad, cuFuncLoad, (CUfunction)) \
+    X(cuFuncGetParamInfo, cuFuncGetParamInfo, (CUfunction, size_t, size_t *, size_t *)) \
     X(cuMemcpyBatchAsync, cuMemcpyBatchAsync_v2, \
-      (CUdeviceptr *, CUdeviceptr *, size_t *, size_t, CUmemcpyAttributes *, size_t *, size_t, CUstream))
+      (CUdeviceptr *, CUdeviceptr *, size_t *, size_t, CUmemcpyAttributes *, size_t *, size_t, CUstream)) \
+    X(cuMulticastGetGranularity, cuMulticastGetGranularity, \
+      (size_t *, const CUmulticastObjectProp *, CUmulticastGranularity_flags)) \
+    X(cuMulticastCreate, cuMulticastCreate, (CUmemGenericAllocationHandle *, const CUmulticastObjectProp *)) \
+    X(cuMulticastAddDevice, cuMulticastAddDevice, (CUmemGenericAllocationHandle, CUdevice)) \
+    X(cuMulticastBindMem, cuMulticastBindMem, \
+      (CUmemGenericAllocationHandle, size_t, CUmemGenericAllocationHandle, size_t, size_t, unsigned long long)) \
+    X(cuMulticastUnbind, cuMulticastUnbind, (CUmemGenericAllocationHandle, CUdevice, size_t, size_t))
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a declarator's parts */
@@ -350,7 +383,9 @@ typedef enum nvmlGpuP2PStatus_t { NVML_P2P_STATUS_OK = 0, NVML_P2P_STATUS_UNKNOW
 
 typedef enum nvmlGpuP2PCapsIndex_t {
     NVML_P2P_CAPS_INDEX_READ = 0,
-    NVML_P2P_CAPS_INDEX_WRITE = 1
+    NVML_P2P_CAPS_INDEX_WRITE = 1,
+    NVML_P2P_CAPS_INDEX_NVLINK = 2,
+    NVML_P2P_CAPS_INDEX_ATOMICS = 3
 } nvmlGpuP2PCapsIndex_t;
 
 #define NVML_DEVICE_MIG_ENABLE 1
@@ -372,11 +407,26 @@ typedef enum nvmlGpuP2PCapsIndex_t {
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): NVIDIA's name */
 typedef struct _nvrtcProgram *nvrtcProgram;
-typedef enum nvrtcResult { NVRTC_SUCCESS = 0, NVRTC_ERROR_OUT_OF_MEMORY = 1 } nvrtcResult;
+typedef enum nvrtcResult {
+    NVRTC_SUCCESS = 0,
+    NVRTC_ERROR_OUT_OF_MEMORY = 1,
+    NVRTC_ERROR_INVALID_OPTION = 5,
+    NVRTC_ERROR_COMPILATION = 6,
+    NVRTC_ERROR_NAME_EXPRESSION_NOT_VALID = 10
+} nvrtcResult;
 
 typedef struct nvJitLink *nvJitLinkHandle;
 typedef enum nvJitLinkResult { NVJITLINK_SUCCESS = 0 } nvJitLinkResult;
-typedef enum nvJitLinkInputType { NVJITLINK_INPUT_LTOIR = 3 } nvJitLinkInputType;
+
+typedef enum nvJitLinkInputType {
+    NVJITLINK_INPUT_CUBIN = 1,
+    NVJITLINK_INPUT_PTX = 2,
+    NVJITLINK_INPUT_LTOIR = 3,
+    NVJITLINK_INPUT_FATBIN = 4,
+    NVJITLINK_INPUT_OBJECT = 5,
+    NVJITLINK_INPUT_LIBRARY = 6,
+    NVJITLINK_INPUT_ANY = 10 /* not in the first releases of CUDA 12 */
+} nvJitLinkInputType;
 
 /* clang-format off */
 #define COVEY_NVRTC_FUNCTIONS(X) \
@@ -389,6 +439,12 @@ typedef enum nvJitLinkInputType { NVJITLINK_INPUT_LTOIR = 3 } nvJitLinkInputType
     X(nvrtcCompileProgram, nvrtcCompileProgram, (nvrtcProgram, int, const char *const *)) \
     X(nvrtcGetProgramLogSize, nvrtcGetProgramLogSize, (nvrtcProgram, size_t *)) \
     X(nvrtcGetProgramLog, nvrtcGetProgramLog, (nvrtcProgram, char *)) \
+    X(nvrtcAddNameExpression, nvrtcAddNameExpression, (nvrtcProgram, const char *)) \
+    X(nvrtcGetLoweredName, nvrtcGetLoweredName, (nvrtcProgram, const char *, const char **)) \
+    X(nvrtcGetPTXSize, nvrtcGetPTXSize, (nvrtcProgram, size_t *)) \
+    X(nvrtcGetPTX, nvrtcGetPTX, (nvrtcProgram, char *)) \
+    X(nvrtcGetCUBINSize, nvrtcGetCUBINSize, (nvrtcProgram, size_t *)) \
+    X(nvrtcGetCUBIN, nvrtcGetCUBIN, (nvrtcProgram, char *)) \
     X(nvrtcGetLTOIRSize, nvrtcGetLTOIRSize, (nvrtcProgram, size_t *)) \
     X(nvrtcGetLTOIR, nvrtcGetLTOIR, (nvrtcProgram, char *))
 

@@ -23,19 +23,25 @@ typedef struct gpu_list {
     uint64_t gpus[MAX_GPUS];
 } gpu_list;
 
-static bool contains(const uint64_t *gpus, int count, uint64_t gpu)
+static int index_of(const uint64_t *gpus, int count, uint64_t gpu)
 {
     for (int i = 0; i < count; i++) {
         if (gpus[i] == gpu) {
-            return true;
+            return i;
         }
     }
-    return false;
+    return -1;
 }
 
-static void add_reachable(covey_cuda_identity *identity, uint64_t gpu)
+static bool contains(const uint64_t *gpus, int count, uint64_t gpu)
+{
+    return index_of(gpus, count, gpu) >= 0;
+}
+
+static void add_reachable(covey_cuda_identity *identity, uint64_t gpu, bool atomics)
 {
     if (identity->reachable_count < COVEY_CUDA_MAX_REACHABLE) {
+        identity->links[identity->reachable_count] = atomics ? COVEY_CUDA_LINK_ATOMICS : 0;
         identity->reachable[identity->reachable_count++] = gpu;
     }
 }
@@ -95,12 +101,15 @@ static void ask_nvml(const nvml_table *nvml, const gpu_list *visible, covey_cuda
         if (gpus[i] && !contains(visible->gpus, visible->count, gpus[i]) &&
             nvml_allows(nvml, mine, handles[i], NVML_P2P_CAPS_INDEX_READ) &&
             nvml_allows(nvml, mine, handles[i], NVML_P2P_CAPS_INDEX_WRITE)) {
-            add_reachable(identity, gpus[i]);
+            add_reachable(identity, gpus[i], nvml_allows(nvml, mine, handles[i], NVML_P2P_CAPS_INDEX_ATOMICS));
+        }
+        const int link = index_of(identity->reachable, identity->reachable_count, gpus[i]);
+        if (link >= 0 && nvml_allows(nvml, mine, handles[i], NVML_P2P_CAPS_INDEX_NVLINK)) {
+            identity->links[link] |= COVEY_CUDA_LINK_NVLINK;
         }
     }
 }
 
-/* Starting NVML is slow, so it is left alone unless it could know more than the driver. */
 static bool may_have_hidden_gpus(int visible_count)
 {
     if (!getenv("CUDA_VISIBLE_DEVICES")) {
@@ -117,7 +126,7 @@ static bool may_have_hidden_gpus(int visible_count)
 
 #define BIND(name, symbol, parameters) bound &= covey_library_bind(library, #symbol, (void *)&nvml.name);
 
-static covey_status add_hidden(const gpu_list *visible, covey_cuda_identity *identity)
+static covey_status add_from_nvml(const gpu_list *visible, covey_cuda_identity *identity)
 {
     covey_settings settings;
     COVEY_TRY(covey_settings_read(&settings));
@@ -129,12 +138,21 @@ static covey_status add_hidden(const gpu_list *visible, covey_cuda_identity *ide
         COVEY_NVML_FUNCTIONS(BIND)
     }
     if (!bound || nvml.nvmlInit() != NVML_SUCCESS) {
-        covey_log(COVEY_LOG_INFO, "without NVML (libnvidia-ml.so.1), GPUs outside CUDA_VISIBLE_DEVICES are not mapped");
+        covey_log(COVEY_LOG_INFO, "without NVML (libnvidia-ml.so.1), GPUs outside CUDA_VISIBLE_DEVICES are not mapped, "
+                                  "and no link counts as NVLink");
         return COVEY_OK;
     }
     ask_nvml(&nvml, visible, identity);
     nvml.nvmlShutdown();
     return COVEY_OK;
+}
+
+static bool has_native_atomics(CUdevice from, CUdevice to)
+{
+    int has = 0;
+    const CUresult result =
+        covey_cuda.cuDeviceGetP2PAttribute(&has, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, from, to);
+    return result == CUDA_SUCCESS && has;
 }
 
 static covey_status find_reachable(CUdevice handle, covey_cuda_identity *identity)
@@ -150,10 +168,11 @@ static covey_status find_reachable(CUdevice handle, covey_cuda_identity *identit
         visible.gpus[visible.count++] = hash_of(&uuid);
         int can = 0;
         if (other != handle && covey_cuda.cuDeviceCanAccessPeer(&can, handle, other) == CUDA_SUCCESS && can) {
-            add_reachable(identity, hash_of(&uuid));
+            add_reachable(identity, hash_of(&uuid), has_native_atomics(handle, other));
         }
     }
-    return may_have_hidden_gpus(count) ? add_hidden(&visible, identity) : COVEY_OK;
+    /* Starting NVML is slow, so it is left alone unless it could know more than the driver. */
+    return identity->reachable_count > 0 || may_have_hidden_gpus(count) ? add_from_nvml(&visible, identity) : COVEY_OK;
 }
 
 covey_status covey_cuda_identify(int ordinal, CUdevice handle, covey_cuda_identity *identity)
@@ -163,6 +182,7 @@ covey_status covey_cuda_identify(int ordinal, CUdevice handle, covey_cuda_identi
     int multiprocessors = 0;
     int l2_bytes = 0;
     int mps = 0;
+    int multicast = 0;
     CUuuid uuid;
     COVEY_TRY(COVEY_CUDA(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
     COVEY_TRY(COVEY_CUDA(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle));
@@ -179,6 +199,10 @@ covey_status covey_cuda_identify(int ordinal, CUdevice handle, covey_cuda_identi
     /* Early CUDA 12 drivers cannot tell, and waiting as if there were no MPS is always safe. */
     identity->under_mps =
         covey_cuda.cuDeviceGetAttribute(&mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, handle) == CUDA_SUCCESS && mps;
+    identity->can_multicast =
+        covey_cuda.cuMulticastCreate &&
+        covey_cuda.cuDeviceGetAttribute(&multicast, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, handle) == CUDA_SUCCESS &&
+        multicast;
     if (identity->arch < OLDEST_ARCH) {
         return covey_fail(COVEY_ERROR_UNAVAILABLE, "GPU %d is sm_%d, and Covey needs sm_%d (Turing) or later", ordinal,
                           identity->arch, OLDEST_ARCH);
@@ -196,4 +220,20 @@ bool covey_cuda_can_map(const covey_cuda_identity *a, const covey_cuda_identity 
     }
     return a->gpu == b->gpu ||
            (contains(a->reachable, a->reachable_count, b->gpu) && contains(b->reachable, b->reachable_count, a->gpu));
+}
+
+static unsigned link_to(const covey_cuda_identity *from, const covey_cuda_identity *to)
+{
+    const int link = index_of(from->reachable, from->reachable_count, to->gpu);
+    return link < 0 ? 0 : from->links[link];
+}
+
+bool covey_cuda_has_atomics(const covey_cuda_identity *a, const covey_cuda_identity *b)
+{
+    return a->gpu == b->gpu || (link_to(a, b) & link_to(b, a) & COVEY_CUDA_LINK_ATOMICS);
+}
+
+bool covey_cuda_has_nvlink(const covey_cuda_identity *a, const covey_cuda_identity *b)
+{
+    return a->gpu == b->gpu || (link_to(a, b) & link_to(b, a) & COVEY_CUDA_LINK_NVLINK);
 }

@@ -104,3 +104,19 @@ API Result nvrtcGetLTOIR(Program *program, char *bytes)
     program->package.copy(bytes, program->package.size());
     return success;
 }
+
+API Result nvrtcAddNameExpression(Program *, const char *)
+{
+    return success;
+}
+
+API Result nvrtcGetLoweredName(Program *, const char *expression, const char **name)
+{
+    *name = expression;
+    return success;
+}
+
+API decltype(nvrtcGetLTOIRSize) nvrtcGetPTXSize __attribute__((alias("nvrtcGetLTOIRSize")));
+API decltype(nvrtcGetLTOIR) nvrtcGetPTX __attribute__((alias("nvrtcGetLTOIR")));
+API decltype(nvrtcGetLTOIRSize) nvrtcGetCUBINSize __attribute__((alias("nvrtcGetLTOIRSize")));
+API decltype(nvrtcGetLTOIR) nvrtcGetCUBIN __attribute__((alias("nvrtcGetLTOIR")));

@@ -104,7 +104,24 @@ void deactivate(Context &context)
 int attribute_of(int attribute)
 {
     switch (attribute) {
-    case 1: /* threads in a block */
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z:
+        return 64;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X:
+        return INT32_MAX;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y:
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z:
+        return UINT16_MAX;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK:
+        return shared_bytes_per_block;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+        return most_shared_bytes_per_block;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+        return shared_bytes_per_multiprocessor;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR:
+        return blocks_per_multiprocessor;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y:
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR:
         return threads_per_multiprocessor;
     case 10: /* threads in a warp */
@@ -272,6 +289,15 @@ API cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice devi
 API cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer)
 {
     return enter([&] { *can = can_reach(gpu_of(device).index, gpu_of(peer).index) && device != peer; });
+}
+
+API cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute attribute, CUdevice device, CUdevice peer)
+{
+    return enter([&] {
+        require(&gpu_of(device) != &gpu_of(peer), INVALID_DEVICE);
+        require(attribute == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED);
+        *value = state->machine.atomics;
+    });
 }
 
 API cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)

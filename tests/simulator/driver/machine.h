@@ -14,6 +14,9 @@ constexpr int max_gpus = 64;
 constexpr int multiprocessors = 8;
 constexpr int threads_per_multiprocessor = 1024;
 constexpr int blocks_per_multiprocessor = 8;
+constexpr int shared_bytes_per_block = 48 << 10; /* unless a kernel asks for more */
+constexpr int most_shared_bytes_per_block = 227 << 10;
+constexpr int shared_bytes_per_multiprocessor = 228 << 10;
 
 inline long setting(const char *name, long fallback)
 {
@@ -24,6 +27,8 @@ inline long setting(const char *name, long fallback)
 struct Machine {
     int gpus = static_cast<int>(std::clamp<long>(setting("SIMULATOR_GPUS", 4), 0, max_gpus));
     bool peer_access = setting("SIMULATOR_PEER_ACCESS", 1);
+    bool atomics = peer_access && setting("SIMULATOR_ATOMICS", 1);
+    bool nvlink = peer_access && setting("SIMULATOR_NVLINK", 1);
     bool mps = setting("SIMULATOR_MPS", 0);
     bool virtual_memory = setting("SIMULATOR_VMM", 1);
     size_t memory_bytes = static_cast<size_t>(setting("SIMULATOR_MEMORY_MIB", 16384)) << 20;

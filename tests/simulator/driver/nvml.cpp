@@ -7,6 +7,7 @@ namespace
 {
 enum Result { success = 0, invalid_argument = 2, not_supported = 3 };
 enum PeerStatus { peer_ok = 0, peer_not_supported = 5 };
+enum Ability { nvlink = 2, atomics = 3 };
 } // namespace
 
 API Result nvmlInit_v2()
@@ -42,8 +43,10 @@ API Result nvmlDeviceGetMigMode(size_t, unsigned *, unsigned *)
     return not_supported;
 }
 
-API Result nvmlDeviceGetP2PStatus(size_t, size_t, int, PeerStatus *status)
+API Result nvmlDeviceGetP2PStatus(size_t, size_t, int ability, PeerStatus *status)
 {
-    *status = simulator::Machine().peer_access ? peer_ok : peer_not_supported;
+    simulator::Machine machine;
+    bool has = ability == nvlink ? machine.nvlink : ability == atomics ? machine.atomics : machine.peer_access;
+    *status = has ? peer_ok : peer_not_supported;
     return success;
 }
