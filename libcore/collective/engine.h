@@ -23,6 +23,10 @@ covey_status covey_gpu_attach(covey_comm *comm, int ordinal);
 /* After attach: waits until every rank has its GPU. It is what a GPU window needs first. */
 covey_status covey_gpu_connect_all(covey_comm *comm);
 
+/* Readies the communicator for kernels that Covey does not launch, and gives its covey_device_comm. `handle` may be
+ * NULL. The first time it waits until every rank has its GPU. Closing then waits for all work in the context. */
+covey_status covey_gpu_lend(covey_comm *comm, void **handle);
+
 /* Makes later replays of this rank's graphs see the communicator's failure at once. Called from the user's thread when
  * abort or check has found one. */
 void covey_gpu_note_failure(covey_comm *comm);

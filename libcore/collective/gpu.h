@@ -21,10 +21,16 @@ typedef struct covey_gpu {
     covey_gpu_lane lane; /* of the collectives */
     struct covey_gpu_messages *messages;
     struct covey_gpu_side *side;
+    _Atomic bool has_unseen_work; /* graphs, or kernels that took a raw handle, may use its memory at any time */
 
     /* Set when all ranks have theirs. */
     struct covey_gpu_team *team;
 } covey_gpu;
+
+covey_gpu *covey_gpu_of(const covey_comm *comm);
+
+/* As covey_gpu_turn_begin, but it also refuses a stream of another GPU. */
+covey_status covey_gpu_begin_turn(const covey_gpu *gpu, CUstream stream, covey_gpu_turn *turn);
 
 /* Where the GPU sees a field of the board's pinned part. */
 static inline CUdeviceptr covey_gpu_on_device(const covey_gpu *gpu, const volatile void *field)

@@ -18,7 +18,6 @@ typedef struct engine {
     covey_gpu gpu;
     _Atomic bool attached;
     _Atomic bool failure_noted;
-    bool has_captured;
 } engine;
 
 static engine *engine_of(const covey_comm *comm)
@@ -144,6 +143,24 @@ covey_status covey_gpu_connect_all(covey_comm *comm)
     return covey_gpu_team_form(gpu, covey_comm_settings(comm)->timeout);
 }
 
+covey_gpu *covey_gpu_of(const covey_comm *comm)
+{
+    return &engine_of(comm)->gpu;
+}
+
+covey_status covey_gpu_lend(covey_comm *comm, void **handle)
+{
+    covey_gpu *gpu = &engine_of(comm)->gpu;
+    COVEY_TRY(covey_gpu_attach(comm, COVEY_DEVICE_AUTO));
+    COVEY_TRY(covey_gpu_connect_all(comm));
+    COVEY_TRY(covey_gpu_kernels_prepare_for_waits(gpu));
+    gpu->has_unseen_work = true;
+    if (handle != NULL) {
+        *handle = (void *)(uintptr_t)covey_gpu_device_comm(gpu);
+    }
+    return COVEY_OK;
+}
+
 void covey_gpu_note_failure(covey_comm *comm)
 {
     engine *state = engine_of(comm);
@@ -169,13 +186,12 @@ static covey_status synchronize(covey_comm *comm)
                : delivered;
 }
 
-/* Replays, and failed launches that other work still holds up, would find their memory gone. */
+/* Unseen work, and failed launches that other work still holds up, would find their memory gone. */
 static covey_status finish(covey_comm *comm)
 {
-    engine *state = engine_of(comm);
-    covey_gpu *gpu = &state->gpu;
+    covey_gpu *gpu = &engine_of(comm)->gpu;
     if (gpu->device == NULL ||
-        (!state->has_captured && covey_gpu_lane_is_idle(&gpu->lane) && covey_gpu_messages_are_idle(gpu))) {
+        (!gpu->has_unseen_work && covey_gpu_lane_is_idle(&gpu->lane) && covey_gpu_messages_are_idle(gpu))) {
         return COVEY_OK;
     }
     return covey_gpu_side_drain_context(gpu);
@@ -252,7 +268,7 @@ static covey_status run_and_join(covey_gpu *gpu, const covey_operation *batch, i
 }
 
 /* A stream of another GPU would fail only at the launch, when peers already wait. */
-static covey_status begin_turn(const covey_gpu *gpu, CUstream stream, covey_gpu_turn *turn)
+covey_status covey_gpu_begin_turn(const covey_gpu *gpu, CUstream stream, covey_gpu_turn *turn)
 {
     COVEY_TRY(covey_gpu_turn_begin(stream, turn));
     CUcontext context = NULL;
@@ -276,15 +292,17 @@ static covey_status begin_turn(const covey_gpu *gpu, CUstream stream, covey_gpu_
 static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count, covey_request *request)
 {
     covey_gpu_turn start;
-    COVEY_TRY(begin_turn(gpu, batch->stream, &start));
-    engine_of(gpu->comm)->has_captured |= start.captured;
+    COVEY_TRY(covey_gpu_begin_turn(gpu, batch->stream, &start));
+    if (start.captured) {
+        gpu->has_unseen_work = true;
+    }
     bool one_kind = true;
     bool one_stream = true;
     for (int i = 1; i < count; i++) {
         one_kind &= covey_verb_is_message(batch[i].verb) == covey_verb_is_message(batch->verb);
         if (batch[i].stream != batch[i - 1].stream) {
             covey_gpu_turn other;
-            COVEY_TRY(begin_turn(gpu, batch[i].stream, &other));
+            COVEY_TRY(covey_gpu_begin_turn(gpu, batch[i].stream, &other));
             if (other.captured != start.captured || (other.captured && other.capture_id != start.capture_id)) {
                 return covey_fail(COVEY_ERROR_STATE, "a group's streams on one communicator must all belong to one "
                                                      "graph capture, or all to none");

@@ -22,6 +22,7 @@ struct covey_gpu_kernels {
     struct covey_gpu_kernels *next;
     covey_cuda_device *device;
     user *users;            /* guarded by contexts_lock */
+    int references;         /* likewise: its users, and the loads of other kernels */
     pthread_mutex_t lock;   /* held while compiling and loading */
     pthread_rwlock_t queue; /* read by calls that queue work, written by a load */
     uint64_t patience;      /* how long the next load waits for a quiet moment */
@@ -35,6 +36,24 @@ struct covey_gpu_kernels {
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct covey_gpu_kernels *contexts;
 
+/* With contexts_lock held. */
+static struct covey_gpu_kernels *find(const covey_cuda_device *device)
+{
+    struct covey_gpu_kernels *kernels = contexts;
+    while (kernels != NULL && kernels->device != device) {
+        kernels = kernels->next;
+    }
+    return kernels;
+}
+
+bool covey_gpu_kernels_are_open(const covey_cuda_device *device)
+{
+    pthread_mutex_lock(&contexts_lock);
+    const bool open = find(device) != NULL;
+    pthread_mutex_unlock(&contexts_lock);
+    return open;
+}
+
 covey_status covey_gpu_kernels_open(covey_gpu *gpu)
 {
     user *added = malloc(sizeof *added);
@@ -42,10 +61,7 @@ covey_status covey_gpu_kernels_open(covey_gpu *gpu)
         return covey_fail_memory();
     }
     pthread_mutex_lock(&contexts_lock);
-    struct covey_gpu_kernels *kernels = contexts;
-    while (kernels != NULL && kernels->device != gpu->device) {
-        kernels = kernels->next;
-    }
+    struct covey_gpu_kernels *kernels = find(gpu->device);
     if (kernels == NULL && (kernels = calloc(1, sizeof *kernels)) != NULL) {
         kernels->next = contexts;
         kernels->device = gpu->device;
@@ -57,6 +73,7 @@ covey_status covey_gpu_kernels_open(covey_gpu *gpu)
     if (kernels != NULL) {
         *added = (user){kernels->users, gpu};
         kernels->users = added;
+        kernels->references++;
     }
     pthread_mutex_unlock(&contexts_lock);
     gpu->kernels = kernels;
@@ -65,6 +82,33 @@ covey_status covey_gpu_kernels_open(covey_gpu *gpu)
         return covey_fail_memory();
     }
     return COVEY_OK;
+}
+
+/* With the context current. */
+static void release(struct covey_gpu_kernels *kernels)
+{
+    pthread_mutex_lock(&contexts_lock);
+    const bool last = --kernels->references == 0;
+    for (struct covey_gpu_kernels **link = &contexts; last && *link != NULL; link = &(*link)->next) {
+        if (*link == kernels) {
+            *link = kernels->next;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&contexts_lock);
+    if (!last) {
+        return;
+    }
+    for (int kernel = 0; kernel < COVEY_KERNEL_COUNT; kernel++) {
+        free(kernels->images[kernel].bytes);
+        if (kernels->modules[kernel] != NULL) {
+            covey_cuda.cuModuleUnload(kernels->modules[kernel]);
+        }
+    }
+    covey_gpu_store_sweep(kernels->device);
+    pthread_rwlock_destroy(&kernels->queue);
+    pthread_mutex_destroy(&kernels->lock);
+    free(kernels);
 }
 
 void covey_gpu_kernels_close(covey_gpu *gpu)
@@ -81,27 +125,9 @@ void covey_gpu_kernels_close(covey_gpu *gpu)
     }
     user *removed = *place;
     *place = removed->next;
-    const bool last = kernels->users == NULL;
-    for (struct covey_gpu_kernels **link = &contexts; last && *link != NULL; link = &(*link)->next) {
-        if (*link == kernels) {
-            *link = kernels->next;
-            break;
-        }
-    }
     pthread_mutex_unlock(&contexts_lock);
     free(removed);
-    if (!last) {
-        return;
-    }
-    for (int kernel = 0; kernel < COVEY_KERNEL_COUNT; kernel++) {
-        free(kernels->images[kernel].bytes);
-        if (kernels->modules[kernel] != NULL) {
-            covey_cuda.cuModuleUnload(kernels->modules[kernel]);
-        }
-    }
-    pthread_rwlock_destroy(&kernels->queue);
-    pthread_mutex_destroy(&kernels->lock);
-    free(kernels);
+    release(kernels);
 }
 
 static covey_status compile(const covey_gpu *gpu, covey_builtin kernel)
@@ -113,20 +139,23 @@ static covey_status compile(const covey_gpu *gpu, covey_builtin kernel)
     return covey_gpu_kernel_build(covey_comm_settings(gpu->comm), kernel, gpu->device->identity.arch, NULL, image);
 }
 
-static covey_status load_module(struct covey_gpu_kernels *kernels, covey_builtin kernel)
+covey_status covey_gpu_load_function(const void *cubin, const char *entry, CUmodule *module, CUfunction *function)
 {
-    CUmodule *module = &kernels->modules[kernel];
     if (*module == NULL) {
-        COVEY_TRY(COVEY_CUDA(cuModuleLoadData, module, kernels->images[kernel].bytes));
+        COVEY_TRY(COVEY_CUDA(cuModuleLoadData, module, cubin));
     }
-    CUfunction function = NULL;
-    COVEY_TRY(COVEY_CUDA(cuModuleGetFunction, &function, *module, covey_gpu_kernel_entry(kernel)));
+    COVEY_TRY(COVEY_CUDA(cuModuleGetFunction, function, *module, entry));
     /* A driver that loads lazily must finish now, and not at the first launch. */
     int registers = 0;
-    COVEY_TRY(COVEY_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function));
-    if (covey_cuda.cuFuncLoad != NULL) {
-        COVEY_TRY(COVEY_CUDA(cuFuncLoad, function));
-    }
+    COVEY_TRY(COVEY_CUDA(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, *function));
+    return covey_cuda.cuFuncLoad != NULL ? COVEY_CUDA(cuFuncLoad, *function) : COVEY_OK;
+}
+
+static covey_status load_module(struct covey_gpu_kernels *kernels, covey_builtin kernel)
+{
+    CUfunction function = NULL;
+    COVEY_TRY(covey_gpu_load_function(kernels->images[kernel].bytes, covey_gpu_kernel_entry(kernel),
+                                      &kernels->modules[kernel], &function));
     free(kernels->images[kernel].bytes);
     kernels->images[kernel] = (covey_jit_image){0};
     atomic_store(&kernels->functions[kernel], function);
@@ -192,18 +221,25 @@ static covey_status load_general(const covey_gpu *gpu, covey_builtin wanted)
     return COVEY_OK;
 }
 
-covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, const covey_operation *operation)
+static covey_status prepare(const covey_gpu *gpu, covey_builtin wanted)
 {
     struct covey_gpu_kernels *kernels = gpu->kernels;
-    if (atomic_load(&kernels->functions[COVEY_KERNEL_ANY]) != NULL) {
-        return COVEY_OK;
-    }
     pthread_mutex_lock(&kernels->lock);
-    const covey_status status = atomic_load(&kernels->functions[COVEY_KERNEL_ANY]) != NULL
-                                    ? COVEY_OK
-                                    : load_general(gpu, covey_gpu_plan_kernel(gpu, operation));
+    const covey_status status =
+        covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ANY) ? COVEY_OK : load_general(gpu, wanted);
     pthread_mutex_unlock(&kernels->lock);
     return status;
+}
+
+covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, const covey_operation *operation)
+{
+    return covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ANY) ? COVEY_OK
+                                                             : prepare(gpu, covey_gpu_plan_kernel(gpu, operation));
+}
+
+covey_status covey_gpu_kernels_prepare_for_waits(covey_gpu *gpu)
+{
+    return covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ANY) ? COVEY_OK : prepare(gpu, COVEY_KERNEL_ANY);
 }
 
 static bool is_quiet(const struct covey_gpu_kernels *kernels)
@@ -222,39 +258,100 @@ static bool is_quiet(const struct covey_gpu_kernels *kernels)
     return quiet;
 }
 
-static covey_status load_if_quiet(const covey_gpu *gpu, covey_builtin kernel)
+typedef struct loading {
+    covey_status (*load)(void *context);
+    void *context;
+} loading;
+
+static covey_status load_if_quiet(struct covey_gpu_kernels *kernels, const loading *job)
 {
-    if (pthread_rwlock_trywrlock(&gpu->kernels->queue) != 0) {
+    if (pthread_rwlock_trywrlock(&kernels->queue) != 0) {
         return COVEY_IN_PROGRESS;
     }
-    const covey_status status = is_quiet(gpu->kernels) ? load(gpu, kernel) : COVEY_IN_PROGRESS;
-    pthread_rwlock_unlock(&gpu->kernels->queue);
+    const covey_status status = is_quiet(kernels) ? job->load(job->context) : COVEY_IN_PROGRESS;
+    pthread_rwlock_unlock(&kernels->queue);
     return status;
 }
 
 /* COVEY_IN_PROGRESS if no quiet moment came. A host that runs far ahead of its GPU needs long, so patience grows. But a
- * call may stay in flight for hours, so after a vain wait the next calls only look. */
-static covey_status load_when_quiet(const covey_gpu *gpu, covey_builtin kernel)
+ * call may stay in flight for hours, so after a vain wait the next calls only look. It needs the kernels' lock. */
+static covey_status load_when_quiet(struct covey_gpu_kernels *kernels, const loading *job, const char *title)
 {
-    struct covey_gpu_kernels *kernels = gpu->kernels;
     const uint64_t start = covey_now();
-    covey_status status = load_if_quiet(gpu, kernel);
+    covey_status status = load_if_quiet(kernels, job);
     if (status != COVEY_IN_PROGRESS || start < kernels->impatient_until) {
         return status;
     }
     while (status == COVEY_IN_PROGRESS && covey_now() - start < kernels->patience) {
         covey_gpu_pause(start);
-        status = load_if_quiet(gpu, kernel);
+        status = load_if_quiet(kernels, job);
     }
     if (status != COVEY_IN_PROGRESS) {
         kernels->patience = FIRST_PATIENCE;
         return status;
     }
     covey_log(COVEY_LOG_INFO, "the kernel %s cannot be loaded while another call waits, so a slower one stands in",
-              covey_gpu_kernel_title(kernel));
+              title);
     kernels->impatient_until = start + REST_AFTER_PATIENCE * kernels->patience;
     kernels->patience = 2 * kernels->patience < LONGEST_PATIENCE ? 2 * kernels->patience : LONGEST_PATIENCE;
     return status;
+}
+
+/* Waiting here lets other threads queue what the calls in flight need, which the driver's own wait might not. */
+static covey_status load_anyway(struct covey_gpu_kernels *kernels, const loading *job)
+{
+    const uint64_t start = covey_now();
+    covey_status status = load_if_quiet(kernels, job);
+    while (status == COVEY_IN_PROGRESS && covey_now() - start < LONGEST_PATIENCE) {
+        covey_gpu_pause(start);
+        status = load_if_quiet(kernels, job);
+    }
+    if (status != COVEY_IN_PROGRESS) {
+        return status;
+    }
+    covey_log(COVEY_LOG_WARN, "loading a kernel waits for a call that is in flight in its CUDA context; if that call "
+                              "needs the kernel, both wait until the timeout, so load kernels beforehand");
+    return job->load(job->context);
+}
+
+covey_status covey_gpu_kernels_load_other(covey_cuda_device *device, covey_gpu_urgency urgency,
+                                          covey_status (*load_it)(void *context), void *context)
+{
+    covey_cuda_scope scope;
+    COVEY_TRY(covey_cuda_enter_relaxed(device, &scope));
+    pthread_mutex_lock(&contexts_lock);
+    struct covey_gpu_kernels *kernels = find(device);
+    if (kernels != NULL) {
+        kernels->references++;
+    }
+    pthread_mutex_unlock(&contexts_lock);
+    const loading job = {load_it, context};
+    covey_status status = COVEY_OK;
+    if (kernels == NULL) {
+        status = load_it(context);
+    } else if (urgency == COVEY_GPU_LOAD_ANYWAY) {
+        status = load_anyway(kernels, &job);
+    } else {
+        pthread_mutex_lock(&kernels->lock);
+        status = load_when_quiet(kernels, &job, "that a call would prefer");
+        pthread_mutex_unlock(&kernels->lock);
+    }
+    if (kernels != NULL) {
+        release(kernels);
+    }
+    covey_cuda_leave(&scope);
+    return status;
+}
+
+typedef struct wanted_builtin {
+    const covey_gpu *gpu;
+    covey_builtin kernel;
+} wanted_builtin;
+
+static covey_status load_wanted(void *context)
+{
+    const wanted_builtin *wanted = context;
+    return load(wanted->gpu, wanted->kernel);
 }
 
 bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_builtin kernel)
@@ -272,7 +369,8 @@ CUfunction covey_gpu_kernel_get(covey_gpu *gpu, covey_builtin kernel)
     pthread_mutex_lock(&kernels->lock);
     if (atomic_load(&kernels->functions[kernel]) == NULL && !kernels->unavailable[kernel]) {
         covey_status status = compile(gpu, kernel);
-        status = status != COVEY_OK ? status : load_when_quiet(gpu, kernel);
+        const loading job = {load_wanted, &(wanted_builtin){gpu, kernel}};
+        status = status != COVEY_OK ? status : load_when_quiet(kernels, &job, covey_gpu_kernel_title(kernel));
         if (status != COVEY_OK && status != COVEY_IN_PROGRESS) {
             kernels->unavailable[kernel] = true;
             covey_log(COVEY_LOG_WARN, "a slower kernel stands in for %s: %s", covey_gpu_kernel_title(kernel),

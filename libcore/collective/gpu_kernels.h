@@ -8,12 +8,26 @@
 
 #include "collective/gpu.h"
 #include "collective/gpu_catalogue.h"
+#include "collective/gpu_store.h"
 
 covey_status covey_gpu_kernels_open(covey_gpu *gpu);
 void covey_gpu_kernels_close(covey_gpu *gpu);
 
 /* Loads the general kernels, if this is the first call in the context. Its own is compiled alongside. */
 covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, const covey_operation *operation);
+
+/* Loads all that later calls need, before the first kernel in the context that may wait for one of them. */
+covey_status covey_gpu_kernels_prepare_for_waits(covey_gpu *gpu);
+
+/* Calls `load_it`, with the context current, at a quiet moment if one comes. */
+covey_status covey_gpu_kernels_load_other(covey_cuda_device *device, covey_gpu_urgency urgency,
+                                          covey_status (*load_it)(void *context), void *context);
+
+/* Loads the module unless *module is set, which it may stay after a failure, and then all of the function. */
+covey_status covey_gpu_load_function(const void *cubin, const char *entry, CUmodule *module, CUfunction *function);
+
+/* Whether any communicator uses the context. */
+bool covey_gpu_kernels_are_open(const covey_cuda_device *device);
 
 bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_builtin kernel);
 

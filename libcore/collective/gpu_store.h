@@ -33,7 +33,7 @@ void covey_gpu_stored_note_capture(covey_gpu_stored *stored, bool needs_communic
 /* Launches in flight stay valid. It never waits for a call of a communicator. NULL is allowed. */
 void covey_gpu_stored_release(covey_gpu_stored *stored);
 
-/* For when the context's last communicator has closed. */
+/* If the context has no communicator, unloads all that nothing needs. */
 void covey_gpu_store_sweep(covey_cuda_device *device);
 
 #endif
