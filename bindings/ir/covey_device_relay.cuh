@@ -1,0 +1,113 @@
+/* The kernels' end of the relay's queue; covey_device_relay_layout.h states the protocol. One thread calls each of
+ * these, after the writes of its scope have been fenced. They give false once the communicator has failed. */
+#ifndef COVEY_DEVICE_RELAY_CUH
+#define COVEY_DEVICE_RELAY_CUH
+
+#include "covey_device_relay_layout.h"
+
+/* Reads of host memory queue up, and delay the relay's own copies. So a thread that is laps behind keeps quiet. */
+#define COVEY_RELAY_LAP_NANOSECONDS 200000u
+#define COVEY_RELAY_MOST_QUIET_LAPS 5u
+
+static __device__ __forceinline__ bool relay_await(const covey_device_window *window, const covey_word *word,
+                                                   covey_word lap, covey_device_function function)
+{
+    Patience patience = {};
+    for (;;) {
+        const covey_word behind = lap - load_acquire(word); /* pairs with the releases of `open` and `answered` */
+        if (behind == 0) {
+            return true;
+        }
+        if (!keep_waiting_for_host(at<covey_device_comm>(window->comm), patience, function)) {
+            return false;
+        }
+        if (behind > 1) {
+            const unsigned laps = behind > COVEY_RELAY_MOST_QUIET_LAPS ? COVEY_RELAY_MOST_QUIET_LAPS : (unsigned)behind;
+            sleep_nanoseconds(laps * COVEY_RELAY_LAP_NANOSECONDS);
+        }
+    }
+}
+
+static __device__ __forceinline__ covey_word relay_what(covey_relay_verb verb, int detail, int peer)
+{
+    return (covey_word)verb | (covey_word)(unsigned char)detail << COVEY_RELAY_DETAIL_SHIFT |
+           (covey_word)(unsigned)peer << COVEY_RELAY_PEER_SHIFT;
+}
+
+/* `answer` is null unless the verb is one for which the thread waits. */
+static __device__ __noinline__ bool relay_post(const covey_device_window *window, covey_device_function function,
+                                               covey_word what, covey_word place, covey_word operand, covey_word bytes,
+                                               covey_word *answer)
+{
+    covey_relay_desk *desk = at<covey_relay_desk>(window->relay);
+    const covey_word ticket = add_to_own_counter(&desk->tickets, 1);
+    const covey_word lap = ticket / COVEY_RELAY_SLOTS;
+    covey_relay_slot *slot = at<covey_relay_slot>(desk->slots) + ticket % COVEY_RELAY_SLOTS;
+    if (!relay_await(window, &slot->open, lap, function)) {
+        return false;
+    }
+    store_relaxed(&slot->what, what);
+    store_relaxed(&slot->window, window->number);
+    store_relaxed(&slot->place, place);
+    store_relaxed(&slot->operand, operand);
+    store_relaxed(&slot->bytes, bytes);
+    store_release(&slot->posted, lap + 1); /* pairs with the acquire in covey_relay_queue_take */
+    if (answer == nullptr) {
+        return true;
+    }
+    if (!relay_await(window, &slot->answered, lap + 1, function)) {
+        return false;
+    }
+    *answer = load_relaxed(&slot->operand);
+    store_release(&slot->open, lap + 1); /* pairs with relay_await */
+    return true;
+}
+
+static __device__ __noinline__ bool relay_put(const covey_device_window *window, int peer, covey_word offset,
+                                              const void *input, covey_word bytes)
+{
+    return bytes == 0 || relay_post(window, COVEY_FUNCTION_PUT, relay_what(COVEY_RELAY_PUT, 0, peer), offset,
+                                    (covey_word)input, bytes, nullptr);
+}
+
+static __device__ __noinline__ bool relay_get(const covey_device_window *window, int peer, covey_word offset,
+                                              void *output, covey_word bytes)
+{
+    return bytes == 0 || relay_post(window, COVEY_FUNCTION_GET, relay_what(COVEY_RELAY_GET, 0, peer), offset,
+                                    (covey_word)output, bytes, nullptr);
+}
+
+static __device__ __noinline__ bool relay_put_value(const covey_device_window *window, int peer, covey_word offset,
+                                                    covey_word value, int bytes)
+{
+    return relay_post(window, COVEY_FUNCTION_PUT_VALUE, relay_what(COVEY_RELAY_PUT_VALUE, 0, peer), offset, value,
+                      (covey_word)bytes, nullptr);
+}
+
+static __device__ __noinline__ bool relay_add(const covey_device_window *window, int peer, covey_word offset, int type,
+                                              covey_word value, covey_word *before)
+{
+    const covey_relay_verb verb = before != nullptr ? COVEY_RELAY_FETCH_ADD : COVEY_RELAY_ADD;
+    return relay_post(window, COVEY_FUNCTION_ATOMIC_ADD, relay_what(verb, type, peer), offset, value, 0, before);
+}
+
+static __device__ __noinline__ bool relay_signal(const covey_device_window *window, int peer, int index,
+                                                 covey_word value, int op)
+{
+    return relay_post(window, COVEY_FUNCTION_SIGNAL, relay_what(COVEY_RELAY_SIGNAL, op, peer), (covey_word)index, value,
+                      0, nullptr);
+}
+
+static __device__ __noinline__ bool relay_count(const covey_device_window *window, int index)
+{
+    return relay_post(window, COVEY_FUNCTION_COUNTER_ADD, relay_what(COVEY_RELAY_COUNT, 0, 0), (covey_word)index, 0, 0,
+                      nullptr);
+}
+
+static __device__ __noinline__ bool relay_flush(const covey_device_window *window)
+{
+    covey_word unused;
+    return relay_post(window, COVEY_FUNCTION_FLUSH, relay_what(COVEY_RELAY_FLUSH, 0, 0), 0, 0, 0, &unused);
+}
+
+#endif
