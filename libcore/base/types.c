@@ -53,6 +53,11 @@ covey_type covey_type_real(covey_type type)
     return covey_type_class_of(type) == COVEY_CLASS_COMPLEX ? facts_of(type)->real : type;
 }
 
+covey_type covey_type_widened(covey_type type)
+{
+    return covey_type_class_of(type) == COVEY_CLASS_FLOAT && covey_type_size(type) < 4 ? COVEY_FLOAT32 : type;
+}
+
 const char *covey_op_name(covey_op op)
 {
     return (size_t)op < LENGTH(ops) ? ops[op].name : NULL;

@@ -163,13 +163,13 @@ static covey_status submit(host_engine *engine, const covey_operation *batch, in
     covey_part *part = NULL;
     if (job == NULL || copy == NULL) {
         free(job);
-        free(copy);
+        covey_operation_free(copy, count);
         return covey_fail_memory();
     }
     const covey_status status = covey_request_add(request, engine->progress.comm, &part);
     if (status != COVEY_OK) {
         free(job);
-        free(copy);
+        covey_operation_free(copy, count);
         return status;
     }
     *job = (covey_host_job){.batch = copy, .count = count, .messages = (covey_host_message *)(job + 1), .part = part};

@@ -24,7 +24,7 @@ static void finish_piece(void *owner)
     }
     covey_part *part = job->part;
     covey_host_progress *self = job->progress;
-    free((void *)job->batch);
+    covey_operation_free(job->batch, job->count);
     free(job);
     /* First, since the user may exit as soon as the request is done. */
     covey_host_progress_note(self, covey_host_progress_has_work(self));

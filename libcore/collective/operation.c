@@ -17,6 +17,10 @@ static covey_signature signature_of(const covey_operation *operation, int size)
                                  (operation->on_gpu && operation->copy_engine ? COVEY_SIGNATURE_COPY_ENGINE : 0) |
                                  (operation->counts != NULL ? COVEY_SIGNATURE_UNEVEN : 0)),
     };
+    if (operation->custom != NULL) {
+        signature.op = COVEY_SIGNATURE_CUSTOM_OP;
+        memcpy(&signature.rest, &operation->custom->digest, sizeof signature.rest);
+    }
     /* The counts of an all-to-all differ by rank, so the engines compare them pair by pair. */
     if (operation->counts == NULL || operation->verb == COVEY_VERB_ALL_TO_ALL) {
         return signature;
@@ -51,19 +55,36 @@ static const uint64_t *copy_counts(const uint64_t *counts, int size, uint64_t **
 covey_operation *covey_operation_copy(const covey_operation *operations, int count, int size)
 {
     size_t arrays = 0;
+    size_t values = 0;
     for (int index = 0; index < count; index++) {
         arrays += (size_t)(operations[index].counts != NULL) + (size_t)(operations[index].recv_counts != NULL);
+        values += operations[index].arguments != NULL;
     }
-    const size_t bytes = (size_t)count * sizeof *operations + arrays * (size_t)size * sizeof(uint64_t);
+    const size_t bytes = (size_t)count * sizeof *operations + arrays * (size_t)size * sizeof(uint64_t) +
+                         values * sizeof(covey_parameter_values);
     covey_operation *copy = malloc(bytes > 0 ? bytes : 1);
     if (copy == NULL) {
         return NULL;
     }
-    uint64_t *space = (uint64_t *)(copy + count);
+    covey_parameter_values *arguments = (covey_parameter_values *)(copy + count);
+    uint64_t *space = (uint64_t *)(arguments + values);
     for (int index = 0; index < count; index++) {
         copy[index] = operations[index];
         copy[index].counts = copy_counts(operations[index].counts, size, &space);
         copy[index].recv_counts = copy_counts(operations[index].recv_counts, size, &space);
+        if (operations[index].arguments != NULL) {
+            *arguments = *operations[index].arguments;
+            copy[index].arguments = arguments++;
+        }
+        covey_custom_op_retain(copy[index].custom);
     }
     return copy;
+}
+
+void covey_operation_free(const covey_operation *copy, int count)
+{
+    for (int index = 0; copy != NULL && index < count; index++) {
+        covey_custom_op_release(copy[index].custom);
+    }
+    free((void *)copy);
 }

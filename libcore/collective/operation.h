@@ -4,13 +4,14 @@
 
 #include <stdbool.h>
 
+#include "collective/custom_op.h"
 #include "comm/signature.h"
 #include "covey.h"
 
 typedef struct covey_operation {
     covey_verb verb;
     covey_type type; /* as passed, so perhaps complex */
-    covey_op op;     /* 0 unless the verb reduces */
+    covey_op op;     /* 0 unless the verb reduces. Always built in: for a custom op, its base. */
     int root;        /* or a message's peer; else 0 */
     int64_t tag;
     const void *input;                  /* NULL if this rank does not use it */
@@ -22,6 +23,12 @@ typedef struct covey_operation {
     uint64_t scalar;                    /* COVEY_PREMUL_SUM's element, in the low bytes... */
     const void *gpu_scalar;             /* ...unless this is set */
     uint64_t timeout;                   /* nanoseconds or COVEY_NEVER, with the default applied */
+
+    /* NULL for a built-in op. `type` and the counts describe what is combined and what travels. The buffers hold the
+     * op's input and output types, and input_bytes and output_bytes are their true sizes. Buffers whose elements differ
+     * in size never overlap. Whoever made the operation keeps both of these alive. */
+    covey_custom_op *custom;
+    const covey_parameter_values *arguments; /* NULL if the op has no parameters */
 
     bool on_gpu;
     bool copy_engine; /* set only for collectives that move data and do not reduce */
@@ -41,10 +48,23 @@ static inline bool covey_verb_is_message(covey_verb verb)
     return verb == COVEY_VERB_SEND || verb == COVEY_VERB_RECV;
 }
 
+static inline covey_type covey_operation_input_type(const covey_operation *operation)
+{
+    return operation->custom ? covey_custom_op_input_type(operation->custom, operation->type) : operation->type;
+}
+
+static inline covey_type covey_operation_output_type(const covey_operation *operation)
+{
+    return operation->custom ? covey_custom_op_output_type(operation->custom, operation->type) : operation->type;
+}
+
 /* The signature of `count` collectives that run under one sequence number. */
 covey_signature covey_operation_signature(const covey_operation *operations, int count, int size);
 
-/* A deep copy, counts included, in one block for free(). NULL if memory ran out. */
+/* A deep copy, which holds its own counts, arguments and references to custom ops. NULL if memory ran out. */
 covey_operation *covey_operation_copy(const covey_operation *operations, int count, int size);
+
+/* Frees a copy, or passes over NULL. */
+void covey_operation_free(const covey_operation *copy, int count);
 
 #endif

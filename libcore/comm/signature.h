@@ -17,7 +17,8 @@
     X(RECV, "recv")                     \
     X(SPLIT, "split")                   \
     X(WINDOW_CREATE, "window")          \
-    X(WINDOW_FREE, "window_free")
+    X(WINDOW_FREE, "window_free")       \
+    X(KERNEL, "kernel")
 
 #define COVEY_VERB_ENUM(suffix, name) COVEY_VERB_##suffix,
 typedef enum covey_verb { COVEY_VERBS(COVEY_VERB_ENUM) COVEY_VERB_COUNT } covey_verb;
@@ -25,10 +26,13 @@ typedef enum covey_verb { COVEY_VERBS(COVEY_VERB_ENUM) COVEY_VERB_COUNT } covey_
 
 enum covey_signature_flag { COVEY_SIGNATURE_GPU = 1, COVEY_SIGNATURE_UNEVEN = 2, COVEY_SIGNATURE_COPY_ENGINE = 4 };
 
+/* As a signature's op. Which one it is goes into `rest`. */
+#define COVEY_SIGNATURE_CUSTOM_OP 255
+
 /* Two calls agree if all 24 bytes are equal. Fields that a verb lacks are 0. */
 typedef struct covey_signature {
     unsigned long long count; /* as passed; the sum of uneven counts; 0 for an uneven all-to-all */
-    unsigned long long rest;  /* a hash of the uneven counts, and of the calls fused after this one */
+    unsigned long long rest;  /* a hash of the custom op, of the uneven counts, and of the calls fused after this one */
     unsigned short root;
     unsigned short fused; /* how many calls of a group follow this one under the same sequence number */
     unsigned char verb, type, op, flags;

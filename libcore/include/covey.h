@@ -569,8 +569,12 @@ covey_status covey_device_library_write(int arch, covey_code_kind kind, uint64_t
  *
  * The prologue runs on the rank whose input it is, and the epilogue on each rank that gets the result, exactly once for
  * each element and with that rank's arguments. Only all-reduce and reduce-scatter take those two. Floats of 8 and 16
- * bits appear as float32, and are rounded to the call's type after the prologue and after the last combine.
+ * bits appear as float32, and are rounded as covey_op says: to the call's type after the prologue and after the last
+ * combine, and to the output's after the epilogue. A bool appears as 0 or 1. Wider elements pass as they are, NaNs too,
+ * and a complex one whole, so a combine may take an element for any struct of its size.
  */
+
+#define COVEY_OP_MAX_PARAMETERS 16
 
 /* Sets accumulated[i] to the combination of itself and next[i]. `type` is the call's, or float32 for narrower floats.
  */
@@ -581,22 +585,33 @@ typedef void (*covey_host_combine)(void *accumulated, const void *next, uint64_t
 typedef void (*covey_host_map)(void *output, const void *input, uint64_t first, uint64_t count,
                                const void *const *arguments, void *context);
 
+/* A function of one element, cast to this type. A combine is `T f(T a, T b)`, and a prologue or an epilogue is
+ * `R f(T x, uint64_t i, parameters...)`, which may leave out any number of its last parameters. No type is complex. */
+typedef void (*covey_host_scalar)(void);
+
 typedef struct covey_op_config {
     size_t size;
     const char *name; /* for errors; ranks compare it, and the texts below */
-    int32_t base;     /* the built-in op that reduces if there is no combine */
-    /* What the buffers hold, if not the call's type (COVEY_TYPE_NONE). The prologue and the epilogue convert. */
+    int32_t base;     /* the built-in op that reduces if there is no combine; not COVEY_PREMUL_SUM */
+    /* What the buffers hold, if not the call's type (COVEY_TYPE_NONE). The prologue and the epilogue convert, and
+     * among float32 and the narrower floats none is needed. Buffers whose elements differ in size may not overlap. */
     int32_t input_type, output_type;
     /* For GPU memory. Each is NULL, a C expression, or source that defines a function of the field's name. */
     const char *combine;    /* of a and b */
     const char *prologue;   /* of x, its index i in this rank's input, and the parameters */
     const char *epilogue;   /* of x, its index i in this rank's output, and the parameters */
-    const char *parameters; /* as C declares them: "float scale, const float *bias" */
-    /* For host memory. They may run on Covey's threads, and must not call Covey. */
+    const char *parameters; /* as C declares them: "float scale, const float *bias"; numbers and pointers only */
+    /* For host memory. They may run on Covey's threads, and of Covey they may call only covey_op_fail. */
     covey_host_combine host_combine;
     covey_host_map host_prologue, host_epilogue;
     void *context;
     void (*release)(void *context); /* called once the op is freed and no call uses it; may be NULL */
+    /* Each stands in for the host function above. They are simpler and slower, and need `element_type`. */
+    covey_host_scalar scalar_combine, scalar_prologue, scalar_epilogue;
+    /* What the functions take the call's elements for, or COVEY_TYPE_NONE for anything. A call of another type is
+     * refused. Float32 and the narrower floats count as one. */
+    int32_t element_type;
+    int32_t reserved;
 } covey_op_config;
 
 #define COVEY_OP_CONFIG_INIT  \
@@ -613,16 +628,26 @@ typedef struct covey_op_config {
      NULL,                    \
      NULL,                    \
      NULL,                    \
-     NULL}
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     NULL,                    \
+     COVEY_TYPE_NONE,         \
+     0}
 
-/* Not collective. The op works with any communicator of this process. */
+/* Not collective. It copies the config, and if it fails it does not call `release`. The op works with any communicator
+ * of this process. */
 covey_status covey_op_create(const covey_op_config *config, covey_op *op);
 
 /* Compiles its kernels for calls of `type` into the cache, as its first GPU call would. It needs no GPU. */
 covey_status covey_op_compile(covey_op op, covey_type type, int arch);
 
-/* Calls in flight, and graphs that captured it, stay valid. */
+/* Calls in flight, and graphs that captured it, stay valid. No later op gets the same value. */
 covey_status covey_op_free(covey_op op);
+
+/* For a host function that cannot give its result, before it returns and on its thread. What it gave is not used: the
+ * communicator fails on all ranks with COVEY_ERROR_ABORTED, and with a copy of `reason` in the message. */
+void covey_op_fail(const char *reason);
 
 /* ---- Introspection and tools ----------------------------------------------------------------------------------- */
 
