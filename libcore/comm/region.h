@@ -27,7 +27,6 @@ typedef struct covey_region_gpu {
     /* Tells kernels where that rank's region starts, this rank's own too, before any reference to it is given out. */
     covey_status (*mapped)(void *context, int rank, uint32_t index, void *memory);
     void *context;
-    uint64_t device_comm; /* the address of this rank's covey_device_comm */
 } covey_region_gpu;
 
 /* Called once, when this rank gets its GPU. The struct is copied. NULL undoes it, when the GPU engine closes: it waits
