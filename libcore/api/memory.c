@@ -2,6 +2,7 @@
 #include "api/arguments.h"
 #include "api/group.h"
 #include "collective/engine.h"
+#include "collective/window_build.h"
 #include "comm/allocation.h"
 #include "comm/lifecycle.h"
 #include "comm/region.h"
@@ -95,15 +96,6 @@ static covey_status begin_window(const char *function, covey_comm *comm, covey_w
     return covey_group_forbid(function);
 }
 
-static covey_status create_window(covey_comm *comm, covey_window_plan *plan, int device, covey_window **window)
-{
-    const covey_error earlier = *covey_error_current();
-    plan->connect_gpus = covey_gpu_connect_all;
-    plan->kinds |= device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
-    plan->status = device >= 0 ? covey_gpu_attach(comm, device) : COVEY_OK;
-    return covey_error_keep(&earlier, covey_window_create(comm, plan, window));
-}
-
 covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, covey_window **window)
 {
     COVEY_TRY(begin_window("window_allocate", comm, window));
@@ -119,7 +111,7 @@ covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, c
         COVEY_TRY(check_gpu("window_allocate", comm, place));
     }
     covey_window_plan plan = {.allocate = true, .bytes = bytes};
-    return create_window(comm, &plan, place, window);
+    return covey_window_build(comm, &plan, place, window);
 }
 
 covey_status covey_window_register(covey_comm *comm, void *memory, size_t bytes, covey_window **window)
@@ -133,7 +125,7 @@ covey_status covey_window_register(covey_comm *comm, void *memory, size_t bytes,
     if (!memory && covey_comm_device(comm) >= 0) {
         plan.kinds = COVEY_MEMORY_GPU; /* or host memory, whichever the others pass */
     }
-    return create_window(comm, &plan, device, window);
+    return covey_window_build(comm, &plan, device, window);
 }
 
 covey_status covey_window_free(covey_window *window)
@@ -141,12 +133,7 @@ covey_status covey_window_free(covey_window *window)
     if (!window) {
         return COVEY_OK;
     }
-    if (covey_window_is_inherited(window)) {
-        return covey_fail(COVEY_ERROR_STATE, "window_free: this window belongs to the process that forked this one");
-    }
-    if (!covey_window_comm(window)) {
-        return covey_fail(COVEY_ERROR_STATE, "window_free: this window has been freed, or its communicator closed");
-    }
+    COVEY_TRY(covey_window_validate(window, "window_free"));
     COVEY_TRY(covey_group_forbid("window_free"));
     return covey_window_destroy(window);
 }

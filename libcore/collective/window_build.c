@@ -2,15 +2,23 @@
 
 #include "base/error.h"
 #include "collective/engine.h"
+#include "collective/gpu_arena.h"
 
 static const covey_window_attachment *const attachments[COVEY_WINDOW_ATTACHMENT_LIMIT + 1] = {
     NULL,
 };
 
+static covey_status connect_gpus(covey_comm *comm, uint64_t *device_comm)
+{
+    COVEY_TRY(covey_gpu_connect_all(comm));
+    *device_comm = covey_gpu_device_comm(covey_gpu_of(comm));
+    return COVEY_OK;
+}
+
 covey_status covey_window_build(covey_comm *comm, covey_window_plan *plan, int device, covey_window **window)
 {
     const covey_error earlier = *covey_error_current();
-    plan->connect_gpus = covey_gpu_connect_all;
+    plan->connect_gpus = connect_gpus;
     plan->attachments = attachments;
     plan->kinds |= device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
     if (plan->status == COVEY_OK && device >= 0) {

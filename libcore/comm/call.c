@@ -15,7 +15,7 @@
 enum { EAGER_LINES = 5, EAGER_RANKS = 8 };
 
 typedef struct layout {
-    size_t slots, graph, boxes, box_stride, end;
+    size_t signal_bells, slots, graph, boxes, box_stride, end;
 } layout;
 
 size_t covey_box_capacity(int size)
@@ -29,7 +29,8 @@ size_t covey_box_capacity(int size)
 static layout lay_out(int size)
 {
     layout at;
-    at.slots = sizeof(covey_bells) + (size_t)size * sizeof(covey_bell);
+    at.signal_bells = sizeof(covey_bells) + (size_t)size * sizeof(covey_bell);
+    at.slots = 2 * at.signal_bells;
     at.graph = at.slots + (size_t)size * sizeof(covey_call_slot);
     at.boxes = covey_round_up(at.graph + covey_wait_graph_bytes(size), 4 * KIB);
     /* The odd tail spreads the stamps over the sets of the cache. */
@@ -60,6 +61,7 @@ static covey_status calls_open(covey_comm *comm, covey_comm *parent)
         .boxes = area + at.boxes,
         .box_stride = at.box_stride,
         .bells = (covey_bells *)(void *)area,
+        .signal_bells = (covey_bells *)(void *)(area + at.signal_bells),
         .slots = (covey_call_slot *)(void *)(area + at.slots),
         .step = first,
         .next_number = first,
@@ -220,14 +222,20 @@ covey_status covey_call_exchange(covey_comm *comm, const covey_signature *signat
     return calls->exchanger(comm, signature, timeout, mine, bytes, all);
 }
 
-void covey_call_wake_all(covey_comm *comm)
+static void wake_sleepers(void *bells, int size)
 {
-    covey_bells *bells = covey_comm_area(comm, COVEY_MODULE_CALLS);
-    const int size = covey_comm_size(comm);
-    covey_fence(); /* pairs with the fence in covey_bell_arm, after which a sleeper looks at the health */
     for (int rank = 0; rank < size; rank++) {
-        if (atomic_load_explicit(&bells->of[rank].interest, memory_order_relaxed) != 0) {
+        if (atomic_load_explicit(&((covey_bells *)bells)->of[rank].interest, memory_order_relaxed) != 0) {
             covey_bell_claim(bells, rank);
         }
     }
+}
+
+void covey_call_wake_all(covey_comm *comm)
+{
+    char *area = covey_comm_area(comm, COVEY_MODULE_CALLS);
+    const int size = covey_comm_size(comm);
+    covey_fence(); /* pairs with the fence in covey_bell_arm, after which a sleeper looks at the health */
+    wake_sleepers(area, size);
+    wake_sleepers(area + lay_out(size).signal_bells, size);
 }

@@ -47,6 +47,7 @@ typedef struct covey_calls {
     char *boxes;
     size_t box_stride;
     covey_bells *bells;
+    covey_bells *signal_bells; /* see signal.h */
     covey_call_slot *slots;
 
     uint64_t hash;  /* of the running call's signature */

@@ -87,6 +87,14 @@ typedef struct covey_region_user {
     void (*drop)(struct covey_region_user *user);
 } covey_region_user;
 
+#define COVEY_WINDOW_BUCKETS 256
+
+/* The free slots of the slabs of one kind of memory; see window_slot.c. */
+typedef struct covey_slot_queue {
+    struct covey_window_slot *oldest, *newest;
+    size_t slab_bytes; /* of all slabs so far */
+} covey_slot_queue;
+
 typedef struct covey_regions {
     covey_comm *comm;
     int rank, size;
@@ -95,6 +103,8 @@ typedef struct covey_regions {
     covey_export *exports[COVEY_REGION_LIMIT];
     covey_region_user users; /* the head of a ring */
     uint64_t window_count;
+    covey_window *live_windows[COVEY_WINDOW_BUCKETS]; /* by number; window_handle.c has the lock */
+    covey_slot_queue free_slots[2];                   /* on the host, and on the GPU */
     bool has_waited_for_gpus;
     bool warned_of_window, warned_of_buffer;
 

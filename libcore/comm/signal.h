@@ -16,7 +16,4 @@ void covey_signal_send(const covey_window *window, int rank, int index, uint64_t
 uint64_t covey_signal_read(const covey_window *window, int index);
 covey_status covey_signal_wait(const covey_window *window, int index, uint64_t value, uint64_t timeout);
 
-/* As covey_call_wake_all, for the threads that wait for signals. */
-void covey_signal_wake_all(const covey_comm *comm);
-
 #endif

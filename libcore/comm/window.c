@@ -1,42 +1,23 @@
 /* Windows: a region on every rank, made and freed together. A window is shared on all ranks or on none.
  * Every step that can fail on one rank ends in an exchange of verdicts, so that no rank is left waiting. */
-#include "comm/window.h"
-
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/log.h"
 #include "comm/call.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
-#include "comm/region_state.h"
+#include "comm/window_state.h"
 
-typedef struct window_part {
-    void *memory;
-    size_t bytes;
-    covey_view *view; /* a reference, if the mapping may outlive the region */
-} window_part;
-
-struct covey_window {
-    covey_region_user user;
-    _Atomic int references; /* the handle's, and those of covey_window_retain */
-    covey_comm *_Atomic comm;
-    uint64_t process;
-    uint64_t number; /* among the communicator's windows; the same on all ranks */
-    int rank, size, device;
-    bool is_shared;
-    uint32_t index; /* of this rank's region, or 0 */
-    covey_allocation *allocation;
-    window_part parts[];
-};
-
-typedef struct verdict {
+typedef struct covey_window_verdict {
     covey_status failure;
     bool is_unshared;
     unsigned kinds;
     uint32_t index;
     uint64_t bytes;
-    char reason[232];
+    uint64_t tag;
+    char reason[COVEY_WINDOW_NOTE_BYTES]; /* or, if all is well, an attachment's note */
 } verdict;
 
 static verdict verdict_of(covey_status failure, covey_status sharing)
@@ -49,15 +30,32 @@ static verdict verdict_of(covey_status failure, covey_status sharing)
     return mine;
 }
 
-static covey_status exchange(covey_comm *comm, const verdict *mine, verdict *all)
+static covey_status exchange(covey_window *window, const verdict *mine)
 {
+    covey_comm *comm = window->comm;
+    verdict *all = window->verdicts;
     const covey_signature signature = {.verb = COVEY_VERB_WINDOW_CREATE};
-    COVEY_TRY(covey_call_exchange(comm, &signature, covey_comm_settings(comm)->timeout, mine, sizeof *mine, all));
-    for (int rank = 0; rank < covey_comm_size(comm); rank++) {
+    covey_status status =
+        covey_call_exchange(comm, &signature, covey_comm_settings(comm)->timeout, mine, sizeof *mine, all);
+    for (int rank = 0; rank < window->size && status == COVEY_OK; rank++) {
         if (all[rank].failure != COVEY_OK) {
-            return covey_fail_ranks(all[rank].failure, &rank, 1, "rank %d cannot make its part of the window: %s", rank,
-                                    all[rank].reason);
+            status = covey_fail_ranks(all[rank].failure, &rank, 1, "rank %d cannot make its part of the window: %s",
+                                      rank, all[rank].reason);
         }
+    }
+    window->has_failed_together = status != COVEY_OK;
+    return status;
+}
+
+covey_status covey_window_exchange(covey_window *window, const void *mine, size_t bytes, void *all)
+{
+    verdict carrier = {.failure = COVEY_OK};
+    if (bytes > 0) {
+        memcpy(carrier.reason, mine, bytes);
+    }
+    COVEY_TRY(exchange(window, &carrier));
+    for (int rank = 0; rank < window->size && bytes > 0; rank++) {
+        memcpy((char *)all + (size_t)rank * bytes, window->verdicts[rank].reason, bytes);
     }
     return COVEY_OK;
 }
@@ -81,26 +79,49 @@ static covey_status fail_for_kinds(covey_comm *comm, const verdict *all)
                                               covey_format_ranks(names[1], sizeof names[1], sides[1], counts[1])));
 }
 
-static covey_status agree_on_kind(covey_comm *comm, const covey_window_plan *plan, verdict *all, covey_memory *kind)
+static covey_status check_tags(const covey_window *window)
 {
-    verdict mine = verdict_of(plan->status, COVEY_OK);
-    mine.kinds = plan->kinds;
-    COVEY_TRY(exchange(comm, &mine, all));
-    unsigned common = plan->kinds;
-    for (int rank = 0; rank < covey_comm_size(comm); rank++) {
-        common &= all[rank].kinds;
+    const verdict *all = window->verdicts;
+    for (int rank = 1; rank < window->size; rank++) {
+        if (all[rank].tag == all[0].tag) {
+            continue;
+        }
+        const bool are_flows = all[0].tag != 0 && all[rank].tag != 0;
+        return covey_health_fail(
+            window->comm, covey_fail_ranks(COVEY_ERROR_MISMATCH, (int[]){0, rank}, 2,
+                                           "window disagrees: ranks 0 and %d asked for %s; all must ask alike", rank,
+                                           are_flows ? "flows with different configs" : "a window and a flow"));
     }
-    if (common == 0) {
-        return fail_for_kinds(comm, all);
-    }
-    *kind = common & COVEY_MEMORY_HOST ? COVEY_MEMORY_HOST : COVEY_MEMORY_GPU;
-    return *kind == COVEY_MEMORY_GPU ? covey_health_fail(comm, plan->connect_gpus(comm)) : COVEY_OK;
+    return COVEY_OK;
 }
 
-static verdict make_own_part(covey_window *window, const covey_window_plan *plan, covey_memory kind)
+static covey_status agree_on_kind(covey_window *window, const covey_window_plan *plan)
+{
+    covey_comm *comm = window->comm;
+    verdict mine = verdict_of(plan->status, COVEY_OK);
+    mine.kinds = plan->kinds;
+    mine.tag = plan->tag;
+    COVEY_TRY(exchange(window, &mine));
+    COVEY_TRY(check_tags(window));
+    unsigned common = plan->kinds;
+    for (int rank = 0; rank < window->size; rank++) {
+        common &= window->verdicts[rank].kinds;
+    }
+    if (common == 0) {
+        return fail_for_kinds(comm, window->verdicts);
+    }
+    if (common & COVEY_MEMORY_HOST) {
+        return COVEY_OK;
+    }
+    window->device = covey_comm_device(comm);
+    return covey_health_fail(comm, plan->connect_gpus(comm, &window->device_comm));
+}
+
+static verdict make_own_part(covey_window *window, const covey_window_plan *plan)
 {
     covey_regions *regions = covey_regions_of(window->comm);
-    window_part *part = &window->parts[window->rank];
+    const covey_memory kind = window->device == COVEY_DEVICE_HOST ? COVEY_MEMORY_HOST : COVEY_MEMORY_GPU;
+    covey_window_part *part = &window->parts[window->rank];
     part->memory = plan->memory;
     if (plan->bytes == 0) {
         return verdict_of(COVEY_OK, COVEY_OK);
@@ -119,14 +140,14 @@ static verdict make_own_part(covey_window *window, const covey_window_plan *plan
     return mine;
 }
 
-static covey_status map_peers(covey_window *window, const verdict *all)
+static covey_status map_peers(covey_window *window)
 {
     covey_regions *regions = covey_regions_of(window->comm);
     covey_regions_sweep(regions);
     for (int rank = 0; rank < window->size; rank++) {
-        window_part *part = &window->parts[rank];
+        covey_window_part *part = &window->parts[rank];
         if (rank != window->rank && part->bytes > 0 &&
-            !covey_regions_look_up(regions, rank, all[rank].index, &part->memory, &part->view)) {
+            !covey_regions_look_up(regions, rank, window->verdicts[rank].index, &part->memory, &part->view)) {
             return covey_fail(COVEY_ERROR_UNAVAILABLE,
                               "it cannot map the memory of rank %d; with COVEY_LOG=info it says why", rank);
         }
@@ -134,54 +155,29 @@ static covey_status map_peers(covey_window *window, const verdict *all)
     return COVEY_OK;
 }
 
-/* Warns if not. */
-static bool can_all_share(const covey_window *window, const verdict *all)
+static void warn_of_staging(const covey_window *window, int rank, const char *reason)
 {
     covey_regions *regions = covey_regions_of(window->comm);
+    if (window->rank == 0 && window->number != 0 && !regions->warned_of_window) {
+        regions->warned_of_window = true;
+        covey_log(COVEY_LOG_WARN, "a window is not shared, so calls on it stage their data. Rank %d: %s", rank, reason);
+    }
+}
+
+/* Warns if not. */
+static bool can_all_share(const covey_window *window)
+{
     for (int rank = 0; rank < window->size; rank++) {
-        if (!all[rank].is_unshared) {
-            continue;
+        if (window->verdicts[rank].is_unshared) {
+            warn_of_staging(window, rank, window->verdicts[rank].reason);
+            return false;
         }
-        if (window->rank == 0 && !regions->warned_of_window) {
-            regions->warned_of_window = true;
-            covey_log(COVEY_LOG_WARN, "a window is not shared, so calls on it stage their data. Rank %d: %s", rank,
-                      all[rank].reason);
-        }
+    }
+    if (window->slot && !window->slot->slab->is_shared && window->size > 1) {
+        warn_of_staging(window, window->rank, "the ranks could not map each other's signals");
         return false;
     }
     return true;
-}
-
-static covey_status build(covey_window *window, const covey_window_plan *plan, verdict *all)
-{
-    covey_comm *comm = window->comm;
-    covey_memory kind = COVEY_MEMORY_HOST;
-    COVEY_TRY(agree_on_kind(comm, plan, all, &kind));
-    window->device = kind == COVEY_MEMORY_GPU ? covey_comm_device(comm) : COVEY_DEVICE_HOST;
-
-    verdict mine = make_own_part(window, plan, kind);
-    COVEY_TRY(exchange(comm, &mine, all));
-    for (int rank = 0; rank < window->size; rank++) {
-        window->parts[rank].bytes = all[rank].bytes;
-    }
-    if (!can_all_share(window, all)) {
-        return COVEY_OK;
-    }
-    mine = verdict_of(COVEY_OK, map_peers(window, all));
-    COVEY_TRY(exchange(comm, &mine, all));
-    window->is_shared = can_all_share(window, all);
-    return COVEY_OK;
-}
-
-static void forget_peers(covey_window *window)
-{
-    for (int rank = 0; rank < window->size; rank++) {
-        if (rank != window->rank) {
-            covey_view_release(window->parts[rank].view);
-            window->parts[rank].view = NULL;
-            window->parts[rank].memory = NULL;
-        }
-    }
 }
 
 static void withdraw_alone(covey_regions *regions, covey_window *window)
@@ -192,73 +188,149 @@ static void withdraw_alone(covey_regions *regions, covey_window *window)
     window->index = 0;
 }
 
-bool covey_window_is_inherited(const covey_window *window)
+static covey_status make_parts(covey_window *window, const covey_window_plan *plan)
 {
-    return window->process != covey_process_id();
-}
-
-void covey_window_retain(covey_window *window)
-{
-    if (window) {
-        window->references++;
+    verdict mine = make_own_part(window, plan);
+    COVEY_TRY(exchange(window, &mine));
+    for (int rank = 0; rank < window->size; rank++) {
+        window->parts[rank].bytes = window->verdicts[rank].bytes;
     }
-}
-
-static void destroy(covey_window *window)
-{
-    forget_peers(window);
-    covey_allocation_release(window->allocation);
-    free(window);
-}
-
-void covey_window_release(covey_window *window)
-{
-    if (window && !covey_window_is_inherited(window) && atomic_fetch_sub(&window->references, 1) == 1) {
-        destroy(window);
+    if (can_all_share(window)) {
+        mine = verdict_of(COVEY_OK, map_peers(window));
+        COVEY_TRY(exchange(window, &mine));
+        window->is_shared = can_all_share(window);
     }
+    if (!window->is_shared) {
+        covey_window_forget_peers(window);
+        withdraw_alone(covey_regions_of(window->comm), window);
+    }
+    return COVEY_OK;
 }
 
+static covey_status attach_all(covey_window *window)
+{
+    while (window->attachments && window->attachments[window->attached]) {
+        const int index = window->attached++;
+        if (window->attachments[index]->attach) {
+            COVEY_TRY(window->attachments[index]->attach(window, &window->states[index]));
+        }
+    }
+    return COVEY_OK;
+}
+
+/* A rank that fails alone goes straight to the last exchange, where it meets whichever one its peers are in. */
+static covey_status build(covey_window *window, const covey_window_plan *plan)
+{
+    COVEY_TRY(agree_on_kind(window, plan));
+    COVEY_TRY(covey_window_take_slot(window));
+    COVEY_TRY(make_parts(window, plan));
+    covey_status status = attach_all(window);
+    if (status == COVEY_OK) {
+        status = covey_window_fill_slot(window);
+    }
+    if (window->has_failed_together || status == COVEY_ERROR_INTERRUPTED) {
+        return status;
+    }
+    if (status == COVEY_OK) {
+        covey_window_list(window);
+    }
+    const verdict mine = verdict_of(status, COVEY_OK);
+    return exchange(window, &mine);
+}
+
+/* It may be called twice. */
+static void detach_all(covey_window *window)
+{
+    covey_window_unlist(window);
+    const covey_error earlier = *covey_error_current();
+    for (; window->attached > 0; window->attached--) {
+        const int index = window->attached - 1;
+        if (window->attachments[index]->detach) {
+            window->attachments[index]->detach(window, window->states[index]);
+        }
+    }
+    covey_error_restore(&earlier);
+}
+
+/* When the communicator closes, the slabs go too, so the slot is not returned. */
 static void drop_handle(covey_region_user *user)
 {
     covey_window *window = (covey_window *)user;
+    detach_all(window);
     window->comm = NULL;
     covey_window_release(window);
 }
 
-covey_status covey_window_create(covey_comm *comm, const covey_window_plan *plan, covey_window **window)
+static void discard(covey_regions *regions, covey_window *window)
 {
-    covey_regions *regions = covey_regions_of(comm);
-    const size_t size = (size_t)regions->size;
-    covey_window *made = calloc(1, sizeof *made + size * sizeof(window_part));
-    verdict *all = malloc(size * sizeof *all);
-    if (!made || !all) {
-        free(made);
-        free(all);
+    detach_all(window);
+    covey_window_return_slot(window);
+    withdraw_alone(regions, window);
+    drop_handle(&window->user);
+}
+
+static covey_status begin(covey_comm *comm, covey_window **window)
+{
+    verdict *verdicts = malloc((size_t)covey_comm_size(comm) * sizeof *verdicts);
+    *window = verdicts ? covey_window_handle_create(comm) : NULL;
+    if (!*window) {
+        free(verdicts);
         return covey_health_fail(comm, covey_fail_memory());
     }
-    made->user.drop = drop_handle;
-    made->references = 1;
-    made->comm = comm;
-    made->process = covey_process_id();
-    made->number = ++regions->window_count;
-    made->rank = regions->rank;
-    made->size = regions->size;
+    (*window)->user.drop = drop_handle;
+    (*window)->verdicts = verdicts;
+    return COVEY_OK;
+}
 
-    const covey_status status = build(made, plan, all);
-    free(all);
+static covey_status conclude(covey_window *made, covey_status status, covey_window **window)
+{
+    covey_regions *regions = covey_regions_of(made->comm);
+    free(made->verdicts);
+    made->verdicts = NULL;
     if (status != COVEY_OK) {
-        withdraw_alone(regions, made);
-        destroy(made);
+        discard(regions, made);
         return status;
     }
-    if (!made->is_shared) {
-        forget_peers(made);
-        withdraw_alone(regions, made);
-    } else if (made->index != 0) {
+    if (made->index != 0) {
         covey_regions_activate(regions, made->index);
     }
     covey_regions_add_user(regions, &made->user);
     *window = made;
+    return COVEY_OK;
+}
+
+covey_status covey_window_create(covey_comm *comm, const covey_window_plan *plan, covey_window **window)
+{
+    covey_window *made = NULL;
+    const covey_status status = begin(comm, &made);
+    if (!made) {
+        return status;
+    }
+    made->number = ++covey_regions_of(comm)->window_count;
+    made->tag = plan->tag;
+    made->attachments = plan->attachments;
+    return conclude(made, build(made, plan), window);
+}
+
+covey_status covey_window_create_slab(covey_comm *comm, size_t bytes, int device, covey_window **slab)
+{
+    covey_window *made = NULL;
+    const covey_status status = begin(comm, &made);
+    if (!made) {
+        return status;
+    }
+    made->device = device;
+    return conclude(made, make_parts(made, &(covey_window_plan){.allocate = true, .bytes = bytes}), slab);
+}
+
+static covey_status settle_all(covey_window *window)
+{
+    for (int index = 0; index < window->attached; index++) {
+        if (window->attachments[index]->settle) {
+            COVEY_TRY(
+                covey_health_fail(window->comm, window->attachments[index]->settle(window, window->states[index])));
+        }
+    }
     return COVEY_OK;
 }
 
@@ -272,7 +344,9 @@ static covey_status meet_to_free(const covey_window *window)
 /* After the first meeting no rank touches the window, and after the second all its regions are retired. */
 static covey_status withdraw_together(covey_regions *regions, covey_window *window)
 {
+    COVEY_TRY(settle_all(window));
     COVEY_TRY(meet_to_free(window));
+    detach_all(window);
     const uint32_t index = window->index;
     const bool retired = index != 0 && covey_regions_withdraw(regions, index);
     window->index = 0;
@@ -294,43 +368,7 @@ covey_status covey_window_destroy(covey_window *window)
     } else if (*covey_health_word(comm) == 0) {
         return status; /* refused, as in a graph capture */
     }
-    withdraw_alone(regions, window);
     covey_regions_remove_user(&window->user);
-    drop_handle(&window->user);
+    discard(regions, window);
     return status;
-}
-
-covey_comm *covey_window_comm(const covey_window *window)
-{
-    return window->comm;
-}
-
-static bool has_rank(const covey_window *window, int rank)
-{
-    return window && rank >= 0 && rank < window->size;
-}
-
-void *covey_window_peer(const covey_window *window, int rank)
-{
-    return has_rank(window, rank) && !covey_window_is_inherited(window) ? window->parts[rank].memory : NULL;
-}
-
-void *covey_window_local(const covey_window *window)
-{
-    return window ? covey_window_peer(window, window->rank) : NULL;
-}
-
-size_t covey_window_bytes(const covey_window *window, int rank)
-{
-    return has_rank(window, rank) ? window->parts[rank].bytes : 0;
-}
-
-int covey_window_device(const covey_window *window)
-{
-    return window ? window->device : COVEY_DEVICE_HOST;
-}
-
-int covey_window_is_shared(const covey_window *window)
-{
-    return window && window->is_shared;
 }

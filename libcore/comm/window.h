@@ -1,4 +1,5 @@
-/* Windows and registered buffers, for the layers above. Arguments are checked, and the communicator has been entered. */
+/* Windows and registered buffers, for the layers above. Arguments are checked, and the communicator has been entered.
+ */
 #ifndef COVEY_COMM_WINDOW_H
 #define COVEY_COMM_WINDOW_H
 
@@ -29,7 +30,8 @@ typedef struct covey_window_plan {
     uint64_t tag;   /* 0 for the user's windows; ranks that disagree on it get a mismatch */
     /* Not COVEY_OK if this rank has already failed, with the thread's error set. The others learn of it. */
     covey_status status;
-    covey_status (*connect_gpus)(covey_comm *comm);    /* called once all ranks have asked for GPU memory */
+    /* Called once all ranks have asked for GPU memory. It gives the address of this rank's covey_device_comm. */
+    covey_status (*connect_gpus)(covey_comm *comm, uint64_t *device_comm);
     const covey_window_attachment *const *attachments; /* static, and until NULL */
 } covey_window_plan;
 

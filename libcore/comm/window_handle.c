@@ -1,0 +1,263 @@
+/* A window's handle: its queries, the list of live ones, and its end.
+ *
+ * A handle never goes back to malloc, so a call on a freed window reads valid memory and is refused. It stands for a
+ * new window only after QUARANTINE later ones have been freed.
+ */
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "comm/window_state.h"
+
+enum { QUARANTINE = 4096 };
+
+/* Guards the queue of spent handles, and every communicator's list of live windows. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static covey_window *oldest_spent, *newest_spent;
+static int spent_count;
+
+static void take_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void drop_lock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+__attribute__((constructor)) static void prepare_for_forks(void)
+{
+    pthread_atfork(take_lock, drop_lock, drop_lock);
+}
+
+static covey_window *reuse_handle(void)
+{
+    take_lock();
+    covey_window *window = spent_count > QUARANTINE ? oldest_spent : NULL;
+    if (window) {
+        oldest_spent = window->next;
+        spent_count--;
+    }
+    drop_lock();
+    return window;
+}
+
+static void spend_handle(covey_window *window)
+{
+    window->next = NULL;
+    take_lock();
+    *(newest_spent ? &newest_spent->next : &oldest_spent) = window;
+    newest_spent = window;
+    spent_count++;
+    drop_lock();
+}
+
+covey_window *covey_window_handle_create(covey_comm *comm)
+{
+    covey_window_part *parts = calloc((size_t)covey_comm_size(comm), sizeof *parts);
+    covey_window *window = parts ? reuse_handle() : NULL;
+    if (parts && !window) {
+        window = malloc(sizeof *window);
+    }
+    if (!window) {
+        free(parts);
+        return NULL;
+    }
+    *window = (covey_window){.references = 1,
+                             .comm = comm,
+                             .process = covey_process_id(),
+                             .rank = covey_comm_rank(comm),
+                             .size = covey_comm_size(comm),
+                             .device = COVEY_DEVICE_HOST,
+                             .parts = parts};
+    return window;
+}
+
+void covey_window_forget_peers(covey_window *window)
+{
+    for (int rank = 0; rank < window->size; rank++) {
+        if (rank != window->rank) {
+            covey_view_release(window->parts[rank].view);
+            window->parts[rank].view = NULL;
+            window->parts[rank].memory = NULL;
+        }
+    }
+}
+
+/* Returns the count before. A spent handle has none, and stays so. */
+static int count_reference(covey_window *window, int change)
+{
+    if (!window || covey_window_is_inherited(window)) {
+        return 0;
+    }
+    int before = window->references;
+    while (before != 0 && !atomic_compare_exchange_weak(&window->references, &before, before + change)) {
+    }
+    return before;
+}
+
+void covey_window_retain(covey_window *window)
+{
+    count_reference(window, 1);
+}
+
+void covey_window_release(covey_window *window)
+{
+    if (count_reference(window, -1) != 1) {
+        return;
+    }
+    covey_window_forget_peers(window);
+    covey_allocation_release(window->allocation);
+    free(window->slab_slots);
+    free(window->parts);
+    window->allocation = NULL;
+    window->slab_slots = NULL;
+    window->parts = NULL;
+    window->size = 0;
+    spend_handle(window);
+}
+
+/* With the lock held: the link that leads to that window, or else the one that ends its bucket. */
+static covey_window **find_link(const covey_comm *comm, uint64_t number)
+{
+    covey_window **link = &covey_regions_of(comm)->live_windows[number % COVEY_WINDOW_BUCKETS];
+    while (*link && (*link)->number != number) {
+        link = &(*link)->next;
+    }
+    return link;
+}
+
+void covey_window_list(covey_window *window)
+{
+    take_lock();
+    *find_link(window->comm, window->number) = window;
+    drop_lock();
+}
+
+void covey_window_unlist(covey_window *window)
+{
+    take_lock();
+    covey_window **link = find_link(window->comm, window->number);
+    if (*link) {
+        *link = window->next;
+    }
+    drop_lock();
+    while (window->pins != 0) {
+        covey_sleep(COVEY_MILLISECOND / 10);
+    }
+}
+
+covey_window *covey_window_pin(covey_comm *comm, uint64_t number)
+{
+    take_lock();
+    covey_window *window = *find_link(comm, number);
+    if (window) {
+        window->pins++;
+    }
+    drop_lock();
+    return window;
+}
+
+void covey_window_unpin(covey_window *window)
+{
+    window->pins--;
+}
+
+bool covey_window_is_inherited(const covey_window *window)
+{
+    return window->process != covey_process_id();
+}
+
+covey_status covey_window_validate(const covey_window *window, const char *function)
+{
+    if (!window) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "%s: the window is NULL; check the status of its creation", function);
+    }
+    if (covey_window_is_inherited(window)) {
+        return covey_fail(COVEY_ERROR_STATE, "%s: this window belongs to the process that forked this one", function);
+    }
+    if (!window->comm) {
+        return covey_fail(COVEY_ERROR_STATE, "%s: this window has been freed, or its communicator closed", function);
+    }
+    return COVEY_OK;
+}
+
+covey_comm *covey_window_comm(const covey_window *window)
+{
+    return window->comm;
+}
+
+static bool has_rank(const covey_window *window, int rank)
+{
+    return window && rank >= 0 && rank < window->size;
+}
+
+void *covey_window_peer(const covey_window *window, int rank)
+{
+    return has_rank(window, rank) && !covey_window_is_inherited(window) ? window->parts[rank].memory : NULL;
+}
+
+void *covey_window_local(const covey_window *window)
+{
+    return window ? covey_window_peer(window, window->rank) : NULL;
+}
+
+size_t covey_window_bytes(const covey_window *window, int rank)
+{
+    return has_rank(window, rank) ? window->parts[rank].bytes : 0;
+}
+
+int covey_window_device(const covey_window *window)
+{
+    return window ? window->device : COVEY_DEVICE_HOST;
+}
+
+int covey_window_is_shared(const covey_window *window)
+{
+    return window && window->is_shared;
+}
+
+int covey_window_reaches(const covey_window *window, int rank)
+{
+    return has_rank(window, rank) && !covey_window_is_inherited(window) && (window->is_shared || rank == window->rank);
+}
+
+uint64_t covey_window_number(const covey_window *window)
+{
+    return window->number;
+}
+
+uint64_t covey_window_tag(const covey_window *window)
+{
+    return window->tag;
+}
+
+bool covey_window_is_allocated(const covey_window *window)
+{
+    return window->allocation != NULL;
+}
+
+void *covey_window_state(const covey_window *window, const covey_window_attachment *attachment)
+{
+    for (int index = 0; index < window->attached; index++) {
+        if (window->attachments[index] == attachment) {
+            return window->states[index];
+        }
+    }
+    return NULL;
+}
+
+void covey_window_set_relay(covey_window *window, uint64_t address)
+{
+    window->relay = address;
+}
+
+void covey_window_set_multicast(covey_window *window, uint64_t address)
+{
+    window->multicast = address;
+}
+
+uint64_t covey_window_multicast(const covey_window *window)
+{
+    return window->multicast;
+}

@@ -1,0 +1,135 @@
+/* A window's signals, and on a GPU the descriptor that holds them, lie in a slot of a slab: a window of Covey's own.
+ *
+ * Ranks make and free windows in one order, so their queues of free slots are alike, and a window has the same slot on
+ * all of them. The slot that has been free longest is taken first, so that a stale handle stays recognisable for long.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/integer.h"
+#include "comm/health.h"
+#include "comm/window_state.h"
+#include "covey_device_layout.h"
+
+#define FIRST_SLAB_BYTES ((size_t)2 << 20) /* the least that a GPU can share */
+#define LARGEST_SLAB_BYTES ((size_t)64 << 20)
+#define HOST_SLOT_BYTES (COVEY_WINDOW_SIGNALS * sizeof(uint64_t))
+
+_Static_assert(COVEY_WINDOW_SIGNALS == COVEY_DEVICE_SIGNALS, "hosts and kernels must count the same signals");
+
+typedef struct covey_device_window descriptor;
+
+static bool is_on_gpu(const covey_window *window)
+{
+    return window->device != COVEY_DEVICE_HOST;
+}
+
+static covey_slot_queue *queue_of(const covey_window *window)
+{
+    return &covey_regions_of(window->comm)->free_slots[is_on_gpu(window)];
+}
+
+static void enqueue(covey_slot_queue *queue, covey_window_slot *slot)
+{
+    slot->next = NULL;
+    *(queue->oldest ? &queue->newest->next : &queue->oldest) = slot;
+    queue->newest = slot;
+}
+
+static covey_status add_slab(const covey_window *window, covey_slot_queue *queue)
+{
+    const size_t bytes = covey_smaller(covey_larger(queue->slab_bytes, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES);
+    const size_t stride =
+        is_on_gpu(window) ? covey_round_up(sizeof(descriptor), COVEY_WINDOW_ALIGNMENT) : HOST_SLOT_BYTES;
+    covey_window *slab = NULL;
+    COVEY_TRY(covey_window_create_slab(window->comm, bytes, window->device, &slab));
+    slab->slab_slots = calloc(bytes / stride, sizeof *slab->slab_slots);
+    if (!slab->slab_slots) {
+        return covey_health_fail(window->comm, covey_fail_memory());
+    }
+    for (size_t index = 0; index < bytes / stride; index++) {
+        slab->slab_slots[index] = (covey_window_slot){.slab = slab, .offset = index * stride};
+        enqueue(queue, &slab->slab_slots[index]);
+    }
+    queue->slab_bytes += bytes;
+    return COVEY_OK;
+}
+
+static char *slot_of(const covey_window *window, int rank)
+{
+    return (char *)window->slot->slab->parts[rank].memory + window->slot->offset;
+}
+
+covey_status covey_window_take_slot(covey_window *window)
+{
+    covey_slot_queue *queue = queue_of(window);
+    if (!queue->oldest) {
+        COVEY_TRY(add_slab(window, queue));
+    }
+    covey_window_slot *slot = window->slot = queue->oldest;
+    queue->oldest = slot->next;
+    if (slot->generation != 0 && !is_on_gpu(window)) { /* a new one is zeroes, and takes no memory until it is used */
+        memset(slot_of(window, window->rank), 0, HOST_SLOT_BYTES);
+    }
+    slot->generation = slot->generation % (COVEY_WINDOW_ALIGNMENT - 1) + 1;
+    return COVEY_OK;
+}
+
+covey_status covey_window_fill_slot(const covey_window *window)
+{
+    if (!is_on_gpu(window)) {
+        return COVEY_OK;
+    }
+    descriptor filled = {.generation = window->slot->generation,
+                         .comm = window->device_comm,
+                         .number = window->number,
+                         .multicast = window->multicast,
+                         .relay = window->relay,
+                         .rank = window->rank,
+                         .size = window->size};
+    for (int rank = 0; rank < window->size; rank++) {
+        filled.parts[rank] = (uintptr_t)window->parts[rank].memory;
+        filled.bytes[rank] = window->parts[rank].bytes;
+        filled.signals_of[rank] = (uintptr_t)covey_window_signals(window, rank);
+    }
+    return covey_cuda_write(covey_window_gpu(window), slot_of(window, window->rank), &filled, sizeof filled);
+}
+
+void covey_window_return_slot(covey_window *window)
+{
+    if (!window->slot) {
+        return;
+    }
+    if (is_on_gpu(window)) { /* a GPU that cannot take this runs no kernel that would look */
+        const covey_error earlier = *covey_error_current();
+        const covey_word freed = 0;
+        (void)covey_cuda_write(covey_window_gpu(window),
+                               slot_of(window, window->rank) + offsetof(descriptor, generation), &freed, sizeof freed);
+        covey_error_restore(&earlier);
+    }
+    enqueue(queue_of(window), window->slot);
+    window->slot = NULL;
+}
+
+void *covey_window_signals(const covey_window *window, int rank)
+{
+    if (!window->is_shared && rank != window->rank) {
+        return NULL;
+    }
+    return slot_of(window, rank) + (is_on_gpu(window) ? offsetof(descriptor, signals) : 0);
+}
+
+uint64_t covey_window_descriptor(const covey_window *window)
+{
+    return is_on_gpu(window) ? (uintptr_t)slot_of(window, window->rank) : 0;
+}
+
+uint64_t covey_window_handle(const covey_window *window)
+{
+    return is_on_gpu(window) ? covey_window_descriptor(window) + window->slot->generation : 0;
+}
+
+covey_cuda_device *covey_window_gpu(const covey_window *window)
+{
+    return window->slot->slab->allocation->device;
+}

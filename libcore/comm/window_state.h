@@ -1,0 +1,66 @@
+/* What the files behind window.h share. */
+#ifndef COVEY_COMM_WINDOW_STATE_H
+#define COVEY_COMM_WINDOW_STATE_H
+
+#include "comm/region_state.h"
+#include "comm/window.h"
+
+typedef struct covey_window_part {
+    void *memory;
+    size_t bytes;
+    covey_view *view; /* a reference, if the mapping may outlive the region */
+} covey_window_part;
+
+/* Where a window's signals lie, or on a GPU its whole descriptor: at one offset in every rank's part of a slab. */
+typedef struct covey_window_slot {
+    struct covey_window_slot *next; /* while it is free */
+    covey_window *slab;
+    size_t offset;
+    uint32_t generation; /* 0 until its first use */
+} covey_window_slot;
+
+struct covey_window {
+    covey_region_user user;
+    _Atomic int references; /* the handle's, and those of covey_window_retain */
+    covey_comm *_Atomic comm;
+    uint64_t process;
+    uint64_t number; /* 0 for a slab */
+    uint64_t tag;
+    int rank, size, device;
+    bool is_shared;
+    uint32_t index; /* of this rank's region, or 0 */
+    covey_allocation *allocation;
+    covey_window_part *parts;
+
+    covey_window_slot *slot;                /* NULL for a slab */
+    covey_window_slot *slab_slots;          /* what a slab is cut into */
+    uint64_t device_comm, relay, multicast; /* for the descriptor */
+    const covey_window_attachment *const *attachments;
+    int attached; /* how many of them are owed a detach */
+    void *states[COVEY_WINDOW_ATTACHMENT_LIMIT];
+
+    /* During creation only. */
+    struct covey_window_verdict *verdicts;
+    bool has_failed_together; /* every rank knows, so none will come to another exchange */
+
+    covey_window *next; /* among the live ones of its bucket, or among the spent handles */
+    _Atomic int pins;
+};
+
+/* window_handle.c. A new handle has one reference, and its parts are zeroes. NULL if memory ran out. */
+covey_window *covey_window_handle_create(covey_comm *comm);
+void covey_window_forget_peers(covey_window *window);
+
+/* Between these, covey_window_pin finds it. The second waits for the pins, and accepts a window that is not listed. */
+void covey_window_list(covey_window *window);
+void covey_window_unlist(covey_window *window);
+
+/* window.c. Collective: an allocated window with no signals, which lasts until the communicator closes. */
+covey_status covey_window_create_slab(covey_comm *comm, size_t bytes, int device, covey_window **slab);
+
+/* window_slot.c. Taking is collective, and fails on all ranks or on none. */
+covey_status covey_window_take_slot(covey_window *window);
+covey_status covey_window_fill_slot(const covey_window *window);
+void covey_window_return_slot(covey_window *window);
+
+#endif
