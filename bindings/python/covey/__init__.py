@@ -7,13 +7,14 @@ covey.spawn(work, 4)
 """
 
 from covey import _core, _library
-from covey._array import GpuArray, zeros
+from covey._array import GpuArray, Stream, zeros
 from covey._communicator import Communicator, group
 from covey._connect import connect, create_all, init
-from covey._core import Group, Request, unique_id
+from covey._core import Flow, Group, Request, unique_id
 from covey._devices import gpu_count
 from covey._errors import (
     AbortedError,
+    CompileError,
     CudaError,
     DeadlockError,
     Error,
@@ -24,7 +25,9 @@ from covey._errors import (
     TimeoutError,
     UnavailableError,
 )
+from covey._kernel import Kernel
 from covey._library import include_dir, library_path
+from covey._op import Op
 from covey._spawn import spawn
 from covey._window import Registration, Window
 
@@ -33,17 +36,22 @@ __version__ = _core.version()
 __all__ = [
     "AbortedError",
     "Communicator",
+    "CompileError",
     "CudaError",
     "DeadlockError",
     "Error",
+    "Flow",
     "GpuArray",
     "Group",
+    "Kernel",
     "MismatchError",
+    "Op",
     "OutOfMemoryError",
     "PeerLostError",
     "Registration",
     "Request",
     "StateError",
+    "Stream",
     "TimeoutError",
     "UnavailableError",
     "Window",
@@ -63,7 +71,7 @@ _library.announce_nvidia_wheels()
 
 
 def __getattr__(name: str) -> object:
-    if name in ("bench", "ffi"):
+    if name in ("bench", "ffi", "numba"):
         import importlib
 
         return importlib.import_module(f"covey.{name}")

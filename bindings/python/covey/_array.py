@@ -3,6 +3,7 @@
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,39 @@ from covey import _core, _devices, _streams, _types
 from covey._frameworks import HOST, UNKNOWN_GPU, Description, Kind
 
 Shape = int | Sequence[int]
+
+
+class Stream:
+    """A CUDA stream, for programs with no framework. It does not wait for the default stream.
+
+    Ranks that are threads need one each for kernels that wait for each other.
+    """
+
+    __module__ = "covey"
+
+    def __init__(self, device: _devices.Device = None) -> None:
+        from covey import _driver
+
+        ordinal = _devices.parse_gpu(device)
+        _core.gpu_count()  # starts the driver, or says what is missing
+        self.device = _driver.device_of(0) if ordinal == UNKNOWN_GPU else ordinal
+        self.handle, destroy = _driver.create_stream(self.device)
+        weakref.finalize(self, destroy).atexit = False
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def __repr__(self) -> str:
+        return f"<covey.Stream {self.handle:#x} on GPU {self.device}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a stream belongs to its process, and cannot be pickled or copied")
+
+    def synchronize(self) -> None:
+        """Waits for its work. Communicator.check then tells whether that failed."""
+        from covey import _driver
+
+        _driver.synchronize_stream(self.device, self.handle)
 
 
 class GpuArray:

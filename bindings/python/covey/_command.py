@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from covey import _core, _precompile, _run
+from covey import _core, _device_library, _path, _precompile, _run
 from covey._errors import Error
 
 
@@ -17,6 +17,8 @@ def _parser() -> argparse.ArgumentParser:
     for name, module, summary in (
         ("run", _run, "start a program once for each rank"),
         ("precompile", _precompile, "compile the GPU kernels ahead of time; needs no GPU"),
+        ("device-library", _device_library, "write the device library to a file, for other toolchains; needs no GPU"),
+        ("path", _path, "print where a part of Covey is"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)

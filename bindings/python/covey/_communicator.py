@@ -1,7 +1,7 @@
 """The communicator: the extension's calls, and those that need no speed."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from covey import _array, _core, _devices, _frameworks, _lifetime
 from covey._errors import Error
@@ -135,6 +135,18 @@ class Communicator(_core.Communicator):
         _core.refuse_in_group("register_window")
         region = _core.register(self, x, True)
         return Window(self, region, region.layout, _frameworks.classify(type(x)), x)
+
+    def flow(
+        self,
+        protocol: Literal["bulk", "line16", "line128"] = "bulk",
+        *,
+        channels: int = 1,
+        slots: int = 4,
+        slot_bytes: int = 32768,
+    ) -> _core.Flow:
+        """Collective. Channels for kernels that stream data: each has a ring of slots between any two ranks."""
+        _core.refuse_in_group("flow")
+        return _core.create_flow(self, protocol, channels, slots, slot_bytes)
 
     def register(self, x: Any) -> Registration:
         """Lets calls use this rank's array where it lies. It is not collective."""

@@ -10,6 +10,7 @@ from covey._errors import UnavailableError
 from covey._frameworks import HOST, UNKNOWN_GPU
 
 Device = Any  # None, an ordinal, "cpu", "cuda", "cuda:1", or a device of PyTorch or CuPy
+Architecture = int | str | tuple[int, int]
 
 
 def gpu_count() -> int:
@@ -36,6 +37,23 @@ def parse(device: Device) -> int:
     if not 0 <= ordinal < 2**31:
         raise ValueError(f"device is {ordinal}, which is no CUDA ordinal")
     return ordinal
+
+
+def parse_gpu(device: Device) -> int:
+    """An ordinal, or UNKNOWN_GPU for None and "cuda"."""
+    ordinal = UNKNOWN_GPU if device is None else parse(device)
+    if ordinal == HOST:
+        raise ValueError(f"device is {device!r}, but must be a GPU")
+    return ordinal
+
+
+def parse_architecture(arch: Architecture) -> int:
+    """90 for sm_90."""
+    spelled = ".".join(map(str, arch)) if isinstance(arch, tuple) else str(arch)
+    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", spelled.strip().lower())
+    if not match:
+        raise ValueError(f"arch is {arch!r}, but must be an architecture such as 90, 'sm_90' or (9, 0)")
+    return int(match[1] + match[2])
 
 
 def of_communicator(device: Device) -> int | None:

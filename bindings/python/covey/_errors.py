@@ -68,6 +68,12 @@ class CudaError(Error):
     __module__ = "covey"
 
 
+class CompileError(Error):
+    """GPU code does not compile or link. The message holds the compiler's log."""
+
+    __module__ = "covey"
+
+
 _ARGUMENT = 2
 _CLASSES: dict[int, type[Error]] = {
     3: StateError,
@@ -80,6 +86,7 @@ _CLASSES: dict[int, type[Error]] = {
     10: UnavailableError,
     11: OutOfMemoryError,
     13: CudaError,
+    14: CompileError,
 }
 
 

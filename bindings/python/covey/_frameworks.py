@@ -79,6 +79,22 @@ def wrap_scalar(value: Any, op: object, rank: int = 0, size: int = 1) -> tuple[A
     return numpy.array(value, dtype), operator.methodcaller("item")
 
 
+def is_passed_by_value(cls: type) -> bool:
+    """Whether a kernel gets an instance's bytes, and not their address."""
+    return issubclass(cls, bytes) or any(
+        _derives(cls, "ctypes", name) for name in ("Structure", "Union", "_SimpleCData")
+    )
+
+
+def describe_value(value: Any) -> tuple[int, bytes]:
+    """The covey_type, or NONE, and the bytes of a NumPy scalar or of what is passed by value."""
+    if not hasattr(value, "dtype"):
+        return _types.NONE, bytes(value)
+    if value.dtype.names and not value.dtype.hasobject:
+        return _types.NONE, value.tobytes()
+    return _types.from_dtype(value.dtype), value.tobytes()
+
+
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, stride: int) -> bool:
     if strides is None or 0 in shape:
         return True

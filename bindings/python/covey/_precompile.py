@@ -1,23 +1,21 @@
 """covey precompile: fills a kernel cache, with no GPU."""
 
 import argparse
+import contextlib
 import fnmatch
 import os
-import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from covey import _core
+from covey import _core, _devices
 
 
 def _architectures(text: str) -> list[int]:
-    matches = [
-        re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", item.strip().lower()) for item in text.split(",") if item.strip()
-    ]
-    if not matches or not all(matches):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of architectures, such as 80,90 or sm_100")
-    return [int(match[1] + match[2]) for match in matches if match]
+    with contextlib.suppress(ValueError):
+        if found := [_devices.parse_architecture(item) for item in text.split(",") if item.strip()]:
+            return found
+    raise argparse.ArgumentTypeError(f"{text!r} is not a list of architectures, such as 80,90 or sm_100")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -35,6 +35,7 @@ TYPES = (
     Type("complex64", 8, 5, "c"),
     Type("complex128", 16, 5, "c"),
 )
+NONE = -1  # COVEY_TYPE_NONE
 _BY_NAME = {entry.name: index for index, entry in enumerate(TYPES)} | {"float8_e4m3": 9}
 _BY_KIND = {(entry.kind, entry.bytes): index for index, entry in enumerate(TYPES) if entry.kind != "V"}
 _EXPONENT_BITS = {"float8_e4m3fn": 4, "float8_e5m2": 5, "float16": 5, "bfloat16": 8, "float32": 8}
@@ -74,6 +75,11 @@ def parse(dtype: Any) -> int:
     return from_dtype(numpy.dtype(dtype))
 
 
+def carrier(size: int) -> str:
+    """The type that carries a structured element of that many bytes, or else its bytes."""
+    return {2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}.get(size, "uint8")
+
+
 def to_numpy(index: int) -> Any:
     import numpy
 
@@ -86,19 +92,21 @@ def to_numpy(index: int) -> Any:
         raise TypeError(f"NumPy needs ml_dtypes for {entry.name}: pip install ml_dtypes") from None
 
 
-def encode(number: Any, index: int) -> bytes:
+def encode(number: Any, index: int, what: str = "scalar") -> bytes:
     """One element that holds `number`, rounded to nearest even."""
     entry = TYPES[index]
     if number.imag or entry.kind in "bc":
-        raise ValueError(f"premul_sum takes integers and real floats, not {number!r} times {entry.name}")
+        raise ValueError(
+            f"{what} is {number!r} and the elements are {entry.name}, but both must be integers or real floats"
+        )
     if entry.kind in "iu":
         try:
             whole = int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
             return whole.to_bytes(entry.bytes, sys.byteorder, signed=entry.kind == "i")
         except (TypeError, OverflowError):
-            raise ValueError(f"scalar is {number!r}, which {entry.name} cannot hold") from None
+            raise ValueError(f"{what} is {number!r}, which {entry.name} cannot hold") from None
     if isinstance(number, int) and abs(number) > sys.float_info.max:
-        raise ValueError(f"scalar is an int of {number.bit_length()} bits, which no float can hold")
+        raise ValueError(f"{what} is an int of {number.bit_length()} bits, which no float can hold")
     if entry.name == "float64":
         return struct.pack("d", float(number.real))
     return _round(float(number.real), entry).to_bytes(entry.bytes, sys.byteorder)

@@ -1,10 +1,11 @@
 """Windows and registered buffers: memory that calls use where it lies."""
 
+import functools
 import os
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from covey import _array, _core
+from covey import _array, _core, _types
 from covey._errors import UnavailableError
 from covey._frameworks import Kind
 
@@ -43,15 +44,15 @@ class Registration:
         self.free()
 
 
-class Window(Registration):
-    """Memory of each rank that the others can reach."""
+class Window(_core.Window, Registration):
+    """Memory of each rank that the others can reach. Offsets count elements, in row-major order."""
 
     __module__ = "covey"
 
     def __init__(
         self, comm: "Communicator", region: _core.Region, layout: Layout, kind: Kind, local: object = None
     ) -> None:
-        super().__init__(comm, region)
+        Registration.__init__(self, comm, region)
         self._kind = kind
         key = os.urandom(16)
         if local is not None:
@@ -62,6 +63,10 @@ class Window(Registration):
         if local is not None:
             comm.barrier()  # no rank may drop its window before the others have found it
         self._local = self._view(comm.rank) if local is None else local
+        self._attach(comm, region, self._layouts, self._local)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a window belongs to its rank, and cannot be pickled or copied")
 
     @property
     def local(self) -> Any:
@@ -72,6 +77,34 @@ class Window(Registration):
     def device(self) -> int | None:
         """The CUDA ordinal, or None in host memory."""
         return self._region.device if self._region.device >= 0 else None
+
+    @property
+    def dtype(self) -> Any:
+        """That of this rank's array."""
+        return self._local.dtype if self._kind == Kind.TORCH else _types.to_numpy(self._layouts[self._comm.rank][1])
+
+    @functools.cached_property
+    def _tables(self) -> list[Any]:
+        shape, index = (self._comm.size,), _types.parse("int64")
+        owners = (self._owners, self._comm)  # the tables lie in the communicator's memory
+        return [_array.wrap(owners, at, shape, index, self._region.device, self._kind) for at in self._device_tables()]
+
+    @property
+    def pointers(self) -> Any:
+        """For Triton and CuPy kernels: an int64 GPU array of the address of each rank's part, or 0 if out of reach."""
+        self._region.address(self._comm, self._comm.rank)  # refuses a freed window
+        return self._tables[0]
+
+    @property
+    def signal_pointers(self) -> Any:
+        """As `pointers`, for each rank's signals, which are 64-bit counters."""
+        self._region.address(self._comm, self._comm.rank)
+        return self._tables[1]
+
+    def shape_of(self, rank: int) -> tuple[int, ...]:
+        """The shape of that rank's part, whether or not this rank can map it."""
+        self._region.address(self._comm, rank)
+        return self._layouts[rank][0]
 
     def peer(self, rank: int) -> Any:
         """That rank's array, read and written where it lies. Order the accesses with a barrier or another call."""

@@ -8,17 +8,21 @@ State that several threads reach is guarded by the GIL.
 cimport cython
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.number cimport PyNumber_Index
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
-from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, intptr_t, uint64_t, uintptr_t
+from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy, memset
 from posix.unistd cimport close as close_descriptor, getpid, write as write_descriptor
 
 from array_abi cimport *
 from covey_abi cimport *
+
+cdef extern from "pending.h":
+    pass
 
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()
@@ -27,6 +31,8 @@ cdef extern from "Python.h" nogil:
 import array
 import collections.abc
 import itertools
+import math
+import operator
 import os
 import sys
 import threading
@@ -42,5 +48,10 @@ include "rows.pxi"
 include "communicator.pxi"
 include "creation.pxi"
 include "region.pxi"
+include "window.pxi"
+include "flow.pxi"
+include "arguments.pxi"
+include "kernel.pxi"
+include "op.pxi"
 include "export.pxi"
 include "tools.pxi"

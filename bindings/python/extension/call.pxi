@@ -7,6 +7,15 @@ while covey_op_name(op_index) != NULL:
     op_index += 1
 
 
+cdef covey_op built_in_op(op) except -1:
+    if not isinstance(op, str):
+        raise TypeError(f"op must be a name such as 'sum', or a covey.Op, not {type(op).__name__}")
+    known = OPS.get(op)
+    if known is None:
+        raise ValueError(f"{op!r} is no op; the ops are {', '.join(list(OPS)[1:])}")
+    return known
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(4)
@@ -20,6 +29,9 @@ cdef class Call:
     cdef View first  # settles the type, the memory and the kind of a new output
     cdef View stream_source  # whose framework gave the stream, if the caller did not
     cdef View scalar
+    cdef Op custom
+    cdef Arguments arguments  # the custom op's
+    cdef covey_type type  # that a reduction works in
     cdef uint64_t number  # the scalar, if it was given as one
     cdef object stream  # as the caller gave it
     cdef object event
@@ -52,12 +64,16 @@ cdef class Call:
         return 0
 
     cdef View take(self, x, Producer producer, str what, bint written):
-        cdef View view = view_of(x, producer, what, written, <uintptr_t>self.options.stream)
+        cdef View view
+        if self.custom is None:
+            view = view_of(x, producer, what, written, <uintptr_t>self.options.stream)
+        else:
+            view = view_of_any(x, producer, what, written, <uintptr_t>self.options.stream)
         cdef View first = self.first
         if first is None:
             self.first = view
             self.options.memory = COVEY_MEMORY_HOST if view.device == COVEY_DEVICE_HOST else COVEY_MEMORY_GPU
-        elif view.type != first.type:
+        elif view.type != first.type and self.custom is None:
             raise TypeError(f"{what} is {_types.TYPES[view.type].name}, but x is {_types.TYPES[first.type].name}")
         elif (view.device == COVEY_DEVICE_HOST) != (first.device == COVEY_DEVICE_HOST):
             raise ValueError(f"x and {what} must both be in host memory, or both in GPU memory")
@@ -109,38 +125,61 @@ cdef class Call:
         if out is not None:
             return self.write_exactly(out, elements(rows, row_size(like)))
         elements(rows, row_size(like))  # refuses a size that would overflow
+        return self.write(self.new_like(like, (rows,) + like.shape()[1:], like.type), "out")
+
+    cdef object new_like(self, View like, tuple shape, covey_type type):
+        """An array for a result, of the same framework and in the same memory."""
         stream = None if self.stream is None else <uintptr_t>self.options.stream
         cdef bint own = like.producer.kind == OTHER and like.device != COVEY_DEVICE_HOST  # the result is a GpuArray
         if own:
             stream = <uintptr_t>self.options.stream
-        out = _frameworks.empty_like(like.array, like.producer.kind, (rows,) + like.shape()[1:], like.type, like.device,
-                                     <uintptr_t>like.data, stream)
+        out = _frameworks.empty_like(like.array, like.producer.kind, shape, type, like.device, <uintptr_t>like.data,
+                                     stream)
         if own and self.stream_source is None:
             out._stream_owner = self.stream
         elif own:
             out._stream_owner = getattr(like.array, "_stream_owner", like.array)
-        return self.write(out, "out")
+        return out
 
-    cdef covey_op reduction(self, op, scalar) except -1:
-        if not isinstance(op, str):
-            raise TypeError(f"op must be a name such as 'sum', not {type(op).__name__}")
-        known = OPS.get(op)
-        if known is None:
-            raise ValueError(f"{op!r} is no op; the ops are {', '.join(list(OPS)[1:])}")
-        cdef covey_op code = known
+    cdef covey_op reduction(self, op, scalar, args) except -1:
+        if self.custom is not None:
+            return self.custom_reduction(scalar, args)
+        cdef covey_op code = built_in_op(op)
+        self.type = self.first.type
+        if args is not None:
+            raise ValueError("only a covey.Op takes args=")
         if (code == COVEY_PREMUL_SUM) != (scalar is not None):
             raise ValueError("op='premul_sum' needs scalar=, and no other op takes it")
         if scalar is not None:
             self.read_scalar(scalar)
         return code
 
+    cdef covey_op custom_reduction(self, scalar, args) except -1:
+        cdef OpVariant variant = self.custom.variant_for(self.input, self.input if self.output is None else self.output)
+        self.type = variant.type
+        if scalar is not None:
+            raise ValueError("a covey.Op takes no scalar=; give it parameters=, and pass args=")
+        if args is None:
+            return variant.code
+        if not isinstance(args, (tuple, list)):
+            raise TypeError(f"args must be a tuple, with a value for each parameter, not {type(args).__name__}")
+        self.arguments = Arguments.__new__(Arguments)
+        self.arguments.read(tuple(args), self.options.stream, False)
+        self.custom.check_arguments(self.arguments, self.input.device == COVEY_DEVICE_HOST)
+        self.options.arguments = self.arguments.entries
+        self.options.argument_count = self.arguments.count
+        return variant.code
+
+    cdef void *hold_number(self, number, covey_type type, str what) except NULL:
+        encoded = _types.encode(number, type, what)
+        memcpy(&self.number, <char *>encoded, len(encoded))
+        return &self.number
+
     cdef int read_scalar(self, scalar) except -1:
         cdef Producer producer = producer_of(scalar)
         cdef View view
         if producer.kind == SCALAR:
-            encoded = _types.encode(scalar, self.first.type)
-            memcpy(&self.number, <char *>encoded, len(encoded))
-            self.options.scalar = &self.number
+            self.options.scalar = self.hold_number(scalar, self.first.type, "scalar")
             return 0
         self.scalar = view = view_of(scalar, producer, "scalar", False, <uintptr_t>self.options.stream)
         if view.type != self.first.type:
@@ -199,4 +238,11 @@ cdef inline Call new_call(Communicator comm, dict options):
     call.comm = comm
     if options:
         call.read_options(options)
+    return call
+
+
+cdef inline Call new_reduction(Communicator comm, dict options, op):
+    cdef Call call = new_call(comm, options)
+    if type(op) is not str and isinstance(op, Op):
+        call.custom = <Op>op
     return call

@@ -92,6 +92,20 @@ cdef class Communicator:
         return <uintptr_t>self.open_handle()
 
     @property
+    def device_handle(self):
+        """The covey_device_comm pointer as an integer, for kernels that are launched by other means.
+
+        The first time, it waits until every rank has a GPU.
+        """
+        cdef void *address = NULL
+        cdef covey_comm *handle = self.claim(None)
+        with nogil:
+            status = covey_comm_device_handle(handle, &address)
+        self.busy = False
+        check(status)
+        return <uintptr_t>address
+
+    @property
     def _in_use(self):
         return self.busy or self.group is not None
 
@@ -134,20 +148,20 @@ cdef class Communicator:
             self.regions.clear()
             forget_finished(True)
 
-    def all_reduce(self, x, op="sum", *, out=None, scalar=None, **options):
+    def all_reduce(self, x, op="sum", *, out=None, scalar=None, args=None, **options):
         """Gives every rank the reduction of all ranks' x, in place unless `out` is given, and returns it."""
-        cdef Call call = new_call(self, options)
+        cdef Call call = new_reduction(self, options, op)
         call.update(x, out, op)
-        cdef covey_op code = call.reduction(op, scalar)
+        cdef covey_op code = call.reduction(op, scalar, args)
         cdef covey_comm *handle = call.enter()
         with nogil:
-            status = covey_all_reduce(handle, call.source, call.target, call.first.count, call.first.type, code,
+            status = covey_all_reduce(handle, call.source, call.target, call.first.count, call.type, code,
                                       &call.options)
         return call.finish(status)
 
-    def reduce(self, x, op="sum", *, root=0, out=None, scalar=None, **options):
+    def reduce(self, x, op="sum", *, root=0, out=None, scalar=None, args=None, **options):
         """Gives the root the reduction, in place unless `out` is given. It returns None on the other ranks."""
-        cdef Call call = new_call(self, options)
+        cdef Call call = new_reduction(self, options, op)
         cdef int chosen = self.rank_of(root, "root")
         if chosen == self.rank or producer_of(x).kind == SCALAR:
             call.update(x, out, op)
@@ -156,10 +170,10 @@ cdef class Communicator:
         if chosen != self.rank:
             call.output = None
             call.target = NULL
-        cdef covey_op code = call.reduction(op, scalar)
+        cdef covey_op code = call.reduction(op, scalar, args)
         cdef covey_comm *handle = call.enter()
         with nogil:
-            status = covey_reduce(handle, call.source, call.target, call.first.count, call.first.type, code, chosen,
+            status = covey_reduce(handle, call.source, call.target, call.first.count, call.type, code, chosen,
                                   &call.options)
         return call.finish(status)
 
@@ -222,19 +236,19 @@ cdef class Communicator:
         call.write_rows(out, uneven.rows[self.rank])
         return uneven
 
-    def reduce_scatter(self, x, op="sum", *, out=None, counts=None, scalar=None, **options):
+    def reduce_scatter(self, x, op="sum", *, out=None, counts=None, scalar=None, args=None, **options):
         """Reduces x, and gives each rank its share of the rows, or `counts[rank]` of them, in `out` or a new array."""
-        cdef Call call = new_call(self, options)
+        cdef Call call = new_reduction(self, options, op)
         cdef Counts uneven = self.cut(call, x, out, counts)
         cdef uint64_t *pieces = NULL if uneven is None else uneven.in_elements(row_size(call.input))
-        cdef covey_op code = call.reduction(op, scalar)
+        cdef covey_op code = call.reduction(op, scalar, args)
         cdef covey_comm *handle = call.enter()
         with nogil:
             if pieces == NULL:
-                status = covey_reduce_scatter(handle, call.source, call.target, call.output.count, call.first.type,
+                status = covey_reduce_scatter(handle, call.source, call.target, call.output.count, call.type,
                                               code, &call.options)
             else:
-                status = covey_reduce_scatter_uneven(handle, call.source, call.target, pieces, call.first.type, code,
+                status = covey_reduce_scatter_uneven(handle, call.source, call.target, pieces, call.type, code,
                                                      &call.options)
         return call.finish(status)
 

@@ -1,5 +1,5 @@
 # The part of covey.h that the extension uses. The C compiler checks it against the header.
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 cdef extern from "covey.h" nogil:
     ctypedef int covey_status
@@ -9,13 +9,27 @@ cdef extern from "covey.h" nogil:
     ctypedef struct covey_request
     ctypedef struct covey_window
     ctypedef struct covey_buffer
+    ctypedef struct covey_flow
+    ctypedef struct covey_kernel
+    ctypedef int covey_signal_op
 
     enum:
         COVEY_OK, COVEY_IN_PROGRESS
         COVEY_PREMUL_SUM
         COVEY_DEVICE_AUTO, COVEY_DEVICE_HOST, COVEY_COLOR_NONE, COVEY_UNIQUE_ID_BYTES
         COVEY_CONFIG_NONBLOCKING, COVEY_CONFIG_SHARE, COVEY_CONFIG_COPY_ENGINE
-        COVEY_MEMORY_HOST, COVEY_MEMORY_GPU, COVEY_CALL_COPY_ENGINE
+        COVEY_MEMORY_AUTO, COVEY_MEMORY_HOST, COVEY_MEMORY_GPU, COVEY_CALL_COPY_ENGINE
+        COVEY_TYPE_NONE, COVEY_BOOL, COVEY_INT64, COVEY_UINT64, COVEY_FLOAT64, COVEY_COMPLEX128
+        COVEY_ARGUMENT_SCALAR, COVEY_ARGUMENT_ARRAY, COVEY_ARGUMENT_BYTES
+        COVEY_ARGUMENT_COMM, COVEY_ARGUMENT_WINDOW, COVEY_ARGUMENT_FLOW
+        COVEY_WINDOW_SIGNALS, COVEY_SIGNAL_ADD, COVEY_SIGNAL_SET
+        COVEY_LAUNCH_OVERSUBSCRIBE, COVEY_LAUNCH_EARLY
+
+    ctypedef struct covey_argument:
+        int32_t kind
+        int32_t type
+        const void *value
+        size_t bytes
 
     ctypedef struct covey_config:
         size_t size
@@ -37,6 +51,56 @@ cdef extern from "covey.h" nogil:
         int32_t memory
         int32_t max_blocks
         uint64_t flags
+        const covey_argument *arguments
+        size_t argument_count
+
+    ctypedef struct covey_flow_config:
+        size_t size
+        int32_t protocol
+        int32_t channels
+        int32_t slots
+        int32_t slot_bytes
+
+    ctypedef struct covey_code:
+        int32_t kind
+        const char *name
+        const void *bytes
+        size_t size
+
+    ctypedef struct covey_kernel_config:
+        size_t size
+        const char *name
+        const covey_code *code
+        size_t code_count
+        const char **options
+        uint64_t flags
+
+    ctypedef struct covey_launch_config:
+        size_t size
+        uint32_t grid[3]
+        uint32_t block[3]
+        size_t shared_bytes
+        void *stream
+        int32_t device
+        uint64_t flags
+
+    ctypedef void *covey_host_combine
+    ctypedef void *covey_host_map
+
+    ctypedef struct covey_op_config:
+        size_t size
+        const char *name
+        int32_t base
+        int32_t input_type
+        int32_t output_type
+        const char *combine
+        const char *prologue
+        const char *epilogue
+        const char *parameters
+        covey_host_combine host_combine
+        covey_host_map host_prologue
+        covey_host_map host_epilogue
+        void *context
 
     ctypedef struct covey_unique_id:
         uint8_t bytes[128]
@@ -112,6 +176,38 @@ cdef extern from "covey.h" nogil:
     covey_status covey_buffer_register(covey_comm *, void *, size_t, covey_buffer **)
     int covey_buffer_is_shared(const covey_buffer *)
     covey_status covey_buffer_deregister(covey_buffer *)
+
+    int covey_window_reaches(const covey_window *, int)
+    covey_status covey_window_put(covey_window *, int, size_t, const void *, size_t, covey_options *)
+    covey_status covey_window_get(covey_window *, int, size_t, void *, size_t, covey_options *)
+    covey_status covey_window_signal(covey_window *, int, int, uint64_t, covey_signal_op, covey_options *)
+    covey_status covey_window_put_signal(covey_window *, int, size_t, const void *, size_t, int, uint64_t,
+                                         covey_signal_op, covey_options *)
+    covey_status covey_window_wait(covey_window *, int, uint64_t, covey_options *)
+    covey_status covey_window_read_signal(covey_window *, int, uint64_t *)
+    covey_status covey_window_atomic_add(covey_window *, int, size_t, const void *, void *, uint64_t, covey_type,
+                                         covey_options *)
+    covey_status covey_window_flush(covey_window *, covey_options *)
+
+    covey_status covey_comm_device_handle(covey_comm *, void **)
+    covey_status covey_window_device_handle(covey_window *, void **)
+    covey_status covey_window_device_tables(covey_window *, const void **, const void **)
+    covey_status covey_flow_create(covey_comm *, const covey_flow_config *, covey_flow **)
+    int covey_flow_protocol_in_use(const covey_flow *)
+    covey_status covey_flow_device_handle(covey_flow *, void **)
+    covey_status covey_flow_free(covey_flow *)
+
+    covey_status covey_kernel_create(const covey_kernel_config *, covey_kernel **)
+    covey_status covey_kernel_compile(covey_kernel *, int)
+    covey_status covey_kernel_code(covey_kernel *, int, int, const void **, size_t *)
+    covey_status covey_kernel_load(covey_kernel *, int)
+    covey_status covey_kernel_launch(covey_kernel *, const covey_launch_config *, const covey_argument *, size_t)
+    void covey_kernel_free(covey_kernel *)
+    covey_status covey_device_library_write(int, int, uint64_t, const char *)
+
+    covey_status covey_op_create(const covey_op_config *, covey_op *)
+    covey_status covey_op_compile(covey_op, covey_type, int)
+    covey_status covey_op_free(covey_op)
 
     covey_status covey_gpu_count(int *)
     const char *covey_kernel_name(int)

@@ -44,6 +44,7 @@ cdef class Region:
     cdef covey_buffer *buffer
     cdef View view  # of the caller's memory
     cdef int process
+    cdef bint open  # until free(); closing the communicator ends it too
     cdef readonly int device
     cdef readonly bint shared
 
@@ -60,7 +61,7 @@ cdef class Region:
         return self.view.shape(), self.view.type
 
     def is_open(self, Communicator comm not None):
-        return comm.handle != NULL and self in comm.regions
+        return comm.handle != NULL and self.open
 
     def address(self, Communicator comm not None, rank):
         cdef int chosen = comm.rank_of(rank, "rank")
@@ -74,6 +75,7 @@ cdef class Region:
         if not self.is_open(comm):
             return
         comm.claim(None)
+        self.open = False
         comm.regions.remove(self)
         with nogil:
             status = covey_window_free(self.window) if self.window != NULL else covey_buffer_deregister(self.buffer)
@@ -90,6 +92,7 @@ cdef class Region:
         elif self.buffer != NULL:
             self.shared = covey_buffer_is_shared(self.buffer)
         if status == COVEY_OK:
+            self.open = True
             comm.regions.append(self)
         check(status)
         return self

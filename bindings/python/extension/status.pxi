@@ -27,8 +27,8 @@ cdef int poll_interrupt(void *context) noexcept nogil:
     return PyThread_get_thread_ident() == main_thread and Py_IsInitialized() and run_signal_handlers()
 
 
-cdef str text(const char *characters):
-    return "" if characters == NULL else characters.decode("utf-8", "replace")
+cdef str text(const char *string):
+    return "" if string == NULL else string.decode("utf-8", "replace")
 
 
 cdef bytes c_string(value, str what):
@@ -37,6 +37,16 @@ cdef bytes c_string(value, str what):
     if "\0" in value:
         raise ValueError(f"{what} holds a NUL character")
     return os.fsencode(value)
+
+
+cdef bytes optional_string(value, str what):
+    return None if value is None else c_string(value, what)
+
+
+cdef const char *characters(bytes value) except? NULL:
+    if value is None:
+        return NULL
+    return value
 
 
 cdef int raise_failure(covey_status status) except -1:

@@ -15,6 +15,7 @@ cdef class Producer:
     """How to read the instances of one class."""
     cdef Kind kind
     cdef dlpack_exchange *exchange
+    cdef bint by_value  # as an argument of a kernel or an op
 
 
 # Calls mostly repeat the last one's class and type, and comparing addresses is quicker than hashing.
@@ -41,6 +42,7 @@ cdef Producer find_producer(x):
     cdef Producer producer = Producer.__new__(Producer)
     cdef dlpack_exchange *exchange = NULL
     producer.kind = <Kind><int>_frameworks.classify(type(x))
+    producer.by_value = _frameworks.is_passed_by_value(type(x))
     # The exchange API cannot say that an array is read-only, so it is used only where none is.
     capsule = getattr(type(x), "__dlpack_c_exchange_api__", None) if producer.kind == TORCH else None
     if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
@@ -77,6 +79,7 @@ cdef class View:
     cdef object lease  # what else keeps the memory valid: a memoryview or a DLPack capsule
     cdef tuple known_shape  # None if it is the array's own attribute
     cdef object stream  # the one that the array itself names, if any
+    cdef object record  # its structured dtype, if `type` only carries the bytes
     cdef Producer producer
     cdef char *data
     cdef uint64_t count
@@ -246,4 +249,19 @@ cdef View view_of(x, Producer producer, str what, bint written, uintptr_t stream
         raise TypeError(f"{what} must be an array here, not {type(x).__name__}; put the number in one")
     if written and view.read_only:
         raise ValueError(f"{what} is read-only; pass a writable array, as out= where the call has one")
+    return view
+
+
+cdef View view_of_any(x, Producer producer, str what, bint written, uintptr_t stream):
+    """As view_of, but for the caller's own code, which can give a meaning to a structured dtype."""
+    try:
+        return view_of(x, producer, what, written, stream)
+    except TypeError:
+        if producer.kind == SCALAR or not getattr(getattr(x, "dtype", None), "names", None):
+            raise
+    plain = x.view(_types.carrier(x.dtype.itemsize))
+    cdef View view = view_of(plain, producer_of(plain), what, written, stream)
+    view.lease = (view.lease, view.array)
+    view.array = x
+    view.record = x.dtype
     return view

@@ -1,0 +1,122 @@
+"""Custom ops: the caller's code inside the built-in reductions."""
+
+import copyreg
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from covey import _core, _devices, _types
+
+if TYPE_CHECKING:
+    from covey._host_functions import HostFunction
+
+
+class _Recipe(NamedTuple):
+    name: str | None
+    base: str
+    type: int | None
+    texts: tuple[str | None, ...]  # the combine, the prologue, the epilogue and the parameters
+    functions: "tuple[HostFunction | None, ...]"  # the first three, for the host
+
+
+def _host_function(function: object, what: str, maps: bool) -> "HostFunction | None":
+    if function is None:
+        return None
+    from covey._host_functions import HostFunction
+
+    return HostFunction(function, what, maps)
+
+
+class Op(_core.Op):
+    """A reduction of the caller's, for the `op` of all_reduce, reduce and reduce_scatter.
+
+    For GPU arrays, `source` combines `a` and `b`; `prologue` and `epilogue` map `x`, with its index `i` and the
+    `parameters`, whose values a call passes as `args`. Each is a C expression, or source that defines a function named
+    combine, prologue or epilogue. For host arrays, `host`, `host_prologue` and `host_epilogue` are native functions.
+    With no combine, the built-in op `base` reduces.
+
+    `dtype` is the type that is reduced, if the arrays hold others. By default it is that of x, or if there is a
+    prologue and no epilogue, that of out.
+    """
+
+    __module__ = "covey"
+
+    def __init__(
+        self,
+        source: str | None = None,
+        *,
+        host: object = None,
+        prologue: str | None = None,
+        epilogue: str | None = None,
+        host_prologue: object = None,
+        host_epilogue: object = None,
+        parameters: str | None = None,
+        base: str = "sum",
+        dtype: Any = None,
+        name: str | None = None,
+    ) -> None:
+        texts = {"source": source, "prologue": prologue, "epilogue": epilogue, "parameters": parameters}
+        for what, text in texts.items():
+            if text is not None and not isinstance(text, str):
+                hint = (
+                    ""
+                    if what == "parameters"
+                    else f"; a function goes in {'host' if what == 'source' else 'host_' + what}="
+                )
+                raise TypeError(f"{what} must be C source as a str, not {type(text).__name__}{hint}")
+        functions = (
+            _host_function(host, "host", False),
+            _host_function(host_prologue, "host_prologue", True),
+            _host_function(host_epilogue, "host_epilogue", True),
+        )
+        index = None if dtype is None else _types.parse(dtype)
+        self.__setstate__(_Recipe(name, base, index, tuple(texts.values()), functions))
+
+    def __setstate__(self, recipe: _Recipe) -> None:
+        if hasattr(self, "_recipe"):
+            raise TypeError("an op cannot be changed")
+        self._recipe = recipe
+        declarations = (recipe.texts[3] or "").split(",")
+        self._written = frozenset(
+            index for index, text in enumerate(declarations) if not re.search(r"\bconst\b", text.partition("*")[0])
+        )
+        self._create(_types.NONE, _types.NONE, _types.NONE)  # so that the core refuses a bad one now
+
+    def __reduce__(self) -> Any:
+        return copyreg.__newobj__, (type(self),), self._recipe
+
+    def __repr__(self) -> str:
+        return f"<covey.Op {self._recipe.name or self._recipe.texts[0] or self._recipe.base!r}>"
+
+    def compile(self, dtype: Any, arch: _devices.Architecture, *, out: Any = None) -> None:
+        """Compiles its kernels for an x of `dtype`, and an out of dtype `out`, into the cache. It needs no GPU."""
+        records = bool(getattr(dtype, "names", None))
+        index = _types.parse(_types.carrier(dtype.itemsize) if records else dtype)
+        variant = self._variant(index, index if out is None else _types.parse(out), False, records)
+        variant.compile(_devices.parse_architecture(arch))
+
+    def _has(self, stage: int) -> bool:
+        return self._recipe.texts[stage] is not None or self._recipe.functions[stage] is not None
+
+    def _variant(self, input: int, output: int, on_host: bool, records: bool) -> _core.OpVariant:
+        """The core's op for arrays of these types."""
+        combines, before, after = map(self._has, range(3))
+        if records and (not combines or self._recipe.type is not None):
+            raise TypeError("a structured dtype needs an op with a combine of its own, and no dtype=")
+        reduced = self._recipe.type
+        if reduced is None:
+            if input != output and not before and not after:
+                names = _types.TYPES[output].name, _types.TYPES[input].name
+                raise TypeError(f"out is {names[0]}, but x is {names[1]}, and the op has no prologue or epilogue")
+            reduced = output if before and not after else input
+        stages = ((reduced, reduced), (reduced, input), (output, reduced))
+        for function, types in zip(self._recipe.functions, stages, strict=True):
+            if function and on_host:
+                function.check(*types, records)
+        return self._create(
+            _types.NONE if input == reduced else input, reduced, _types.NONE if output == reduced else output
+        )
+
+    def _create(self, *types: int) -> _core.OpVariant:
+        name, base, _, texts, functions = self._recipe
+        addresses = tuple(function.address if function else 0 for function in functions)
+        return _core.OpVariant(name, base, texts, types, addresses, bool(functions[0] and functions[0].is_scalar))
