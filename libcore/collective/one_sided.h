@@ -26,7 +26,7 @@ typedef struct covey_one_sided {
     void *output; /* of a get; an addition's `before`, or NULL */
     covey_type type;
     int index;
-    uint64_t value;
+    uint64_t value; /* of a signal; or, in the low bytes, the one element of an addition on a GPU with no `input` */
     covey_signal_op op;
     uint64_t timeout; /* nanoseconds or COVEY_NEVER, with the default applied */
     int max_blocks;   /* with the communicator's applied; 0 lets the engine choose */

@@ -15,7 +15,7 @@ typedef struct covey_window_verdict {
     bool is_unshared;
     unsigned kinds;
     uint32_t index;
-    uint64_t bytes;
+    uint64_t address, bytes;
     uint64_t tag;
     char reason[COVEY_WINDOW_NOTE_BYTES]; /* or, if all is well, an attachment's note */
 } verdict;
@@ -136,6 +136,7 @@ static verdict make_own_part(covey_window *window, const covey_window_plan *plan
     }
     verdict mine = verdict_of(COVEY_OK, covey_regions_offer(regions, part->memory, plan->bytes, kind, &window->index));
     mine.index = window->index;
+    mine.address = (uintptr_t)part->memory;
     mine.bytes = plan->bytes;
     return mine;
 }
@@ -193,6 +194,7 @@ static covey_status make_parts(covey_window *window, const covey_window_plan *pl
     verdict mine = make_own_part(window, plan);
     COVEY_TRY(exchange(window, &mine));
     for (int rank = 0; rank < window->size; rank++) {
+        window->parts[rank].address = window->verdicts[rank].address;
         window->parts[rank].bytes = window->verdicts[rank].bytes;
     }
     if (can_all_share(window)) {

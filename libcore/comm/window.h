@@ -50,6 +50,9 @@ uint64_t covey_window_number(const covey_window *window); /* from 1, never reuse
 uint64_t covey_window_tag(const covey_window *window);
 bool covey_window_is_allocated(const covey_window *window); /* whether this rank's part is a whole covey_allocation */
 
+/* Whether that rank's part starts at a multiple of `bytes`, a power of two up to a page, even if it is out of reach. */
+bool covey_window_is_aligned(const covey_window *window, int rank, size_t bytes);
+
 /* A rank's COVEY_WINDOW_SIGNALS 64-bit signals, in the window's kind of memory. NULL unless covey_window_reaches.
  * Those on the host are changed only through comm/signal.h. */
 void *covey_window_signals(const covey_window *window, int rank);

@@ -237,6 +237,11 @@ bool covey_window_is_allocated(const covey_window *window)
     return window->allocation != NULL;
 }
 
+bool covey_window_is_aligned(const covey_window *window, int rank, size_t bytes)
+{
+    return window->parts[rank].address % bytes == 0;
+}
+
 void *covey_window_state(const covey_window *window, const covey_window_attachment *attachment)
 {
     for (int index = 0; index < window->attached; index++) {

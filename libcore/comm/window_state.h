@@ -8,6 +8,7 @@
 typedef struct covey_window_part {
     void *memory;
     size_t bytes;
+    uint64_t address; /* in its owner's process */
     covey_view *view; /* a reference, if the mapping may outlive the region */
 } covey_window_part;
 

@@ -130,9 +130,10 @@ static void register_again_and_again(covey_comm *comm, void *context)
     void *memory = NULL;
     covey_window *window = NULL;
     CHECK_OK(covey_memory_allocate(COVEY_DEVICE_HOST, BYTES, &memory));
+    CHECK_OK(covey_window_register(comm, NULL, 0, &window)); /* the first window brings a slab of signals */
     const int mappings = count_mappings();
     const int descriptors = count_files("/proc/self/fd");
-    for (int round = 0; round < 100; round++) {
+    for (int round = 0; round < 600; round++) {
         CHECK_OK(covey_window_register(comm, memory, BYTES, &window));
         CHECK_OK(covey_window_free(window));
     }
@@ -141,8 +142,9 @@ static void register_again_and_again(covey_comm *comm, void *context)
         CHECK_OK(covey_window_register(comm, memory, BYTES, &window));
         CHECK(covey_window_is_shared(window));
     }
-    CHECK_EQUAL(count_mappings(), mappings + 1);
-    CHECK_EQUAL(count_files("/proc/self/fd"), descriptors);
+    enum { MORE_SLABS = 6 }; /* each doubles the room for live windows, which starts at 256 */
+    CHECK_EQUAL(count_mappings(), mappings + 1 + 2 * MORE_SLABS);
+    CHECK_EQUAL(count_files("/proc/self/fd"), descriptors + MORE_SLABS);
     CHECK_OK(covey_window_free(window));
     CHECK(covey_region_find(comm, memory, BYTES, COVEY_MEMORY_HOST) != 0);
     check_sums_in(comm, memory, COUNT, 1);
