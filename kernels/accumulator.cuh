@@ -3,27 +3,13 @@
 #ifndef COVEY_KERNELS_ACCUMULATOR_CUH
 #define COVEY_KERNELS_ACCUMULATOR_CUH
 
-#include "element.cuh"
+#include "lanes.cuh"
 
-/* Bits above the element are unspecified. */
-__device__ __forceinline__ u64 element_of(const Packet &packet, unsigned bytes, unsigned lane)
-{
-    if (bytes == 8) {
-        return static_cast<u64>(packet.words[2 * lane + 1]) << 32 | packet.words[2 * lane];
-    }
-    return packet.words[lane * bytes / 4] >> lane * bytes % 4 * 8;
-}
+#if defined(COVEY_CUSTOM_COMBINE)
 
-/* The packet starts as zeroes. */
-__device__ __forceinline__ void set_element(Packet &packet, unsigned bytes, unsigned lane, u64 bits)
-{
-    if (bytes == 8) {
-        packet.words[2 * lane + 1] = static_cast<unsigned>(bits >> 32);
-    }
-    packet.words[lane * bytes / 4] |= static_cast<unsigned>(bits) << lane * bytes % 4 * 8;
-}
+#include "custom_accumulator.cuh"
 
-#ifdef COVEY_KERNEL_TYPE
+#elif defined(COVEY_KERNEL_TYPE)
 
 template <int Class, bool Wide> struct SumOf {
     typedef unsigned type;
@@ -72,13 +58,10 @@ class Accumulator
         Packet packet = {};
 #ifdef COVEY_CONVERTS_BFLOAT16_PAIRS
         if (TYPE == TYPE_BFLOAT16) {
-            /* The commonest type, and with `encode` the reduction would wait for arithmetic, not memory. */
 #pragma unroll
             for (unsigned lane = 0; lane < LANES; lane += 2) {
-                const unsigned pair =
-                    floats_to_bfloat16_pair(outcome(OP, sums[lane], ranks), outcome(OP, sums[lane + 1], ranks));
-                const unsigned is_nan = ((pair + 0x00010001) & ~pair & 0x80008000) >> 15; /* only 0x7fff carries */
-                packet.words[lane / 2] = pair ^ is_nan * static_cast<unsigned>(0x7fff ^ nan_of(TYPE));
+                packet.words[lane / 2] =
+                    encode_bfloat16_pair(outcome(OP, sums[lane], ranks), outcome(OP, sums[lane + 1], ranks));
             }
             return packet;
         }

@@ -24,7 +24,12 @@ __device__ __forceinline__ void finish(covey_device_call *call, const Arguments 
 #pragma unroll 1
         for (unsigned index = 0; index < arguments.work_count; index++) {
             const Geometry geometry = geometry_of(call, arguments, index);
+#ifdef COVEY_CUSTOM_EPILOGUE
+            fill_with_nan(real_output(arguments, geometry.output()),
+                          geometry.output_bytes() / WireElement::BYTES * OutputElement::BYTES, OutputElement::REAL);
+#else
             fill_with_nan(geometry.output(), geometry.output_bytes(), geometry.work.type);
+#endif
         }
     }
     covey_device_call_end(call, paused);

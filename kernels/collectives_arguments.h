@@ -8,6 +8,7 @@
 #define COVEY_KERNEL_REGISTERS 64 /* so that two blocks fit a multiprocessor */
 #define COVEY_KERNEL_MAX_WORKS 24
 #define COVEY_KERNEL_PACKET_BYTES 16
+#define COVEY_KERNEL_PARAMETER_BYTES 256
 #define COVEY_KERNEL_GRAIN 2048 /* segments and chunks are multiples of this many bytes */
 
 /* How a buffer is divided among the ranks. */
@@ -54,6 +55,9 @@ typedef struct covey_kernel_arguments {
             covey_kernel_work work;
             /* For the input and the output: where each rank's piece starts, and where the last ends. */
             unsigned long long offsets[2][COVEY_DEVICE_MAX_RANKS + 1];
+            /* For a prologue or an epilogue: room for the packets of a small all-reduce, and the parameters' values. */
+            unsigned long long kept;
+            unsigned long long parameters[COVEY_KERNEL_PARAMETER_BYTES / 8];
         } single;
     };
 } covey_kernel_arguments;

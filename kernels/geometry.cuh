@@ -8,6 +8,20 @@
 
 typedef covey_kernel_arguments Arguments;
 
+#ifdef COVEY_CUSTOM_PROLOGUE
+constexpr bool MAPS_INPUT = true;
+#else
+constexpr bool MAPS_INPUT = false;
+#endif
+#ifdef COVEY_CUSTOM_EPILOGUE
+constexpr bool MAPS_OUTPUT = true;
+#else
+constexpr bool MAPS_OUTPUT = false;
+#endif
+
+/* Stands for a buffer that only a prologue or an epilogue may touch; see custom_maps.cuh. No memory lies there. */
+constexpr u64 MAPPED_ORIGIN = 1ull << 62;
+
 struct Piece {
     u64 offset, bytes;
 };
@@ -19,12 +33,12 @@ struct Geometry {
 
     __device__ __forceinline__ char *input() const
     {
-        return reinterpret_cast<char *>(work.input.address);
+        return reinterpret_cast<char *>(MAPS_INPUT ? MAPPED_ORIGIN : work.input.address);
     }
 
     __device__ __forceinline__ char *output() const
     {
-        return reinterpret_cast<char *>(work.output.address);
+        return reinterpret_cast<char *>(MAPS_OUTPUT ? MAPPED_ORIGIN : work.output.address);
     }
 
     /* A kernel that is compiled for one type and op is given nothing but reductions. */

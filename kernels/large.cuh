@@ -17,6 +17,10 @@
 #include "bulk_reduce.cuh"
 #include "geometry.cuh"
 
+#ifdef COVEY_CUSTOM_MAPS
+#include "custom_bulk.cuh"
+#endif
+
 enum : unsigned { OFFER_BLOCKS = 0xffff, OFFER_INPUT = 1u << 16, OFFER_OUTPUT = 1u << 17, OFFER_STAGING = 1u << 18 };
 enum { PUSH, COMBINE, PULL, PHASES };
 
@@ -251,6 +255,31 @@ __device__ __forceinline__ void plan_staged(const covey_device_call *call, const
     }
 }
 
+#ifdef COVEY_CUSTOM_MAPS
+/* Returns whether the phase was one that touches the input through a prologue, or the output through an epilogue. */
+__device__ __forceinline__ bool run_mapped_phase(const Geometry &geometry, const Plan &plan, int index, Share &share)
+{
+    const Phase &phase = plan.phases[index];
+    if (index == COMBINE) {
+        reduce_mapped(
+            geometry.arguments,
+            {phase.from, phase.to, plan.scalars, geometry.size, phase.fan, geometry.work.type, geometry.work.op},
+            geometry.rank, phase.bytes[0], share);
+        return true;
+    }
+    const bool pushes = MAPS_INPUT && index == PUSH, pulls = MAPS_OUTPUT && index == PULL;
+#pragma unroll 1
+    for (int route = 0; route < phase.routes; route++) {
+        if (pushes) {
+            move_mapped<true>(geometry.arguments, phase.from[route], phase.to[route], phase.bytes[route], share);
+        } else if (pulls) {
+            move_mapped<false>(geometry.arguments, phase.from[route], phase.to[route], phase.bytes[route], share);
+        }
+    }
+    return pushes || pulls;
+}
+#endif
+
 __device__ __forceinline__ void run_phases(const Geometry &geometry, const Plan &plan)
 {
     constexpr unsigned WARPS = COVEY_KERNEL_THREADS / WARP;
@@ -264,6 +293,11 @@ __device__ __forceinline__ void run_phases(const Geometry &geometry, const Plan 
         }
         share.begin = phase.begin;
         share.end = phase.end;
+#ifdef COVEY_CUSTOM_MAPS
+        if (run_mapped_phase(geometry, plan, index, share)) {
+            continue;
+        }
+#endif
         if (index == COMBINE && geometry.reduces()) {
             reduce({phase.from, phase.to, plan.scalars, geometry.size, phase.fan, geometry.work.type, geometry.work.op},
                    phase.bytes[0], share);

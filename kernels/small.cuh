@@ -7,6 +7,26 @@
 #include "accumulator.cuh"
 #include "geometry.cuh"
 
+#ifdef COVEY_CUSTOM_MAPS
+#include "custom_maps.cuh"
+#else
+__device__ __forceinline__ Packet load_input(const Arguments &, const char *from, u64 left)
+{
+    return load_packet(from, left);
+}
+
+__device__ __forceinline__ void store_output(const Arguments &, char *to, const Packet &packet, u64 left)
+{
+    store_packet(to, packet, left);
+}
+#endif
+
+/* A prologue runs once, so a thread keeps what it sent until it reduces it, perhaps in the next launch. */
+__device__ __forceinline__ char *kept_packet(const Geometry &geometry, unsigned index)
+{
+    return reinterpret_cast<char *>(geometry.arguments.single.kept) + index * PACKET_BYTES;
+}
+
 /* Each work starts where the one before it ended, so that the works of a group run side by side. */
 __device__ __forceinline__ unsigned thread_in_work(const covey_kernel_work &work)
 {
@@ -32,7 +52,11 @@ __device__ __forceinline__ void send_small(covey_device_call *call, const Geomet
         const unsigned bytes = static_cast<unsigned>(geometry.work.input.bytes);
         for (unsigned i = thread_in_work(geometry.work); i * PACKET_BYTES < bytes;
              i += gridDim.x * COVEY_KERNEL_THREADS) {
-            const Packet packet = load_packet(geometry.input() + i * PACKET_BYTES, bytes - i * PACKET_BYTES);
+            const Packet packet =
+                load_input(geometry.arguments, geometry.input() + i * PACKET_BYTES, bytes - i * PACKET_BYTES);
+            if (MAPS_INPUT) {
+                store_aligned(kept_packet(geometry, i), packet, false);
+            }
 #pragma unroll 1
             for (int step = 1; step < geometry.size; step++) {
                 const int peer = geometry.rank + step;
@@ -45,8 +69,9 @@ __device__ __forceinline__ void send_small(covey_device_call *call, const Geomet
         const Piece piece = geometry.given(peer);
         const unsigned at = i * PACKET_BYTES;
         if (peer != geometry.rank && at < piece.bytes) {
-            covey_device_packet_send(call, peer, first + i,
-                                     load_packet(geometry.input() + piece.offset + at, piece.bytes - at));
+            covey_device_packet_send(
+                call, peer, first + i,
+                load_input(geometry.arguments, geometry.input() + piece.offset + at, piece.bytes - at));
         }
     });
 }
@@ -86,7 +111,9 @@ __device__ __forceinline__ void reduce_small(covey_device_call *call, const Geom
     const char *own_input = geometry.input() + geometry.given(geometry.rank).offset;
     for (unsigned i = thread_in_work(work); i * PACKET_BYTES < bytes; i += gridDim.x * COVEY_KERNEL_THREADS) {
         const unsigned at = i * PACKET_BYTES;
-        const Packet own = load_packet(own_input + at, bytes - at);
+        const Packet own = MAPS_INPUT && geometry.is(COVEY_VERB_ALL_REDUCE)
+                               ? load_aligned(kept_packet(geometry, i), false)
+                               : load_input(geometry.arguments, own_input + at, bytes - at);
         Accumulator sum = {};
 #pragma unroll 1
         for (int first = 0; first < geometry.size; first += BATCH) {
@@ -116,7 +143,8 @@ __device__ __forceinline__ void reduce_small(covey_device_call *call, const Geom
                 }
             }
         }
-        store_packet(geometry.output() + at, sum.result(work.type, work.op, geometry.size), bytes - at);
+        store_output(geometry.arguments, geometry.output() + at, sum.result(work.type, work.op, geometry.size),
+                     bytes - at);
     }
 }
 
