@@ -8,7 +8,7 @@
 #define COVEY_KERNEL_REGISTERS 64 /* so that two blocks fit a multiprocessor */
 #define COVEY_KERNEL_MAX_WORKS 24
 #define COVEY_KERNEL_PACKET_BYTES 16
-#define COVEY_KERNEL_PARAMETER_BYTES 256
+#define COVEY_KERNEL_MAX_PARAMETERS 16
 #define COVEY_KERNEL_GRAIN 2048 /* segments and chunks are multiples of this many bytes */
 
 /* How a buffer is divided among the ranks. */
@@ -57,7 +57,7 @@ typedef struct covey_kernel_arguments {
             unsigned long long offsets[2][COVEY_DEVICE_MAX_RANKS + 1];
             /* For a prologue or an epilogue: room for the packets of a small all-reduce, and the parameters' values. */
             unsigned long long kept;
-            unsigned long long parameters[COVEY_KERNEL_PARAMETER_BYTES / 8];
+            unsigned long long parameters[COVEY_KERNEL_MAX_PARAMETERS];
         } single;
     };
 } covey_kernel_arguments;

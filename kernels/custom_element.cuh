@@ -1,5 +1,6 @@
-/* Between the bits of an element and what a custom op's functions take and return: a number, which is converted as the
- * built-in ops do it, or a struct of the caller's own, which is the element's bits as they are. */
+/* Between the bits of an element and what a custom op's functions take and return. Floats of 8 and 16 bits are
+ * converted as the built-in ops do it. Wider numbers, and structs of the caller's own, are the element's bits as they
+ * are. */
 #ifndef COVEY_KERNELS_CUSTOM_ELEMENT_CUH
 #define COVEY_KERNELS_CUSTOM_ELEMENT_CUH
 
@@ -39,6 +40,7 @@ __device__ typename Plain<First>::type first_parameter(Result (*)(First, Rest...
 /* An element of `Parts` reals of the type `Real`, which the caller's code sees as a `Value`. */
 template <int Real, unsigned Parts, class Value> struct Element {
     static constexpr unsigned BYTES = bytes_of(Real) * Parts;
+    static constexpr unsigned UNIT = BYTES < 8 ? BYTES : 8;
     static constexpr int REAL = Real;
 
     /* What to hold for a function that takes or returns a `Given`. */
@@ -62,19 +64,17 @@ template <int Real, unsigned Parts, class Value> struct Element {
 
     template <class Wanted> static __device__ __forceinline__ Wanted read(const Packet *packets, unsigned lane)
     {
-        constexpr unsigned PART = bytes_of(Real);
         Wanted value;
-        if constexpr (IS_OWN_STRUCT<Wanted> || Parts == 2) {
-            constexpr unsigned UNIT = BYTES < 8 ? BYTES : 8;
+        if constexpr (IS_OWN_STRUCT<Wanted> || BYTES >= 4) {
             const u64 bits[2] = {unit(packets, UNIT, lane * (BYTES / UNIT)),
                                  BYTES > 8 ? unit(packets, UNIT, 2 * lane + 1) : 0};
             memcpy(static_cast<void *>(&value), bits, BYTES);
         } else if constexpr (class_of(Real) == COVEY_CLASS_FLOAT) {
-            decode(Real, unit(packets, PART, lane), value);
+            decode(Real, unit(packets, BYTES, lane), value);
         } else if constexpr (Real == TYPE_BOOL) {
-            value = (unit(packets, PART, lane) & 0xff) != 0;
+            value = (unit(packets, BYTES, lane) & 0xff) != 0;
         } else {
-            value = static_cast<Wanted>(unit(packets, PART, lane));
+            value = static_cast<Wanted>(unit(packets, BYTES, lane));
         }
         return value;
     }
@@ -83,20 +83,15 @@ template <int Real, unsigned Parts, class Value> struct Element {
     template <class Given>
     static __device__ __forceinline__ void write(Packet *packets, unsigned lane, const Given &value)
     {
-        constexpr unsigned PART = bytes_of(Real);
-        if constexpr (IS_OWN_STRUCT<Given>) {
-            constexpr unsigned UNIT = BYTES < 8 ? BYTES : 8;
+        if constexpr (IS_OWN_STRUCT<Given> || BYTES >= 4) {
             u64 bits[2] = {};
             memcpy(bits, &value, BYTES);
 #pragma unroll
             for (unsigned i = 0; i < BYTES / UNIT; i++) {
                 set_unit(packets, UNIT, lane * (BYTES / UNIT) + i, bits[i]);
             }
-        } else if constexpr (Parts == 2) {
-            set_unit(packets, PART, 2 * lane, encode(Real, value.real));
-            set_unit(packets, PART, 2 * lane + 1, encode(Real, value.imag));
         } else {
-            set_unit(packets, PART, lane, encode(Real, value));
+            set_unit(packets, BYTES, lane, encode(Real, value));
         }
     }
 

@@ -107,20 +107,20 @@ __device__ __forceinline__ char *real_output(const Arguments &arguments, const c
     return reinterpret_cast<char *>(arguments.single.work.output.address) + index_of(mapped) * OutputElement::BYTES;
 }
 
-/* Appends the values of the parameters, which lie as the members of a struct would, and calls the function. */
-template <class Function, unsigned At, class... Values>
-__device__ __forceinline__ auto call_with(const char *, void (*)(), Values... values)
-    -> decltype(Function::call(values...))
+/* Appends the values of the parameters, each from the low bytes of a word, and calls the function. */
+template <class Function, class... Values>
+__device__ __forceinline__ auto call_with(const u64 *, void (*)(), Values... values)
 {
     return Function::call(values...);
 }
 
-template <class Function, unsigned At, class Next, class... Rest, class... Values>
-__device__ __forceinline__ auto call_with(const char *parameters, void (*)(Next, Rest...), Values... values)
+template <class Function, class Next, class... Rest, class... Values>
+__device__ __forceinline__ auto call_with(const u64 *words, void (*)(Next, Rest...), Values... values)
 {
-    constexpr unsigned START = (At + alignof(Next) - 1) / alignof(Next) * alignof(Next);
-    return call_with<Function, START + sizeof(Next)>(parameters, static_cast<void (*)(Rest...)>(nullptr), values...,
-                                                     *reinterpret_cast<const Next *>(parameters + START));
+    const u64 word = *words;
+    Next next;
+    memcpy(&next, &word, sizeof next);
+    return call_with<Function>(words + 1, static_cast<void (*)(Rest...)>(nullptr), values..., next);
 }
 
 /* Declared only, for decltype. */
@@ -133,7 +133,7 @@ __device__ __forceinline__ auto call_map(const Arguments &arguments, Operand x, 
                                          void (*parameters)(Parameters...))
 {
     if constexpr (sizeof(can_call<Function>(0, x, i, Parameters()...)) == 1) {
-        return call_with<Function, 0>(reinterpret_cast<const char *>(arguments.single.parameters), parameters, x, i);
+        return call_with<Function>(arguments.single.parameters, parameters, x, i);
     } else if constexpr (sizeof(can_call<Function>(0, x, i)) == 1) {
         return Function::call(x, i);
     } else {

@@ -21,6 +21,7 @@ typedef struct covey_gpu {
     covey_gpu_lane lane; /* of the collectives */
     struct covey_gpu_messages *messages;
     struct covey_gpu_side *side;
+    void *kept_packets; /* GPU memory for custom ops, once one needs it */
     _Atomic bool has_unseen_work; /* graphs, or kernels that took a raw handle, may use its memory at any time */
 
     /* Set when all ranks have theirs. */

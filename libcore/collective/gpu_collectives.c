@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "collective/gpu_custom_op.h"
 #include "collective/gpu_meeting.h"
 #include "collective/gpu_plan.h"
 #include "collective/gpu_team.h"
@@ -15,7 +16,8 @@ bool covey_gpu_collectives_may_block(const covey_gpu *gpu, const covey_operation
         const covey_builtin kernel = covey_gpu_plan_kernel(gpu, &batch[i]);
         /* A large stepped call may meet on the host, or have more launches than a stream takes without waiting. */
         may = batch[i].copy_engine || (gpu->team->stepped && kernel >= COVEY_KERNEL_LARGE) ||
-              !covey_gpu_kernel_is_loaded(gpu, kernel);
+              !(batch[i].custom != NULL ? covey_gpu_custom_op_is_loaded(gpu, &batch[i])
+                                        : covey_gpu_kernel_is_loaded(gpu, kernel));
     }
     return may;
 }
@@ -120,7 +122,12 @@ static covey_status queue_kernel(covey_gpu *gpu, const covey_operation *batch, i
     next.turn = *start;
     covey_gpu_plan_make(gpu, batch, count, start->captured, &next.plan);
     next.signature = covey_operation_signature(batch, next.plan.operations, gpu->size);
-    next.function = covey_gpu_kernel_get(gpu, next.plan.kernel);
+    if (batch->custom != NULL) {
+        const bool large = next.plan.kernel >= COVEY_KERNEL_LARGE;
+        COVEY_TRY(covey_gpu_custom_op_get(gpu, batch, large, start->captured, &next.function));
+    } else {
+        next.function = covey_gpu_kernel_get(gpu, next.plan.kernel);
+    }
     *queued = next.plan.operations;
     covey_comm_set_algorithm(gpu->comm, next.plan.algorithm);
     covey_gpu_meeting_log(gpu, &next.signature, start->captured);

@@ -1,5 +1,5 @@
-/* An op keeps two lists, which only grow, by compare-and-swap at their heads, so a call finds its kernels without a lock.
- * Threads that race may add the same entry twice, which costs only its memory. */
+/* An op keeps two lists, which only grow, by compare-and-swap at their heads, so a call finds its kernels without a
+ * lock. Threads that race may add the same entry twice, which costs only its memory. */
 #include "collective/gpu_custom_op.h"
 
 #include <stdlib.h>
@@ -143,8 +143,8 @@ static covey_status add_compiled(const covey_gpu *gpu, const covey_operation *op
 
 static covey_status allocate_kept_packets(covey_gpu *gpu)
 {
-    const uint64_t packets =
-        covey_larger(covey_gpu_arenas_layout(gpu, true)->peer_packets, covey_gpu_arenas_layout(gpu, false)->peer_packets);
+    const uint64_t packets = covey_larger(covey_gpu_arenas_layout(gpu, true)->peer_packets,
+                                          covey_gpu_arenas_layout(gpu, false)->peer_packets);
     return covey_cuda_allocate(gpu->device, packets * COVEY_KERNEL_PACKET_BYTES, &gpu->kept_packets);
 }
 
@@ -187,9 +187,10 @@ static covey_status add_loaded(const covey_gpu *gpu, const covey_operation *oper
     entry->type = operation->type;
     entry->device = gpu->device;
     for (int large = 0; large < 2; large++) {
-        const covey_status status = covey_gpu_store_load(
-            gpu->device, &find_compiled(gpu, operation)->cubin,
-            covey_gpu_kernel_entry(COVEY_KERNEL_ANY + large * COVEY_KERNEL_LARGE), COVEY_GPU_LOAD_ANYWAY, &entry->kernels[large]);
+        const covey_status status =
+            covey_gpu_store_load(gpu->device, &find_compiled(gpu, operation)->cubin,
+                                 covey_gpu_kernel_entry(COVEY_KERNEL_ANY + large * COVEY_KERNEL_LARGE),
+                                 COVEY_GPU_LOAD_ANYWAY, &entry->kernels[large]);
         if (status != COVEY_OK) {
             unload(entry);
             return status;

@@ -1,8 +1,8 @@
 /* The kernels of custom ops.
  *
- * No kernel can stand in for them, so a call compiles them before it sends anything, and its launch waits for their load.
- * A load waits for the kernels in the context, and so the small and the large kernel load together: after an op's first
- * call with a type, none waits again. */
+ * No kernel can stand in for them, so a call compiles them before it sends anything, and its launch waits for their
+ * load. A load waits for the kernels in the context, and so the small and the large kernel load together: after an op's
+ * first call with a type, none waits again. */
 #ifndef COVEY_COLLECTIVE_GPU_CUSTOM_OP_H
 #define COVEY_COLLECTIVE_GPU_CUSTOM_OP_H
 

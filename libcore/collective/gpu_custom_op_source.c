@@ -161,9 +161,10 @@ static covey_status write_stage(FILE *out, const covey_custom_op *op, covey_stag
         return COVEY_OK;
     }
     if (has_statements(text)) {
-        return covey_fail(COVEY_ERROR_COMPILE,
-                          "the %s of the op %s is no expression, and defines no function named %s; write %s %s(%s) {...}",
-                          form->name, op->config.name, form->name, form->result, form->name, form->operands);
+        return covey_fail(
+            COVEY_ERROR_COMPILE,
+            "the %s of the op %s is no expression, and defines no function named %s; write %s %s(%s) {...}", form->name,
+            op->config.name, form->name, form->result, form->name, form->operands);
     }
     (void)fprintf(out, "static __device__ __forceinline__ %s %s(%s", form->result, form->name, form->operands);
     if (stage != COVEY_STAGE_COMBINE) {

@@ -5,6 +5,7 @@
 #include "base/integer.h"
 #include "collective/engine.h"
 #include "collective/gpu_collectives.h"
+#include "collective/gpu_custom_op.h"
 #include "collective/gpu_messages.h"
 #include "collective/gpu_plan.h"
 #include "collective/gpu_side.h"
@@ -68,6 +69,7 @@ static void detach(covey_gpu *gpu)
     covey_gpu_kernels_close(gpu);
     covey_gpu_side_close(gpu);
     covey_gpu_messages_close(gpu);
+    covey_gpu_custom_op_close(gpu);
     covey_gpu_team_disband(gpu);
     covey_gpu_arenas_detach(gpu);
     covey_gpu_lane_close(&gpu->lane);
@@ -310,6 +312,7 @@ static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count,
             one_stream = false;
         }
     }
+    COVEY_TRY(covey_gpu_custom_op_prepare(gpu, batch, count));
     COVEY_TRY(covey_gpu_kernels_prepare(gpu, batch));
     if (one_kind && (one_stream || request != NULL)) {
         return run_kind(gpu, batch, count, &start, request);

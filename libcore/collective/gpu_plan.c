@@ -124,12 +124,33 @@ covey_builtin covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation 
     /* No rank knows all the sizes of an uneven all-to-all, so none can know that it is small. */
     const bool small = operation->recv_counts == NULL &&
                        longest * covey_type_size(operation->type) <= small_packets(gpu) * COVEY_KERNEL_PACKET_BYTES;
-    return covey_gpu_kernel_of(operation) + (small ? 0 : COVEY_KERNEL_LARGE);
+    const covey_builtin family = operation->custom != NULL ? COVEY_KERNEL_ANY : covey_gpu_kernel_of(operation);
+    return family + (small ? 0 : COVEY_KERNEL_LARGE);
+}
+
+static bool maps_input(const covey_operation *operation)
+{
+    return operation->custom != NULL && covey_custom_op_maps_input(operation->custom, operation->type);
+}
+
+static bool maps_output(const covey_operation *operation)
+{
+    return operation->custom != NULL && covey_custom_op_maps_output(operation->custom, operation->type);
 }
 
 static bool can_fuse(const covey_operation *operation)
 {
-    return operation->counts == NULL && !operation->copy_engine && operation->op != COVEY_PREMUL_SUM;
+    return operation->counts == NULL && !operation->copy_engine && operation->op != COVEY_PREMUL_SUM &&
+           !maps_input(operation) && !maps_output(operation);
+}
+
+/* The general kernel takes any mix of built-in ops. A custom op's takes only that op, and one type. */
+static bool can_share_kernel(const covey_operation *a, const covey_operation *b)
+{
+    if (a->custom == NULL || b->custom == NULL) {
+        return a->custom == b->custom;
+    }
+    return a->type == b->type && covey_digest_equal(&a->custom->digest, &b->custom->digest);
 }
 
 /* Returns how many blocks the works can keep busy. */
@@ -142,7 +163,8 @@ static uint64_t plan_small(const covey_gpu *gpu, const covey_operation *batch, i
         const covey_kernel_work *work = &plan->arguments.works[index - 1];
         packets += work->packets;
         threads += work->packets * (work->verb == COVEY_VERB_ALL_REDUCE ? 1 : (uint64_t)gpu->size);
-        if (index == count || index == COVEY_KERNEL_MAX_WORKS || !can_fuse(batch) || !can_fuse(&batch[index])) {
+        if (index == count || index == COVEY_KERNEL_MAX_WORKS || !can_fuse(batch) || !can_fuse(&batch[index]) ||
+            !can_share_kernel(batch, &batch[index])) {
             break;
         }
         covey_kernel_work next = work_of(&batch[index], batch[index].count * covey_type_size(batch[index].type));
@@ -207,7 +229,10 @@ static uint64_t plan_large(const covey_gpu *gpu, const covey_operation *operatio
 
     uint64_t input = 0;
     uint64_t output = 0;
-    const unsigned exposed = covey_gpu_expose(gpu, operation, &input, &output);
+    /* A prologue or an epilogue runs on the rank that has its arguments, so no peer may touch that buffer. */
+    plan->must_stage =
+        gpu->size > 1 && (maps_input(operation) || (maps_output(operation) && verb == COVEY_VERB_ALL_REDUCE));
+    const unsigned exposed = plan->must_stage ? 0 : covey_gpu_expose(gpu, operation, &input, &output);
     arguments->input_reference = input;
     arguments->output_reference = output;
     arguments->flags |= exposed;
@@ -220,6 +245,25 @@ static uint64_t plan_large(const covey_gpu *gpu, const covey_operation *operatio
     return operation->recv_counts != NULL
                ? COVEY_DEVICE_MAX_BLOCKS
                : covey_divide_up(arguments->longest * (uint64_t)gpu->size, BYTES_PER_LARGE_BLOCK);
+}
+
+/* The kernels count in bytes of the call's type, whatever the buffers hold. */
+static void plan_maps(const covey_gpu *gpu, const covey_operation *operation, covey_kernel_arguments *arguments)
+{
+    covey_kernel_work *work = &arguments->single.work;
+    const uint64_t element = covey_type_size(operation->type);
+    if (work->input.cut == COVEY_CUT_NONE) {
+        work->input.bytes = work->input.bytes / covey_type_size(covey_operation_input_type(operation)) * element;
+    }
+    work->output.bytes = work->output.bytes / covey_type_size(covey_operation_output_type(operation)) * element;
+    if (maps_input(operation) && operation->verb == COVEY_VERB_ALL_REDUCE) {
+        arguments->single.kept = (uintptr_t)gpu->kept_packets;
+    }
+    if (operation->arguments != NULL) {
+        _Static_assert(sizeof arguments->single.parameters == sizeof operation->arguments->words, "one word each");
+        _Static_assert(sizeof arguments->single <= sizeof arguments->works, "so that the argument does not grow");
+        memcpy(arguments->single.parameters, operation->arguments->words, sizeof arguments->single.parameters);
+    }
 }
 
 void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int count, bool captured,
@@ -237,7 +281,11 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
                          covey_gpu_offsets(batch, received, gpu->size, arguments->single.offsets[1]));
     }
     arguments->single.work = work_of(batch, arguments->longest);
+    if (maps_input(batch) || maps_output(batch)) {
+        plan_maps(gpu, batch, arguments);
+    }
     plan->operations = 1;
+    plan->must_stage = false;
     plan->kernel = covey_gpu_plan_kernel(gpu, batch);
     const uint64_t useful =
         plan->kernel < COVEY_KERNEL_LARGE ? plan_small(gpu, batch, count, plan) : plan_large(gpu, batch, plan);
@@ -262,8 +310,8 @@ unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan,
     }
     const covey_kernel_arguments *arguments = &plan->arguments;
     const unsigned verb = arguments->single.work.verb;
-    /* In one context every rank exposes everything, but for an all-to-all in place. */
-    if (gpu->team->one_context && gpu->team->direct && verb != COVEY_VERB_ALL_TO_ALL) {
+    /* In one context every rank exposes everything, but for an all-to-all in place and some custom ops. */
+    if (gpu->team->one_context && gpu->team->direct && verb != COVEY_VERB_ALL_TO_ALL && !plan->must_stage) {
         return 2;
     }
     const unsigned chunk = gpu->team->keeps_staging ? arguments->large_chunk : arguments->spare_chunk;

@@ -9,7 +9,8 @@
 typedef struct covey_gpu_plan {
     covey_kernel_arguments arguments; /* all but `launch` */
     int operations;                   /* how many of the batch it covers */
-    covey_builtin kernel;
+    covey_builtin kernel;             /* for a custom op it tells only small from large */
+    bool must_stage;                  /* whatever the buffers are */
     unsigned blocks;
     uint64_t timeout;
     const char *algorithm;
