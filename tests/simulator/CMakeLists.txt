@@ -19,7 +19,7 @@ function(add_stand_in name version)
 endfunction()
 
 # The kernel cache does not know the stand-in headers and compiler, so it is emptied when they change.
-file(GLOB kernel_inputs CONFIGURE_DEPENDS device/* compiler/*)
+file(GLOB kernel_inputs CONFIGURE_DEPENDS elf_file.h device/* compiler/*)
 add_custom_command(OUTPUT cache.stamp
     COMMAND ${CMAKE_COMMAND} -E rm -rf ${simulator_directory}/cache
     COMMAND ${CMAKE_COMMAND} -E touch cache.stamp
@@ -31,11 +31,13 @@ add_stand_in(cuda 1
     driver/context.cpp driver/copy.cpp driver/fiber.cpp driver/graph.cpp driver/memory.cpp driver/module.cpp
     driver/scheduler.cpp driver/stream.cpp driver/virtual_memory.cpp)
 add_stand_in(nvidia-ml 1 driver/nvml.cpp)
-add_stand_in(nvrtc 13 compiler/nvrtc.cpp)
+add_stand_in(nvrtc 13 compiler/nvrtc.cpp compiler/translate.cpp compiler/workshop.cpp)
 add_stand_in(nvrtc-builtins 13.0 compiler/nvrtc_builtins.cpp)
-add_stand_in(nvJitLink 13 compiler/nvjitlink.cpp)
-target_compile_definitions(simulator_nvJitLink PRIVATE
-    SIMULATOR_COMPILER="${CMAKE_CXX_COMPILER}" SIMULATOR_DEVICE_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/device")
+add_stand_in(nvJitLink 13 compiler/nvjitlink.cpp compiler/workshop.cpp)
+foreach(target simulator_nvrtc simulator_nvJitLink)
+    target_compile_definitions(${target} PRIVATE
+        SIMULATOR_COMPILER="${CMAKE_CXX_COMPILER}" SIMULATOR_DEVICE_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/device")
+endforeach()
 
 file(GLOB users CONFIGURE_DEPENDS ../c/*gpu*.c ../c/simulator_*.c)
 foreach(source IN LISTS users)

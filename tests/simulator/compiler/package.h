@@ -1,8 +1,4 @@
-/* What the stand-in NVRTC gives as LTO-IR: a list of strings, each of which ends in a NUL.
- *
- *   magic, then records of (kind, name, text), then an empty string
- *
- * The kinds are "source" (the first record), "header" and "option", which has no name. */
+/* What the stand-in NVRTC gives as LTO-IR, PTX or cubin: the magic with its NUL, then an object file of the host. */
 #ifndef COVEY_SIMULATOR_PACKAGE_H
 #define COVEY_SIMULATOR_PACKAGE_H
 

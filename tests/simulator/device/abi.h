@@ -7,7 +7,23 @@ namespace simulator
 {
 
 /* Raise it with any change to this file: a module from an older cache is then refused. */
-constexpr unsigned abi_version = 1;
+constexpr unsigned abi_version = 2;
+
+/* The thread-local array that every `extern __shared__` stands for, with room for a canary. */
+constexpr char dynamic_shared_name[] = "simulator_dynamic_shared";
+constexpr unsigned dynamic_shared_capacity = 228 << 10;
+
+struct Parameter {
+    unsigned bytes, alignment;
+};
+
+/* A static variable of each kernel, named simulator_entry. */
+struct Entry {
+    void (*call)(void *kernel, void *const *arguments);
+    const Parameter *parameters;
+    unsigned parameter_count;
+    unsigned max_threads;
+};
 
 struct Index {
     unsigned x, y, z;
@@ -22,6 +38,8 @@ struct Vote {
     unsigned yes, all;
 };
 
+constexpr unsigned max_replicas = 64;
+
 struct Thread;
 
 struct Services {
@@ -34,11 +52,16 @@ struct Services {
     unsigned long long (*meet_warp)(Thread *, WarpOperation, unsigned mask, unsigned long long value, unsigned source);
     unsigned long long (*nanoseconds)();
     void (*trap)(Thread *);
+    /* Checks and counts an access to a multicast address, and gives the address of each GPU's copy. */
+    unsigned (*replicas)(Thread *, const void *address, unsigned bytes, Access, char *copies[max_replicas]);
 };
 
 struct Thread {
     Index thread_index, block_index, block_size, grid_size;
     const Services *services;
+    unsigned number; /* within its block */
+    char *shared;
+    unsigned shared_bytes;
 };
 
 } // namespace simulator

@@ -1,5 +1,5 @@
 /* CUDA's built-ins, for a kernel that is compiled as C++ and runs as fibers. It precedes every source file.
- * __global__ and __grid_constant__ are left undefined: the linker finds kernels by them. */
+ * The marks __simulator_*__ are for compiler/translate.cpp. */
 #ifndef COVEY_SIMULATOR_BUILTINS_H
 #define COVEY_SIMULATOR_BUILTINS_H
 
@@ -13,11 +13,14 @@ typedef decltype((char *)0 - (char *)0) ptrdiff_t;
 #define __constant__
 #define __forceinline__ inline
 #define __noinline__ __attribute__((noinline))
-#define __launch_bounds__(...)
+#define __global__ __simulator_global__
+#define __grid_constant__ __simulator_grid_constant__
+#define __launch_bounds__(threads, ...) __simulator_bounds__(threads)
+#define __maxnreg__(registers)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_assume(condition) ((void)0)
 /* One host thread runs all blocks of a launch, and swaps the module's thread-local storage with the block. */
-#define __shared__ thread_local
+#define __shared__ __simulator_shared__
 
 #define SIMULATOR_EXPORT extern "C" __attribute__((visibility("default"), used))
 #define SIMULATOR_INLINE inline __attribute__((always_inline))
@@ -36,7 +39,24 @@ template <class T> struct Same {
     typedef T Type;
 };
 
-template <class Parameter> Parameter parameter_of(void (*kernel)(const Parameter &));
+template <class T> struct Value : Same<T> {};
+template <class T> struct Value<T &> : Same<T> {};
+template <int...> struct Indices {};
+
+template <class Sequence, class... Types> struct Signature;
+template <int... index, class... Types> struct Signature<Indices<index...>, Types...> {
+    static constexpr Parameter parameters[] = {{sizeof(Types), alignof(Types)}..., {}};
+    static void call(void *kernel, void *const *arguments)
+    {
+        ((void (*)(Types...))kernel)(*(typename Value<Types>::Type *)arguments[index]...);
+    }
+};
+
+template <class... Types> constexpr Entry entry_of(void (*)(Types...), unsigned max_threads)
+{
+    typedef Signature<Indices<__integer_pack(sizeof...(Types))...>, Types...> Described;
+    return {Described::call, Described::parameters, sizeof...(Types), max_threads};
+}
 
 template <class To, class From> SIMULATOR_INLINE To bits_as(From from)
 {
@@ -71,7 +91,9 @@ template <class T, class Change> T update(T *address, Change change)
     do {
         changed = change(old);
     } while (!__atomic_compare_exchange(address, &old, &changed, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
-    self->services->polled(self, address, (unsigned long long)old);
+    unsigned long long bits = 0;
+    __builtin_memcpy(&bits, &old, sizeof old);
+    self->services->polled(self, address, bits);
     return old;
 }
 
@@ -87,7 +109,7 @@ template <class T> T shuffle(unsigned mask, T value, unsigned source)
 
 SIMULATOR_INLINE unsigned lane()
 {
-    return self->thread_index.x % 32;
+    return self->number % 32;
 }
 
 } // namespace simulator
@@ -97,6 +119,16 @@ SIMULATOR_INLINE unsigned lane()
 #define blockDim (simulator::self->block_size)
 #define gridDim (simulator::self->grid_size)
 constexpr int warpSize = 32;
+typedef simulator::Index uint3;
+
+struct dim3 : uint3 {
+    constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : uint3{x, y, z}
+    {
+    }
+    constexpr dim3(uint3 index) : uint3(index)
+    {
+    }
+};
 
 /* The rest is a table, and reads best with an entry on each line. */
 // clang-format off
@@ -107,6 +139,18 @@ constexpr int warpSize = 32;
 #define SIMULATOR_QUAD(name, T) \
     struct alignas(4 * sizeof(T)) name { T x, y, z, w; }; \
     SIMULATOR_INLINE name make_##name(T x, T y, T z, T w) { return {x, y, z, w}; }
+#define SIMULATOR_TRIPLE(name, T) \
+    struct name { T x, y, z; }; \
+    SIMULATOR_INLINE name make_##name(T x, T y, T z) { return {x, y, z}; }
+SIMULATOR_TRIPLE(int3, int)
+SIMULATOR_TRIPLE(float3, float)
+SIMULATOR_TRIPLE(double3, double)
+SIMULATOR_PAIR(char2, signed char)
+SIMULATOR_PAIR(uchar2, unsigned char)
+SIMULATOR_PAIR(short2, short)
+SIMULATOR_QUAD(char4, signed char)
+SIMULATOR_QUAD(short4, short)
+SIMULATOR_QUAD(ushort4, unsigned short)
 SIMULATOR_PAIR(int2, int)
 SIMULATOR_PAIR(uint2, unsigned)
 SIMULATOR_PAIR(ushort2, unsigned short)
@@ -138,6 +182,8 @@ SIMULATOR_STORE(__stwt)
     template <class T> T name(T *address, typename simulator::Same<T>::Type value) \
     { return simulator::update(address, [=](T old) -> T { return result; }); } \
     template <class T> T name##_system(T *address, typename simulator::Same<T>::Type value) \
+    { return name(address, value); } \
+    template <class T> T name##_block(T *address, typename simulator::Same<T>::Type value) \
     { return name(address, value); }
 SIMULATOR_ATOMIC(atomicAdd, old + value)
 SIMULATOR_ATOMIC(atomicSub, old - value)
@@ -148,6 +194,7 @@ SIMULATOR_ATOMIC(atomicAnd, old & value)
 SIMULATOR_ATOMIC(atomicOr, old | value)
 SIMULATOR_ATOMIC(atomicXor, old ^ value)
 SIMULATOR_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
+SIMULATOR_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
 template <class T>
 T atomicCAS(T *address, typename simulator::Same<T>::Type expected, typename simulator::Same<T>::Type value)
 { return simulator::update(address, [=](T old) { return old == expected ? value : old; }); }
@@ -159,11 +206,28 @@ inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __nanosleep(unsigned) { simulator::self->services->pause(simulator::self); }
 inline void __trap() { simulator::self->services->trap(simulator::self); }
 
+inline long long clock64() { return simulator::self->services->nanoseconds(); }
+#define assert(condition) ((condition) ? (void)0 : __trap())
+
+inline size_t __cvta_generic_to_shared(const void *address) { return (const char *)address - simulator::self->shared; }
+inline void *__cvta_shared_to_generic(size_t offset) { return simulator::self->shared + offset; }
+inline size_t __cvta_generic_to_global(const void *address) { return (size_t)address; }
+inline unsigned __isShared(const void *address)
+{ return __cvta_generic_to_shared(address) < simulator::self->shared_bytes; }
+__noinline__ inline unsigned __isLocal(const void *address) /* above this frame, on a stack of 32 KiB */
+{ return (size_t)address - (size_t)__builtin_frame_address(0) < (32 << 10); }
+inline unsigned __isGlobal(const void *address) { return !__isShared(address) && !__isLocal(address); }
+
 inline int __syncthreads_count(int yes) { return simulator::self->services->meet_block(simulator::self, yes).yes; }
 inline void __syncthreads() { __syncthreads_count(0); }
 inline int __syncthreads_or(int yes) { return __syncthreads_count(yes) != 0; }
 inline int __syncthreads_and(int yes) { return __syncthreads_count(!yes) == 0; }
 
+inline unsigned __activemask() /* as if no warp ever diverged */
+{
+    unsigned lanes = blockDim.x * blockDim.y * blockDim.z - simulator::self->number / 32 * 32;
+    return lanes < 32 ? (1u << lanes) - 1 : ~0u;
+}
 inline void __syncwarp(unsigned mask = ~0u)
 { simulator::self->services->meet_warp(simulator::self, simulator::WarpOperation::sync, mask, 0, 0); }
 inline unsigned __ballot_sync(unsigned mask, int yes)
@@ -172,12 +236,13 @@ inline int __any_sync(unsigned mask, int yes) { return __ballot_sync(mask, yes) 
 inline int __all_sync(unsigned mask, int yes) { return __ballot_sync(mask, !yes) == 0; }
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = 32)
 { return simulator::shuffle(mask, value, (simulator::lane() & -width) | (source & (width - 1))); }
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip)
-{ return simulator::shuffle(mask, value, (simulator::lane() ^ flip) % 32); }
-template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned step)
-{ return simulator::shuffle(mask, value, simulator::lane() - (simulator::lane() >= step ? step : 0)); }
-template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned step)
-{ return simulator::shuffle(mask, value, simulator::lane() + (simulator::lane() + step < 32 ? step : 0)); }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32)
+{ return simulator::shuffle(mask, value, (simulator::lane() ^ flip) % 32 / width > simulator::lane() / width
+                                          ? simulator::lane() : (simulator::lane() ^ flip) % 32); }
+template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned step, int width = 32)
+{ return simulator::shuffle(mask, value, simulator::lane() - (simulator::lane() % width >= step ? step : 0)); }
+template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned step, int width = 32)
+{ return simulator::shuffle(mask, value, simulator::lane() + (simulator::lane() % width + step < width ? step : 0)); }
 
 SIMULATOR_INLINE float __uint_as_float(unsigned bits) { return simulator::bits_as<float>(bits); }
 SIMULATOR_INLINE float __int_as_float(int bits) { return simulator::bits_as<float>(bits); }
@@ -196,8 +261,38 @@ SIMULATOR_ARITHMETIC(add, +)
 SIMULATOR_ARITHMETIC(sub, -)
 SIMULATOR_ARITHMETIC(mul, *)
 SIMULATOR_ARITHMETIC(div, /)
-inline float fabsf(float value) { return __builtin_fabsf(value); }
-inline double fabs(double value) { return __builtin_fabs(value); }
+
+#define SIMULATOR_UNARY(name) \
+    inline float name##f(float a) { return __builtin_##name##f(a); } \
+    inline float name(float a) { return __builtin_##name##f(a); } \
+    template <class T> double name(T a) { return __builtin_##name(a); }
+#define SIMULATOR_BINARY(name) \
+    inline float name##f(float a, float b) { return __builtin_##name##f(a, b); } \
+    inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
+    template <class A, class B> double name(A a, B b) { return __builtin_##name(a, b); }
+SIMULATOR_UNARY(fabs) SIMULATOR_UNARY(sqrt) SIMULATOR_UNARY(cbrt) SIMULATOR_UNARY(erf)
+SIMULATOR_UNARY(exp) SIMULATOR_UNARY(exp2) SIMULATOR_UNARY(expm1)
+SIMULATOR_UNARY(log) SIMULATOR_UNARY(log2) SIMULATOR_UNARY(log10) SIMULATOR_UNARY(log1p)
+SIMULATOR_UNARY(sin) SIMULATOR_UNARY(cos) SIMULATOR_UNARY(tan) SIMULATOR_UNARY(tanh)
+SIMULATOR_UNARY(asin) SIMULATOR_UNARY(acos) SIMULATOR_UNARY(atan)
+SIMULATOR_UNARY(floor) SIMULATOR_UNARY(ceil) SIMULATOR_UNARY(trunc) SIMULATOR_UNARY(round) SIMULATOR_UNARY(rint)
+SIMULATOR_BINARY(fmin) SIMULATOR_BINARY(fmax) SIMULATOR_BINARY(fmod) SIMULATOR_BINARY(copysign)
+SIMULATOR_BINARY(pow) SIMULATOR_BINARY(hypot) SIMULATOR_BINARY(atan2)
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline float rsqrtf(float a) { return 1 / sqrtf(a); }
+template <class T> auto rsqrt(T a) { return 1 / sqrt(a); }
+inline float __expf(float a) { return expf(a); }
+inline float __logf(float a) { return logf(a); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fsqrt_rn(float a) { return sqrtf(a); }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+inline int __float2int_rn(float a) { return (int)rintf(a); }
+template <class T> T abs(T value) { return value <= 0 ? 0 - value : value; }
+inline long long llabs(long long value) { return abs(value); }
+template <class T> bool isinf(T value) { return __builtin_isinf(value); }
+template <class T> bool isfinite(T value) { return __builtin_isfinite(value); }
 template <class T> bool isnan(T value) { return value != value; }
 template <class T> bool signbit(T value) { return __builtin_signbit(value); }
 template <class A, class B> SIMULATOR_INLINE auto min(A a, B b) { return b < a || a != a ? +b : +a; }
@@ -210,6 +305,8 @@ inline int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
+{ return (unsigned __int128)a * b >> 64; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift)
 { return ((unsigned long long)high << 32 | low) >> shift % 32; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift)

@@ -1,6 +1,6 @@
 /* Modules, which are shared objects from the stand-in nvJitLink, and launches. */
 #include <dlfcn.h>
-#include <elf.h>
+#include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -21,7 +21,7 @@ constexpr size_t max_parameter_bytes = 32764;
 
 auto &libraries = *new std::map<std::string, Library>; /* by image */
 auto &modules = *new Handles<Module>;
-auto &kernels = *new Handles<std::shared_ptr<const Kernel>>;
+auto &kernels = *new Handles<std::shared_ptr<Kernel>>;
 
 /* The loader takes two objects with one path for the same, and descriptors are reused, so each load spells its path in
  * a way of its own. */
@@ -54,6 +54,10 @@ const Library &load(const char *bytes)
             library.shared_bytes = segment.p_memsz;
         }
     }
+    library.symbols = symbols_of(image);
+    const Symbol *dynamic = find_symbol(library.symbols, dynamic_shared_name);
+    library.dynamic_begin = dynamic ? dynamic->st_value : library.shared_bytes;
+    library.dynamic_end = library.dynamic_begin + (dynamic ? dynamic->st_size : 0);
     int file = memfd_create("simulated-module", MFD_CLOEXEC);
     if (write(file, image.data(), image.size()) == static_cast<ssize_t>(image.size())) {
         library.handle = dlopen(unique_path(file).c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -62,14 +66,61 @@ const Library &load(const char *bytes)
     require(library.handle, INVALID_IMAGE);
     library.self = reinterpret_cast<decltype(library.self)>(dlsym(library.handle, "simulator_self"));
     require(library.self && library.self(abi_version), INVALID_IMAGE);
+    link_map *loaded = nullptr;
+    dlinfo(library.handle, RTLD_DI_LINKMAP, &loaded);
+    library.base = loaded->l_addr;
     return libraries[image] = library;
 }
 
+void *address_of(const Library &library, const std::string &name)
+{
+    const Symbol *symbol = find_symbol(library.symbols, name);
+    require(symbol, NOT_FOUND);
+    return pointer_to(library.base + symbol->st_value);
+}
+
+Kernel find_kernel(const Module &module, const std::string &name)
+{
+    const Library &library = *module.library;
+    /* How the C++ ABI spells a static variable of the function. */
+    std::string function = name.rfind("_Z", 0) == 0 ? name.substr(2) : std::to_string(name.size()) + name;
+    auto *entry = static_cast<const Entry *>(address_of(library, "_ZZ" + function + "E15simulator_entry"));
+    Kernel kernel = {name, &library, module.context, address_of(library, name), entry};
+    size_t end = 0;
+    for (unsigned i = 0; i < entry->parameter_count; i++) {
+        auto [bytes, alignment] = entry->parameters[i];
+        kernel.offsets.push_back((end + alignment - 1) / alignment * alignment);
+        end = kernel.offsets.back() + bytes;
+    }
+    kernel.offsets.push_back(end);
+    require(end <= max_parameter_bytes, INVALID_IMAGE);
+    kernel.max_dynamic_bytes =
+        shared_bytes_per_block - std::min<size_t>(library.static_shared_bytes(), shared_bytes_per_block);
+    return kernel;
+}
+
+Shape shape_of(const CUlaunchConfig &config, const Kernel &kernel)
+{
+    Shape shape = {{config.gridDimX, config.gridDimY, config.gridDimZ},
+                   {config.blockDimX, config.blockDimY, config.blockDimZ},
+                   config.sharedMemBytes};
+    require(shape.grid.x <= INT32_MAX && shape.grid.y <= UINT16_MAX && shape.grid.z <= UINT16_MAX);
+    require(volume(shape.grid) > 0 && volume(shape.block) > 0 && shape.block.z <= 64);
+    require(volume(shape.block) <= kernel.entry->max_threads && shape.dynamic_bytes <= kernel.max_dynamic_bytes);
+    return shape;
+}
+
+struct alignas(256) Bytes {
+    char bytes[256];
+};
+
 } // namespace
 
-int simulator::resident_blocks_per_multiprocessor(unsigned threads)
+int simulator::resident_blocks_per_multiprocessor(const Kernel &kernel, unsigned threads, size_t dynamic_bytes)
 {
-    return std::min(threads_per_multiprocessor / static_cast<int>((threads + 31) / 32 * 32), blocks_per_multiprocessor);
+    size_t shared_bytes = kernel.library->static_shared_bytes() + dynamic_bytes;
+    return std::min({threads_per_multiprocessor / static_cast<int>((threads + 31) / 32 * 32),
+                     static_cast<int>(shared_bytes_per_multiprocessor / shared_bytes), blocks_per_multiprocessor});
 }
 
 /* Loading and unloading wait for everything that the context runs. */
@@ -103,13 +154,8 @@ API cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *name)
         if (!modules[handle].functions.count(name)) {
             drain(*modules[handle].context); /* CUDA loads lazily, and this is when */
             Module &module = modules[handle];
-            void *entry = dlsym(module.library->handle, name);
-            void *bytes = dlsym(module.library->handle, (std::string(name) + "_parameter_bytes").c_str());
-            require(entry && bytes, NOT_FOUND);
-            Kernel kernel = {name, module.library, module.context, reinterpret_cast<void (*)(const void *)>(entry),
-                             *static_cast<const size_t *>(bytes)};
-            require(kernel.parameter_bytes <= max_parameter_bytes, INVALID_IMAGE);
-            kernels.add(&module.functions[name], std::make_shared<const Kernel>(kernel));
+            Kernel kernel = find_kernel(module, name);
+            kernels.add(&module.functions[name], std::make_shared<Kernel>(kernel));
         }
         *function = modules[handle].functions[name];
     });
@@ -126,10 +172,13 @@ API cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction fu
         const Kernel &kernel = *kernels[function];
         switch (attribute) {
         case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
-            *value = threads_per_multiprocessor;
+            *value = static_cast<int>(kernel.entry->max_threads);
             break;
         case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES:
-            *value = static_cast<int>(kernel.library->shared_bytes);
+            *value = static_cast<int>(kernel.library->static_shared_bytes());
+            break;
+        case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+            *value = static_cast<int>(kernel.max_dynamic_bytes);
             break;
         case CU_FUNC_ATTRIBUTE_NUM_REGS:
             *value = 64;
@@ -140,18 +189,37 @@ API cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction fu
     });
 }
 
-API cuFuncSetAttribute(CUfunction function, CUfunction_attribute, int)
+API cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value)
 {
-    return cuFuncLoad(function);
+    return enter([&] {
+        Kernel &kernel = *kernels[function];
+        require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value >= 0);
+        require(kernel.library->static_shared_bytes() + value <= most_shared_bytes_per_block);
+        kernel.max_dynamic_bytes = value;
+    });
 }
 
-API cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t)
+API cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, size_t *bytes)
+{
+    return enter([&] {
+        const Kernel &kernel = *kernels[function];
+        require(index < kernel.entry->parameter_count && offset);
+        *offset = kernel.offsets[index];
+        if (bytes) {
+            *bytes = kernel.entry->parameters[index].bytes;
+        }
+    });
+}
+
+API cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t dynamic_bytes)
 {
     return enter([&] {
         current_context();
-        kernels[function];
+        const Kernel &kernel = *kernels[function];
         require(threads > 0);
-        *blocks = resident_blocks_per_multiprocessor(threads);
+        bool fits =
+            static_cast<unsigned>(threads) <= kernel.entry->max_threads && dynamic_bytes <= kernel.max_dynamic_bytes;
+        *blocks = fits ? resident_blocks_per_multiprocessor(kernel, threads, dynamic_bytes) : 0;
     });
 }
 
@@ -161,23 +229,28 @@ API cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **p
         Context &context = current_context();
         std::shared_ptr<const Kernel> kernel = kernels[function];
         Stream &stream = stream_of(config->hStream);
-        unsigned blocks = config->gridDimX;
-        unsigned threads = config->blockDimX;
         require(kernel->context == &context && stream.context == &context, INVALID_HANDLE);
-        require(blocks > 0 && threads > 0 && threads <= threads_per_multiprocessor && parameters && parameters[0]);
-        require(config->gridDimY == 1 && config->gridDimZ == 1 && config->blockDimY == 1 && config->blockDimZ == 1 &&
-                    config->sharedMemBytes == 0 && !extra,
-                NOT_SUPPORTED);
+        require(!extra, NOT_SUPPORTED);
+        Shape shape = shape_of(*config, *kernel);
+        std::vector<Bytes> values(kernel->offsets.back() / sizeof(Bytes) + 1);
+        for (unsigned i = 0; i < kernel->entry->parameter_count; i++) {
+            require(parameters && parameters[i]);
+            memcpy(reinterpret_cast<char *>(values.data()) + kernel->offsets[i], parameters[i],
+                   kernel->entry->parameters[i].bytes);
+        }
         for (unsigned i = 0; i < config->numAttrs; i++) {
             /* Recorded just ahead of the kernel, which is as early as CUDA may fire it. */
             if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT) {
                 record_event(config->attrs[i].value.launchCompletionEvent.event, stream, false);
             }
         }
-        std::vector<max_align_t> parameter(kernel->parameter_bytes / sizeof(max_align_t) + 1);
-        memcpy(parameter.data(), parameters[0], kernel->parameter_bytes);
-        submit(stream,
-               [=, parameter = std::move(parameter)] { run_kernel(*kernel, blocks, threads, parameter.data()); });
+        submit(stream, [=, values = std::move(values)]() mutable {
+            std::vector<void *> arguments;
+            for (size_t offset : kernel->offsets) {
+                arguments.push_back(reinterpret_cast<char *>(values.data()) + offset);
+            }
+            run_kernel(*kernel, shape, arguments.data());
+        });
     });
 }
 

@@ -38,6 +38,7 @@ struct Warp {
 
 struct Block {
     Launch *launch;
+    uint64_t number;
     std::vector<Fiber> fibers;
     std::vector<Fiber *> ready, spinning, at_barrier;
     Warp warps[threads_per_multiprocessor / 32];
@@ -56,7 +57,8 @@ struct Known {
 
 struct Launch {
     const Kernel &kernel;
-    const void *parameter;
+    const Shape &shape;
+    void *const *arguments;
     uint64_t random;
     Thread **self;
     char *shared; /* where the kernel finds its __shared__ variables */
@@ -83,8 +85,8 @@ uint64_t draw(Launch &launch)
     if (address) {
         snprintf(where, sizeof where, " at %p", const_cast<const void *>(address));
     }
-    fault("%s%s, in thread %u of block %u of %s on GPU %d", what, where, fiber.thread_index.x, fiber.block_index.x,
-          kernel.name.c_str(), kernel.context->gpu->ordinal);
+    fault("%s%s, in thread %u of block %llu of %s on GPU %d", what, where, fiber.number,
+          static_cast<unsigned long long>(fiber.block->number), kernel.name.c_str(), kernel.context->gpu->ordinal);
 }
 
 void suspend(Fiber &fiber)
@@ -132,8 +134,8 @@ Vote meet_block(Thread *thread, bool predicate)
 
 void open_warp_if_full(Block &block, const Fiber &waiter)
 {
-    Warp &warp = block.warps[waiter.thread_index.x / 32];
-    Fiber *lanes = &block.fibers[waiter.thread_index.x / 32 * 32];
+    Warp &warp = block.warps[waiter.number / 32];
+    Fiber *lanes = &block.fibers[waiter.number / 32 * 32];
     unsigned members = waiter.mask & warp.alive;
     if ((warp.waiting & members) != members) {
         return;
@@ -165,7 +167,7 @@ unsigned long long meet_warp(Thread *thread, WarpOperation operation, unsigned m
                              unsigned source)
 {
     Fiber &fiber = *static_cast<Fiber *>(thread);
-    unsigned bit = 1U << fiber.thread_index.x % 32;
+    unsigned bit = 1U << fiber.number % 32;
     if (!(mask & bit)) {
         fail(fiber, "a warp operation whose mask leaves out the caller");
     }
@@ -173,7 +175,7 @@ unsigned long long meet_warp(Thread *thread, WarpOperation operation, unsigned m
     fiber.mask = mask;
     fiber.value = value;
     fiber.source = source;
-    fiber.block->warps[fiber.thread_index.x / 32].waiting |= bit;
+    fiber.block->warps[fiber.number / 32].waiting |= bit;
     open_warp_if_full(*fiber.block, fiber);
     suspend(fiber);
     return fiber.result;
@@ -243,7 +245,7 @@ void access(Thread *thread, const volatile void *address, unsigned bytes, Access
     if (at & (bytes - 1)) {
         fail(fiber, "a misaligned access", address);
     }
-    if (kind == Access::update && at - reinterpret_cast<uintptr_t>(launch.shared) < fiber.block->shared.size()) {
+    if (kind == Access::update && at - reinterpret_cast<uintptr_t>(fiber.shared) < fiber.shared_bytes) {
         return;
     }
     auto known = std::find_if(launch.known.begin(), launch.known.end(), [&](const Known &candidate) {
@@ -266,14 +268,15 @@ void trap(Thread *thread)
 
 constexpr Services services = {access,     polled,    pause,
                                meet_block, meet_warp, [] { return static_cast<unsigned long long>(now_nanoseconds()); },
-                               trap};
+                               trap,       nullptr};
 
 /* ---- Blocks ---- */
 
 void run_fiber(void *argument)
 {
     Fiber &fiber = *static_cast<Fiber *>(argument);
-    fiber.block->launch->kernel.entry(fiber.block->launch->parameter);
+    const Launch &launch = *fiber.block->launch;
+    launch.kernel.entry->call(launch.kernel.address, launch.arguments);
     fiber.ended = true;
     suspend(fiber);
 }
@@ -286,23 +289,82 @@ void retire(Block &block, Fiber &fiber)
     block.launch->progressed = true;
     block.alive--;
     open_barrier_if_full(block);
-    Warp &warp = block.warps[fiber.thread_index.x / 32];
-    warp.alive &= ~(1U << fiber.thread_index.x % 32);
+    Warp &warp = block.warps[fiber.number / 32];
+    warp.alive &= ~(1U << fiber.number % 32);
     for (unsigned rest = warp.waiting; rest; rest &= (rest - 1) & warp.waiting) {
-        open_warp_if_full(block, block.fibers[fiber.thread_index.x / 32 * 32 + __builtin_ctz(rest)]);
+        open_warp_if_full(block, block.fibers[fiber.number / 32 * 32 + __builtin_ctz(rest)]);
     }
 }
 
-std::unique_ptr<Block> start_block(Launch &launch, unsigned index, unsigned blocks, unsigned threads)
+/* ---- Shared memory. A block's copy leaves out the dynamic part that the launch did not ask for, but for a canary.
+ * ---- */
+
+constexpr size_t canary_bytes = 64;
+constexpr char unwritten = '\xa5';
+
+size_t gap_begin(const Launch &launch)
 {
+    const Library &library = *launch.kernel.library;
+    return std::min(library.dynamic_begin + launch.shape.dynamic_bytes + canary_bytes, library.dynamic_end);
+}
+
+size_t bytes_after_gap(const Launch &launch)
+{
+    return launch.kernel.library->shared_bytes - launch.kernel.library->dynamic_end;
+}
+
+void hand_shared_to(Launch &launch, Block &block)
+{
+    size_t before = gap_begin(launch);
+    char *after = launch.shared + launch.kernel.library->dynamic_end;
+    if (launch.shared_holder) {
+        memcpy(launch.shared_holder->shared.data(), launch.shared, before);
+        memcpy(launch.shared_holder->shared.data() + before, after, bytes_after_gap(launch));
+    }
+    memcpy(launch.shared, block.shared.data(), before);
+    memcpy(after, block.shared.data() + before, bytes_after_gap(launch));
+    launch.shared_holder = &block;
+}
+
+void check_canary(const Launch &launch, const Block &block)
+{
+    for (size_t at = launch.kernel.library->dynamic_begin + launch.shape.dynamic_bytes; at < gap_begin(launch); at++) {
+        if (launch.shared[at] != unwritten) {
+            fail(block.fibers[0], "a store past the end of dynamic shared memory, by some thread of the block");
+        }
+    }
+}
+
+/* ---- Taking turns ---- */
+
+Index index_in(Index size, uint64_t number)
+{
+    return {static_cast<unsigned>(number % size.x), static_cast<unsigned>(number / size.x % size.y),
+            static_cast<unsigned>(number / size.x / size.y)};
+}
+
+std::unique_ptr<Block> start_block(Launch &launch, uint64_t number)
+{
+    const Shape &shape = launch.shape;
+    auto threads = static_cast<unsigned>(volume(shape.block));
     auto block = std::make_unique<Block>();
     block->launch = &launch;
+    block->number = number;
     block->alive = threads;
-    block->shared.assign(launch.kernel.library->shared_bytes, '\xa5');
+    block->shared.assign(gap_begin(launch) + bytes_after_gap(launch), unwritten);
     block->fibers.reserve(threads);
     block->spinning.reserve(threads);
+    Thread thread = {{},
+                     index_in(shape.grid, number),
+                     shape.block,
+                     shape.grid,
+                     &services,
+                     0,
+                     launch.shared,
+                     static_cast<unsigned>(launch.kernel.library->shared_bytes)};
     for (unsigned i = 0; i < threads; i++) {
-        Thread thread = {{i, 0, 0}, {index, 0, 0}, {threads, 1, 1}, {blocks, 1, 1}, &services};
+        thread.number = i;
+        thread.thread_index = shape.block.x == threads ? Index{i, 0, 0} : index_in(shape.block, i);
         block->spinning.push_back(&block->fibers.emplace_back(Fiber{thread, block.get()}));
         block->warps[i / 32].alive |= 1U << i % 32;
     }
@@ -312,11 +374,7 @@ std::unique_ptr<Block> start_block(Launch &launch, unsigned index, unsigned bloc
 void take_turn(Launch &launch, Block &block)
 {
     if (launch.shared_holder != &block) {
-        if (launch.shared_holder) {
-            memcpy(launch.shared_holder->shared.data(), launch.shared, block.shared.size());
-        }
-        memcpy(launch.shared, block.shared.data(), block.shared.size());
-        launch.shared_holder = &block;
+        hand_shared_to(launch, block);
     }
     release(block, block.spinning);
     while (!block.ready.empty()) {
@@ -333,6 +391,7 @@ void take_turn(Launch &launch, Block &block)
         }
     }
     if (block.alive == 0) {
+        check_canary(launch, block);
         launch.shared_holder = nullptr;
     } else if (block.spinning.empty()) {
         fail(*std::find_if(block.fibers.begin(), block.fibers.end(), [](const Fiber &fiber) { return !fiber.ended; }),
@@ -348,7 +407,7 @@ bool claim(std::atomic<int> &free_threads, int threads)
     return seen >= threads;
 }
 
-void add_counters(Gpu &gpu, const simulator_counters &launch, unsigned blocks)
+void add_counters(Gpu &gpu, const simulator_counters &launch, uint64_t blocks)
 {
     std::lock_guard<std::mutex> guard(state->mutex);
     simulator_counters &total = gpu.counters;
@@ -364,21 +423,24 @@ void add_counters(Gpu &gpu, const simulator_counters &launch, unsigned blocks)
 
 } // namespace
 
-void simulator::run_kernel(const Kernel &kernel, unsigned blocks, unsigned threads, const void *parameter)
+void simulator::run_kernel(const Kernel &kernel, const Shape &shape, void *const *arguments)
 {
     static std::atomic<uint64_t> launches;
     Gpu &gpu = *kernel.context->gpu;
-    Launch launch = {kernel, parameter, (state->machine.seed << 32) + launches++, kernel.library->self(abi_version),
-                     nullptr};
+    Launch launch = {
+        kernel, shape, arguments, (state->machine.seed << 32) + launches++, kernel.library->self(abi_version), nullptr};
     dlinfo(kernel.library->handle, RTLD_DI_TLS_DATA, &launch.shared);
-    int footprint = threads_per_multiprocessor / resident_blocks_per_multiprocessor(threads);
+    uint64_t blocks = volume(shape.grid);
+    auto threads = static_cast<unsigned>(volume(shape.block));
+    int footprint =
+        threads_per_multiprocessor / resident_blocks_per_multiprocessor(kernel, threads, shape.dynamic_bytes);
 
     std::vector<std::unique_ptr<Block>> resident;
-    unsigned started = 0;
+    uint64_t started = 0;
     unsigned idle_rounds = 0;
     while (started < blocks || !resident.empty()) {
         while (started < blocks && claim(gpu.free_threads, footprint)) {
-            resident.push_back(start_block(launch, started++, blocks, threads));
+            resident.push_back(start_block(launch, started++));
         }
         launch.progressed = false;
         size_t spinners = 1;
