@@ -1,4 +1,4 @@
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Generic, Literal, SupportsIndex, TypedDict, TypeVar, final, overload
 
@@ -8,6 +8,9 @@ _T = TypeVar("_T")
 _Result_co = TypeVar("_Result_co", covariant=True)
 _Comm = TypeVar("_Comm", bound=Communicator)
 _Counts = Iterable[SupportsIndex] | None
+_Arguments = tuple[object, ...] | list[Any] | None
+_Extents = SupportsIndex | tuple[SupportsIndex, ...] | list[int]
+_SignalOp = Literal["add", "set"]
 
 class _Options(TypedDict, total=False):
     stream: object
@@ -74,6 +77,8 @@ class Communicator:
     @property
     def handle_address(self) -> int: ...
     @property
+    def device_handle(self) -> int: ...
+    @property
     def _in_use(self) -> bool: ...
     @property
     def _inherited(self) -> bool: ...
@@ -83,47 +88,71 @@ class Communicator:
     def close(self) -> None: ...
     @overload
     def all_reduce(
-        self, x: _T, op: str = "sum", *, out: Any = None, scalar: object = None, **options: Unpack[_Waiting]
+        self,
+        x: _T,
+        op: str | Op = "sum",
+        *,
+        out: Any = None,
+        scalar: object = None,
+        args: _Arguments = None,
+        **options: Unpack[_Waiting],
     ) -> _T: ...
     @overload
     def all_reduce(
-        self, x: _T, op: str = "sum", *, out: Any = None, scalar: object = None, **options: Unpack[_Detached]
+        self,
+        x: _T,
+        op: str | Op = "sum",
+        *,
+        out: Any = None,
+        scalar: object = None,
+        args: _Arguments = None,
+        **options: Unpack[_Detached],
     ) -> Request[_T]: ...
     @overload
     def all_reduce(
-        self, x: _T, op: str = "sum", *, out: Any = None, scalar: object = None, **options: Unpack[_Either]
+        self,
+        x: _T,
+        op: str | Op = "sum",
+        *,
+        out: Any = None,
+        scalar: object = None,
+        args: _Arguments = None,
+        **options: Unpack[_Either],
     ) -> Any: ...
     @overload
     def reduce(
         self,
         x: object,
-        op: str = "sum",
+        op: str | Op = "sum",
         *,
         root: int = 0,
         out: Any = None,
         scalar: object = None,
+        args: _Arguments = None,
         **options: Unpack[_Waiting],
     ) -> Any: ...
     @overload
     def reduce(
         self,
         x: object,
-        op: str = "sum",
+        op: str | Op = "sum",
         *,
         root: int = 0,
         out: Any = None,
         scalar: object = None,
+        args: _Arguments = None,
         **options: Unpack[_Detached],
     ) -> Request[Any]: ...
     @overload
     def reduce(
         self,
         x: object,
-        op: str = "sum",
+        op: str | Op = "sum",
         *,
         root: int = 0,
         out: Any = None,
         scalar: object = None,
+        args: _Arguments = None,
         **options: Unpack[_Either],
     ) -> Any: ...
     @overload
@@ -156,33 +185,36 @@ class Communicator:
     def reduce_scatter(
         self,
         x: _T,
-        op: str = "sum",
+        op: str | Op = "sum",
         *,
         out: Any = None,
         counts: _Counts = None,
         scalar: object = None,
+        args: _Arguments = None,
         **options: Unpack[_Waiting],
     ) -> _T: ...
     @overload
     def reduce_scatter(
         self,
         x: _T,
-        op: str = "sum",
+        op: str | Op = "sum",
         *,
         out: Any = None,
         counts: _Counts = None,
         scalar: object = None,
+        args: _Arguments = None,
         **options: Unpack[_Detached],
     ) -> Request[_T]: ...
     @overload
     def reduce_scatter(
         self,
         x: _T,
-        op: str = "sum",
+        op: str | Op = "sum",
         *,
         out: Any = None,
         counts: _Counts = None,
         scalar: object = None,
+        args: _Arguments = None,
         **options: Unpack[_Either],
     ) -> Any: ...
     @overload
@@ -279,6 +311,112 @@ class Region:
     def address(self, comm: Communicator, rank: int) -> int: ...
     def free(self, comm: Communicator) -> None: ...
 
+@disjoint_base
+class Window:
+    def _attach(
+        self, comm: Communicator, region: Region, layouts: Sequence[tuple[tuple[int, ...], int]], local: object
+    ) -> None: ...
+    def put(
+        self,
+        x: object,
+        peer: int,
+        offset: int = 0,
+        *,
+        signal: int | None = None,
+        value: int = 1,
+        op: _SignalOp = "add",
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def get(
+        self, out: _T, peer: int, offset: int = 0, *, stream: object = None, timeout: float | None = None
+    ) -> _T: ...
+    def signal(
+        self,
+        peer: int,
+        index: int = 0,
+        value: int = 1,
+        op: _SignalOp = "add",
+        *,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> None: ...
+    def wait(self, index: int = 0, value: int = 1, *, stream: object = None, timeout: float | None = None) -> None: ...
+    def read_signal(self, index: int = 0) -> int: ...
+    def atomic_add(
+        self,
+        x: object,
+        peer: int,
+        offset: int = 0,
+        *,
+        fetch: Any = None,
+        stream: object = None,
+        timeout: float | None = None,
+    ) -> Any: ...
+    def flush(self, *, stream: object = None, timeout: float | None = None) -> None: ...
+    def reaches(self, peer: int) -> bool: ...
+    @property
+    def handle_address(self) -> int: ...
+    @property
+    def device_handle(self) -> int: ...
+    def _device_tables(self) -> tuple[int, int]: ...
+
+@final
+class Flow:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
+    @property
+    def protocol(self) -> str: ...
+    @property
+    def channels(self) -> int: ...
+    @property
+    def slots(self) -> int: ...
+    @property
+    def slot_bytes(self) -> int: ...
+    @property
+    def device_handle(self) -> int: ...
+    def free(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None, /
+    ) -> None: ...
+
+@disjoint_base
+class Kernel:
+    def _create(
+        self, name: str, codes: Sequence[tuple[int, str | None, bytes]], options: list[str], flags: int
+    ) -> None: ...
+    def _compile(self, arch: int) -> None: ...
+    def _load(self, device: int) -> None: ...
+    def _code(self, arch: int, kind: int) -> bytes: ...
+    def launch(
+        self,
+        *args: object,
+        grid: _Extents = 1,
+        block: _Extents = 1,
+        shared: int = 0,
+        stream: object = None,
+        device: object = None,
+        oversubscribe: bool = False,
+        early: bool = False,
+    ) -> None: ...
+
+@final
+class OpVariant:
+    def __new__(
+        cls,
+        name: str | None,
+        base: str,
+        texts: tuple[str | None, ...],
+        types: tuple[int, int, int],
+        functions: list[tuple[int, bool]],
+        combine: Callable[[int, int, int], None] | None,
+    ) -> Self: ...
+    def compile(self, arch: int) -> None: ...
+
+@disjoint_base
+class Op:
+    _written: frozenset[int]
+
 def unique_id() -> bytes: ...
 def create_from_environment(kind: type[_Comm], config: Config) -> _Comm: ...
 def create(
@@ -290,6 +428,8 @@ def communicators_with_requests() -> set[Communicator]: ...
 def refuse_in_group(what: str) -> None: ...
 def allocate_window(comm: Communicator, size: int, device: int) -> Region: ...
 def register(comm: Communicator, x: object, as_window: bool) -> Region: ...
+def create_flow(comm: Communicator, protocol: str, channels: int, slots: int, slot_bytes: int) -> Flow: ...
+def write_device_library(arch: int, kind: int, flags: int, path: str) -> None: ...
 def export_dlpack(
     owner: object, address: int, shape: tuple[int, ...], type: int, device: int, versioned: bool
 ) -> object: ...

@@ -1,8 +1,9 @@
-"""Native functions for custom ops on host memory: their addresses, and their signatures where those are known."""
+"""Functions for custom ops on host memory: their addresses, and their signatures where those are known."""
 
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from covey import _types
@@ -71,6 +72,31 @@ def _is_numba(function: object) -> bool:
     return isinstance(function, getattr(sys.modules.get("numba.core.ccallback"), "CFunc", ()))
 
 
+def is_python(function: object) -> bool:
+    native = isinstance(function, ctypes._CFuncPtr) or type(function).__module__ == "_cffi_backend"  # type: ignore[attr-defined]
+    return callable(function) and not native and not _is_numba(function)
+
+
+def on_blocks(function: Callable[[Any, Any], Any], index: int, record: Any) -> Callable[[int, int, int], None]:
+    """Turns a Python function of two NumPy arrays into a combine of two addresses and a count."""
+    import numpy
+
+    dtype = numpy.dtype(_as_seen(index)) if record is None else record
+
+    def combine(accumulated: int, next: int, count: int) -> None:
+        # The function gets copies, since it may keep what it is given, or write to it.
+        mine, theirs = (
+            numpy.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+            for address in (accumulated, next)
+        )
+        result = function(mine.copy(), theirs.copy())
+        if numpy.shape(result) != mine.shape:
+            raise TypeError(f"host must return an array of the shape of its two, not {type(result).__name__}")
+        numpy.copyto(mine, result)
+
+    return combine
+
+
 def _inspect(function: Any, what: str) -> tuple[int, Signature | None]:
     if isinstance(function, int) and not isinstance(function, bool):
         return function, None
@@ -100,6 +126,28 @@ def _has_form(signature: Signature, form: str) -> bool:
     letters = {"int32": "4", "uint32": "4", "int64": "8", "uint64": "8"}
     found = "".join("p" if name.endswith("*") else letters.get(name, "?") for name in signature.parameters)
     return signature.result == "void" and found == form
+
+
+def _takes_one_element(signature: Signature, maps: bool) -> bool:
+    result, parameters = signature
+    if result not in _SCALARS or not parameters or parameters[0] not in _SCALARS:
+        return False
+    return parameters[1:2] in ((), ("uint64",), ("int64",)) if maps else parameters == (result, result)
+
+
+def _declared(parameters: str) -> tuple[str, ...] | None:
+    """The types in a C parameter list, or None if it names one that only CUDA knows."""
+    import cffi
+
+    ffi = cffi.FFI()
+    try:
+        return tuple(_of_cffi(ffi, each) for each in ffi.typeof(f"void(*)({parameters or 'void'})").args)
+    except (cffi.CDefError, cffi.FFIError):
+        return None
+
+
+def _agree(taken: str, declared: str) -> bool:
+    return taken == declared or (taken[-1] == declared[-1] == "*" and "void*" in (taken, declared))
 
 
 def _as_seen(index: int) -> str:
@@ -144,26 +192,31 @@ class HostFunction:
         self._function, self._what, self._maps = function, what, maps
         self.address, found = _inspect(function, what)
         self._signature = known = found or signature
+        self.is_scalar = known is not None and _takes_one_element(known, maps)
         if not 4096 <= self.address < 2**64:
             raise ValueError(f"{what} is {self.address}, which is no function's address")
-        self.is_scalar = bool(
-            known and not maps and known.result in _SCALARS and known.parameters == (known.result,) * 2
-        )
         if known and not self.is_scalar and not _has_form(known, "pp88pp" if maps else "pp84p"):
-            forms = MAP_FORM if maps else f"T f(T, T) for a bool, an integer, a float or a double, or {COMBINE_FORM}"
-            raise TypeError(f"{what} is {known}, but must be {forms}")
+            forms = ("R f(T x, uint64_t i, parameters...)", MAP_FORM) if maps else ("T f(T a, T b)", COMBINE_FORM)
+            raise TypeError(f"{what} is {known}, but must be {forms[0]}, of bools, integers or floats, or {forms[1]}")
 
-    def check(self, output: int, input: int, records: bool) -> None:
+    def check_parameters(self, parameters: str) -> None:
+        """Refuses a function of one element whose further parameters are not the op's."""
+        taken = self._signature.parameters[2:] if self._signature and self.is_scalar else ()
+        declared = _declared(parameters) if taken else None
+        if declared is not None and (len(taken) > len(declared) or not all(map(_agree, taken, declared))):
+            raise TypeError(f"{self._what} is {self._signature}, but after x and i the op has ({', '.join(declared)})")
+
+    def check_types(self, output: int, input: int, records: bool) -> None:
         """Refuses a function that was declared for other types than it would be given."""
-        if self._signature is None:
+        known = self._signature
+        if known is None or (records and not self.is_scalar):
             return
-        if records and self.is_scalar:
-            raise TypeError(f"{self._what} is {self._signature}, but for a structured dtype must be {COMBINE_FORM}")
         if records:
-            return
-        for declared, index in zip(self._signature.parameters, (output, input), strict=False):
-            if declared.removesuffix("*") not in ("void", _as_seen(index)):
-                raise TypeError(f"{self._what} is {self._signature}, but this call would give it {_as_seen(index)}")
+            raise TypeError(f"{self._what} is {known}, but for a structured dtype it must take blocks")
+        declared = (known.result, known.parameters[0]) if self.is_scalar else known.parameters[:2]
+        wanted = _as_seen(output), _as_seen(input)
+        if any(name.removesuffix("*") not in ("void", seen) for name, seen in zip(declared, wanted, strict=True)):
+            raise TypeError(f"{self._what} is {known}, but in this call it gets {wanted[1]} and gives {wanted[0]}")
 
     def __reduce__(self) -> Any:
         return HostFunction, (self._portable(), self._what, self._maps, self._signature)

@@ -86,6 +86,7 @@ cdef extern from "covey.h" nogil:
 
     ctypedef void *covey_host_combine
     ctypedef void *covey_host_map
+    ctypedef void *covey_host_scalar
 
     ctypedef struct covey_op_config:
         size_t size
@@ -101,6 +102,10 @@ cdef extern from "covey.h" nogil:
         covey_host_map host_prologue
         covey_host_map host_epilogue
         void *context
+        covey_host_scalar scalar_combine
+        covey_host_scalar scalar_prologue
+        covey_host_scalar scalar_epilogue
+        int32_t element_type
 
     ctypedef struct covey_unique_id:
         uint8_t bytes[128]
@@ -208,6 +213,7 @@ cdef extern from "covey.h" nogil:
     covey_status covey_op_create(const covey_op_config *, covey_op *)
     covey_status covey_op_compile(covey_op, covey_type, int)
     covey_status covey_op_free(covey_op)
+    void covey_op_fail(const char *)
 
     covey_status covey_gpu_count(int *)
     const char *covey_kernel_name(int)

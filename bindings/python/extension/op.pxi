@@ -1,50 +1,36 @@
 # Custom ops. An Op stands for one op of the core for each set of types that it is used with.
+# A call holds its Op until it is done, so nothing that the core calls back is freed early.
 
-cdef extern from *:
-    """
-    #define COMBINE_EACH(name, T)                                                  \
-        case name:                                                                 \
-            for (uint64_t i = 0; i < count; i++) {                                 \
-                T *element = (T *)accumulated + i;                                 \
-                *element = ((T(*)(T, T))function)(*element, ((const T *)next)[i]); \
-            }                                                                      \
-            break;
-
-    /* A covey_host_combine whose context is a `T f(T, T)`. */
-    static void combine_each(void *accumulated, const void *next, uint64_t count, covey_type type, void *function) {
-        switch (type) {
-            COMBINE_EACH(COVEY_BOOL, _Bool)
-            COMBINE_EACH(COVEY_INT8, int8_t)
-            COMBINE_EACH(COVEY_UINT8, uint8_t)
-            COMBINE_EACH(COVEY_INT16, int16_t)
-            COMBINE_EACH(COVEY_UINT16, uint16_t)
-            COMBINE_EACH(COVEY_INT32, int32_t)
-            COMBINE_EACH(COVEY_UINT32, uint32_t)
-            COMBINE_EACH(COVEY_INT64, int64_t)
-            COMBINE_EACH(COVEY_UINT64, uint64_t)
-            COMBINE_EACH(COVEY_FLOAT32, float)
-            COMBINE_EACH(COVEY_FLOAT64, double)
-        default: /* covey.Op lets no other type through */
-            break;
-        }
-    }
-    """
-    void combine_each(void *, const void *, uint64_t, covey_type, void *) noexcept nogil
+cdef void combine_in_python(void *accumulated, const void *next, uint64_t count, covey_type type,
+                            void *context) noexcept with gil:
+    global interruption
+    try:
+        (<object>context)(<uintptr_t>accumulated, <uintptr_t>next, count)
+    except BaseException as error:
+        if not isinstance(error, Exception) and PyThread_get_thread_ident() == main_thread:
+            interruption = error
+        reason = f"its function raised {error!r}".encode(errors="replace")
+        covey_op_fail(reason)
 
 
 @cython.final
 cdef class OpVariant:
-    """Host functions come as addresses. Their Op keeps them alive, and each call keeps its Op."""
+    """Native functions come as an address and whether it takes one element. Their Op keeps them alive."""
 
     cdef covey_op code
-    cdef readonly covey_type type  # of the call
+    cdef covey_type type  # of the call
+    cdef object combine  # takes two addresses and a count
     cdef int process
 
-    def __cinit__(self, name, base, tuple texts, tuple types, tuple functions, bint combines_each):
+    def __cinit__(self, name, base, tuple texts, tuple types, functions, combine):
         cdef covey_op_config config
-        cdef uintptr_t combine, prologue, epilogue
+        cdef uintptr_t blocks[3]
+        cdef uintptr_t scalars[3]
         cdef list encoded = [optional_string(each, "an op's source") for each in texts]
         cdef bytes label = optional_string(name, "name")
+        for stage in range(3):
+            address, is_scalar = functions[stage]
+            blocks[stage], scalars[stage] = (0, address) if is_scalar else (address, 0)
         memset(&config, 0, sizeof(config))
         config.size = sizeof(config)
         config.name = characters(label)
@@ -54,11 +40,17 @@ cdef class OpVariant:
         config.epilogue = characters(encoded[2])
         config.parameters = characters(encoded[3])
         config.input_type, self.type, config.output_type = types
-        combine, prologue, epilogue = functions
-        config.host_combine = <covey_host_combine>combine_each if combines_each else <covey_host_combine>combine
-        config.context = <void *>combine if combines_each else NULL
-        config.host_prologue = <covey_host_map>prologue
-        config.host_epilogue = <covey_host_map>epilogue
+        config.element_type = self.type
+        config.host_combine = <covey_host_combine>blocks[0]
+        config.host_prologue = <covey_host_map>blocks[1]
+        config.host_epilogue = <covey_host_map>blocks[2]
+        config.scalar_combine = <covey_host_scalar>scalars[0]
+        config.scalar_prologue = <covey_host_scalar>scalars[1]
+        config.scalar_epilogue = <covey_host_scalar>scalars[2]
+        if combine is not None:
+            self.combine = combine
+            config.host_combine = <covey_host_combine>combine_in_python
+            config.context = <void *>combine
         check(covey_op_create(&config, &self.code))
         self.process = getpid()
 
@@ -87,13 +79,10 @@ cdef class Op:
         if (records or output.record is not None) and not (records and input.record == output.record):
             raise TypeError(f"x and out must have the same structured dtype, not {input.array.dtype} and "
                             f"{output.array.dtype}")
-        if records and <size_t>input.record.itemsize != covey_type_size(input.type):
-            raise TypeError(f"an element must have 1, 2, 4, 8 or 16 bytes, but {input.record} has "
-                            f"{input.record.itemsize}; pad it, as align=True does")
-        key = input.type << 8 | output.type << 2 | on_host << 1 | records
+        key = (input.type, output.type, on_host, input.record)
         variant = self.variants.get(key)
         if variant is None:
-            variant = self.variants.setdefault(key, self._variant(input.type, output.type, on_host, records))
+            variant = self.variants.setdefault(key, self._variant(*key))
         return <OpVariant?>variant
 
     cdef int check_arguments(self, Arguments arguments, bint on_host) except -1:

@@ -26,3 +26,4 @@
 #pragma weak covey_op_compile
 #pragma weak covey_op_free
 #pragma weak covey_window_reaches
+#pragma weak covey_op_fail
