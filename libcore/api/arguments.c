@@ -41,3 +41,37 @@ covey_status covey_read_seconds(const char *function, const char *field, double 
     }
     return COVEY_OK;
 }
+
+static covey_status check_options(const char *name, const covey_options *options)
+{
+    if (options->memory < COVEY_MEMORY_AUTO || options->memory > COVEY_MEMORY_GPU) {
+        return COVEY_REFUSE("%s: options.memory is %d; pass a covey_memory", name, options->memory);
+    }
+    if (options->max_blocks < 0) {
+        return COVEY_REFUSE("%s: max_blocks is %d; pass a positive bound, or 0 for the default", name,
+                            options->max_blocks);
+    }
+    const uint64_t unknown = options->flags & ~(uint64_t)COVEY_CALL_COPY_ENGINE;
+    if (unknown) {
+        return COVEY_REFUSE("%s: unknown flags 0x%llx; pass covey_call_flag bits", name, (unsigned long long)unknown);
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_read_options(const char *function, const covey_options **options, covey_options *resized)
+{
+    static const covey_options defaults = COVEY_OPTIONS_INIT;
+    if (!*options) {
+        *options = &defaults;
+        return COVEY_OK;
+    }
+    if ((*options)->size != sizeof defaults) {
+        *resized = defaults;
+        COVEY_TRY(covey_read_struct(function, "COVEY_OPTIONS_INIT", *options, resized, sizeof *resized));
+        *options = resized;
+    }
+    if ((*options)->request) {
+        *(*options)->request = NULL;
+    }
+    return check_options(function, *options);
+}

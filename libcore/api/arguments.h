@@ -12,6 +12,9 @@
 covey_status covey_read_struct(const char *function, const char *initializer, const void *given, void *known,
                                size_t known_bytes);
 
+/* Points `*options` at whole options, which may be the defaults or `resized`, clears their request, and checks them. */
+covey_status covey_read_options(const char *function, const covey_options **options, covey_options *resized);
+
 /* Leaves `nanoseconds` as it is if `seconds` is 0. */
 covey_status covey_read_seconds(const char *function, const char *field, double seconds, uint64_t *nanoseconds);
 

@@ -3,7 +3,6 @@
 #include "api/group.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "api/arguments.h"
 #include "api/overlap.h"
@@ -18,8 +17,8 @@
 #define FIRST_CAPACITY 8
 
 typedef struct entry {
-    covey_comm *comm; /* a reference */
-    uint64_t *counts; /* the copy that the operation points into, or NULL */
+    covey_comm *comm;      /* a reference */
+    covey_operation *copy; /* what the operation points into, or NULL */
     int batch;
     covey_operation operation;
 } entry;
@@ -85,21 +84,6 @@ static covey_status run_alone(covey_comm *comm, const covey_operation *operation
     return COVEY_OK;
 }
 
-static covey_status copy_counts(entry *added)
-{
-    covey_operation *operation = &added->operation;
-    const size_t size = (size_t)covey_comm_size(added->comm);
-    added->counts = malloc(2 * size * sizeof *added->counts);
-    if (!added->counts) {
-        return covey_fail_memory();
-    }
-    operation->counts = memcpy(added->counts, operation->counts, size * sizeof *added->counts);
-    if (operation->recv_counts) {
-        operation->recv_counts = memcpy(added->counts + size, operation->recv_counts, size * sizeof *added->counts);
-    }
-    return COVEY_OK;
-}
-
 static covey_status collect(group *calls, covey_comm *comm, const covey_operation *operation)
 {
     if (calls->count == MAX_CALLS) {
@@ -117,8 +101,12 @@ static covey_status collect(group *calls, covey_comm *comm, const covey_operatio
     }
     entry *added = &calls->entries[calls->count];
     *added = (entry){.comm = comm, .operation = *operation};
-    if (operation->counts) {
-        COVEY_TRY(copy_counts(added));
+    if (operation->counts || operation->custom) {
+        added->copy = covey_operation_copy(operation, 1, covey_comm_size(comm));
+        if (!added->copy) {
+            return covey_fail_memory();
+        }
+        added->operation = *added->copy;
     }
     covey_comm_retain(comm);
     calls->count++;
@@ -143,7 +131,7 @@ static void drop_from(group *calls, int first)
 {
     while (calls->count > first) {
         const entry *dropped = &calls->entries[--calls->count];
-        free(dropped->counts);
+        covey_operation_free(dropped->copy, 1);
         covey_comm_release(dropped->comm);
     }
 }

@@ -4,12 +4,11 @@
 #include <string.h>
 
 #include "api/arguments.h"
+#include "api/custom_op.h"
 #include "api/group.h"
 #include "comm/call.h"
 #include "comm/lifecycle.h"
 #include "cuda/device.h"
-
-static const covey_options default_options = COVEY_OPTIONS_INIT;
 
 /* What a call's pointers have turned out to be. */
 typedef struct findings {
@@ -126,22 +125,6 @@ static covey_status read_scalar(const covey_comm *comm, covey_operation *operati
     return COVEY_OK;
 }
 
-static covey_status check_options(const char *name, const covey_options *options)
-{
-    if (options->memory < COVEY_MEMORY_AUTO || options->memory > COVEY_MEMORY_GPU) {
-        return COVEY_REFUSE("%s: options.memory is %d; pass a covey_memory", name, options->memory);
-    }
-    if (options->max_blocks < 0) {
-        return COVEY_REFUSE("%s: max_blocks is %d; pass a positive bound, or 0 for the default", name,
-                            options->max_blocks);
-    }
-    const uint64_t unknown = options->flags & ~(uint64_t)COVEY_CALL_COPY_ENGINE;
-    if (unknown) {
-        return COVEY_REFUSE("%s: unknown flags 0x%llx; pass covey_call_flag bits", name, (unsigned long long)unknown);
-    }
-    return COVEY_OK;
-}
-
 static void apply_gpu_options(const covey_comm *comm, const covey_options *options, covey_operation *operation)
 {
     const covey_verb verb = operation->verb;
@@ -153,32 +136,19 @@ static void apply_gpu_options(const covey_comm *comm, const covey_options *optio
     operation->launch_event = options->launch_event;
 }
 
-covey_status covey_operation_issue(covey_comm *comm, covey_operation *operation, bool uneven,
-                                   const covey_options *options)
+static covey_status check_and_submit(covey_comm *comm, covey_operation *operation, bool uneven,
+                                     const covey_options *options)
 {
-    const char *name = covey_verb_name(operation->verb);
-    covey_options resized;
-    if (!options) {
-        options = &default_options;
-    } else if (options->size != sizeof *options) {
-        resized = default_options;
-        COVEY_TRY(covey_read_struct(name, "COVEY_OPTIONS_INIT", options, &resized, sizeof resized));
-        options = &resized;
-    }
-    if (options->request) {
-        *options->request = NULL;
-    }
-    COVEY_TRY(covey_comm_validate(comm, name));
-    COVEY_TRY(check_options(name, options));
-    operation->timeout = covey_comm_settings(comm)->timeout;
-    COVEY_TRY(covey_read_seconds(name, "timeout", options->timeout, &operation->timeout));
-    if (covey_comm_size(comm) == 0) { /* a non-blocking split has yet to learn its ranks */
-        COVEY_TRY(covey_comm_enter(comm));
-    }
-
     const void *const passed[2] = {operation->input, operation->output};
     COVEY_TRY(covey_operation_measure(operation, uneven, covey_comm_rank(comm), covey_comm_size(comm)));
     COVEY_TRY(locate(comm, operation, (covey_memory)options->memory, passed));
+    covey_parameter_values values;
+    if (operation->custom) {
+        COVEY_TRY(covey_custom_op_bind(comm, operation, options, &values));
+    } else if (options->argument_count != 0 && covey_verb_reduces(operation->verb)) {
+        return COVEY_REFUSE("%s: the op %s takes no arguments; they are for a custom op's parameters",
+                            covey_verb_name(operation->verb), covey_op_name(operation->op));
+    }
     if (operation->op == COVEY_PREMUL_SUM) {
         COVEY_TRY(read_scalar(comm, operation, options->scalar));
     }
@@ -186,4 +156,26 @@ covey_status covey_operation_issue(covey_comm *comm, covey_operation *operation,
         apply_gpu_options(comm, options, operation);
     }
     return covey_group_submit(comm, operation, options->request);
+}
+
+covey_status covey_operation_issue(covey_comm *comm, covey_operation *operation, bool uneven,
+                                   const covey_options *options)
+{
+    const char *name = covey_verb_name(operation->verb);
+    covey_options resized;
+    COVEY_TRY(covey_read_options(name, &options, &resized));
+    COVEY_TRY(covey_comm_validate(comm, name));
+    operation->timeout = covey_comm_settings(comm)->timeout;
+    COVEY_TRY(covey_read_seconds(name, "timeout", options->timeout, &operation->timeout));
+    if (covey_comm_size(comm) == 0) { /* a non-blocking split has yet to learn its ranks */
+        COVEY_TRY(covey_comm_enter(comm));
+    }
+
+    if (operation->op < COVEY_OP_FIRST_CUSTOM) {
+        return check_and_submit(comm, operation, uneven, options);
+    }
+    covey_status status = covey_custom_op_resolve(operation);
+    status = status != COVEY_OK ? status : check_and_submit(comm, operation, uneven, options);
+    covey_custom_op_release(operation->custom);
+    return status;
 }

@@ -85,8 +85,17 @@ static covey_status measure_uneven(const covey_operation *operation, const uint6
     return COVEY_OK;
 }
 
+static covey_status measure(const covey_operation *operation, bool uneven, uint64_t element, int rank, int size,
+                            sizes *bytes)
+{
+    const shape *form = &shapes[operation->verb];
+    return uneven ? measure_uneven(operation, operation->counts, element, rank, size, bytes)
+                  : measure_even(operation, element, rank, form->input == WHOLE || form->output == WHOLE ? size : 1,
+                                 bytes);
+}
+
 static covey_status check_buffer(const covey_operation *operation, const char *role, const void *buffer, uint64_t bytes,
-                                 uint64_t alignment)
+                                 covey_type type)
 {
     const uintptr_t address = (uintptr_t)buffer;
     if (bytes == 0) {
@@ -96,10 +105,12 @@ static covey_status check_buffer(const covey_operation *operation, const char *r
         return COVEY_REFUSE("%s: %s is NULL, but must hold %" PRIu64 " bytes on this rank", name_of(operation), role,
                             bytes);
     }
+    /* As in C, a complex number is aligned as its parts are. */
+    const uint64_t alignment = covey_type_size(covey_type_real(type));
     if (address & (alignment - 1)) {
         return COVEY_REFUSE("%s: %s %p is not aligned to the %" PRIu64
                             " bytes that %s needs; copy it to aligned memory",
-                            name_of(operation), role, buffer, alignment, covey_type_name(operation->type));
+                            name_of(operation), role, buffer, alignment, covey_type_name(type));
     }
     if (address + bytes < address) {
         return COVEY_REFUSE("%s: %" PRIu64 " bytes from %s %p run past the end of memory", name_of(operation), bytes,
@@ -116,6 +127,13 @@ static covey_status check_overlap(const covey_operation *operation, uint64_t off
     if (operation->input_bytes == 0 || operation->output_bytes == 0 || input + operation->input_bytes <= output ||
         output + operation->output_bytes <= input) {
         return COVEY_OK;
+    }
+    const covey_type input_type = covey_operation_input_type(operation);
+    const covey_type output_type = covey_operation_output_type(operation);
+    if (input_type != output_type && covey_type_size(input_type) != covey_type_size(output_type)) {
+        return COVEY_REFUSE(
+            "%s: input of %s and output of %s overlap; elements that differ in size need separate buffers",
+            name_of(operation), covey_type_name(input_type), covey_type_name(output_type));
     }
     bool in_place = input == output;
     if (form->input != form->output) {
@@ -135,8 +153,8 @@ static covey_status check_scalars(const covey_operation *operation, uint64_t ele
     if (element == 0) {
         return COVEY_REFUSE("%s: %d is not a covey_type", name_of(operation), (int)operation->type);
     }
-    if (covey_verb_reduces(operation->verb) && !covey_op_supports(operation->op, operation->type)) {
-        const char *op = covey_op_name(operation->op);
+    if (covey_verb_reduces(operation->verb) && !covey_builtin_op_supports(operation->op, operation->type)) {
+        const char *op = covey_builtin_op_name(operation->op);
         if (!op) {
             return COVEY_REFUSE("%s: %d is not a covey_op", name_of(operation), (int)operation->op);
         }
@@ -156,11 +174,14 @@ covey_status covey_operation_measure(covey_operation *operation, bool uneven, in
     const uint64_t element = covey_type_size(operation->type);
     COVEY_TRY(check_scalars(operation, element, size));
 
+    const covey_type input_type = covey_operation_input_type(operation);
+    const covey_type output_type = covey_operation_output_type(operation);
     sizes sent = {0};
-    const int pieces = form->input == WHOLE || form->output == WHOLE ? size : 1;
-    COVEY_TRY(uneven ? measure_uneven(operation, operation->counts, element, rank, size, &sent)
-                     : measure_even(operation, element, rank, pieces, &sent));
+    COVEY_TRY(measure(operation, uneven, operation->custom ? covey_type_size(input_type) : element, rank, size, &sent));
     sizes received = sent;
+    if (output_type != input_type) {
+        COVEY_TRY(measure(operation, uneven, covey_type_size(output_type), rank, size, &received));
+    }
     if (uneven && operation->verb == COVEY_VERB_ALL_TO_ALL) {
         COVEY_TRY(measure_uneven(operation, operation->recv_counts, element, rank, size, &received));
         if (sent.piece != received.piece) {
@@ -182,9 +203,7 @@ covey_status covey_operation_measure(covey_operation *operation, bool uneven, in
         operation->output_bytes = form->output == WHOLE ? received.whole : received.piece;
     }
 
-    /* As in C, a complex number is aligned as its parts are. */
-    const uint64_t alignment = covey_type_real(operation->type) == operation->type ? element : element / 2;
-    COVEY_TRY(check_buffer(operation, "input", operation->input, operation->input_bytes, alignment));
-    COVEY_TRY(check_buffer(operation, "output", operation->output, operation->output_bytes, alignment));
+    COVEY_TRY(check_buffer(operation, "input", operation->input, operation->input_bytes, input_type));
+    COVEY_TRY(check_buffer(operation, "output", operation->output, operation->output_bytes, output_type));
     return check_overlap(operation, sent.offset, size);
 }

@@ -58,12 +58,12 @@ covey_type covey_type_widened(covey_type type)
     return covey_type_class_of(type) == COVEY_CLASS_FLOAT && covey_type_size(type) < 4 ? COVEY_FLOAT32 : type;
 }
 
-const char *covey_op_name(covey_op op)
+const char *covey_builtin_op_name(covey_op op)
 {
     return (size_t)op < LENGTH(ops) ? ops[op].name : NULL;
 }
 
-int covey_op_supports(covey_op op, covey_type type)
+bool covey_builtin_op_supports(covey_op op, covey_type type)
 {
     return (size_t)op < LENGTH(ops) && (ops[op].classes & (unsigned)covey_type_class_of(type)) != 0;
 }

@@ -3,6 +3,7 @@
 #define COVEY_COLLECTIVE_CUSTOM_OP_H
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "base/digest.h"
 #include "collective/custom_op_parameters.h"
@@ -57,6 +58,19 @@ static inline bool covey_custom_op_maps_input(const covey_custom_op *op, covey_t
 static inline bool covey_custom_op_maps_output(const covey_custom_op *op, covey_type type)
 {
     return op->has[COVEY_STAGE_EPILOGUE] || covey_custom_op_output_type(op, type) != type;
+}
+
+static inline bool covey_custom_op_maps(const covey_custom_op *op, covey_type type)
+{
+    return covey_custom_op_maps_input(op, type) || covey_custom_op_maps_output(op, type);
+}
+
+/* What stands for it in a signature. */
+static inline uint64_t covey_custom_op_hash(const covey_custom_op *op)
+{
+    uint64_t hash = 0;
+    memcpy(&hash, &op->digest, sizeof hash);
+    return hash;
 }
 
 #endif

@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/integer.h"
+#include "comm/health.h"
 
 _Static_assert(sizeof(covey_host_offer) == COVEY_LINE, "an offer ends with the word before the data");
 
@@ -81,6 +82,10 @@ static int gather_members(covey_host_collective *self, const covey_operation *ba
         covey_host_member *member = &self->members[self->member_count];
         covey_host_plan_make(&self->facts, operation, &member->plan);
         member->operation = operation;
+        member->maps_input =
+            operation->custom != NULL && covey_custom_op_maps_input(operation->custom, operation->type);
+        member->maps_output =
+            operation->custom != NULL && covey_custom_op_maps_output(operation->custom, operation->type);
         member->offset = *filled + (operation->op == COVEY_PREMUL_SUM ? sizeof(uint64_t) : 0);
         if (!member->plan.is_small || member->plan.footprint >= ALIGNED_FROM) {
             member->offset = covey_round_up(member->offset, COVEY_LINE);
@@ -153,9 +158,17 @@ static void make_offer(covey_host_collective *self)
     offer->scalar = mine.scalar;
 }
 
+/* Peers would take a failed rank's arrival to mean that its data is good. */
+static void join(covey_host_collective *self, size_t bytes)
+{
+    if (!self->has_failed) {
+        covey_meeting_join(self->calls, bytes);
+    }
+}
+
 static void end_round(covey_host_collective *self)
 {
-    covey_meeting_join(self->calls, COVEY_LINE);
+    join(self, COVEY_LINE);
     self->trays_are_swapped ^= self->members[0].plan.uses_trays;
 }
 
@@ -164,7 +177,7 @@ static void start_small(covey_host_collective *self, size_t filled, bool is_exch
     for (int index = 0; index < self->member_count; index++) {
         covey_host_stage(self, &self->members[index], 0);
     }
-    covey_meeting_join(self->calls, filled);
+    join(self, filled);
     self->phase = COVEY_HOST_SMALL;
     if (!is_exchange) {
         name_algorithm(self, self->member_count > 1 ? "host_fused" : "host_one_shot");
@@ -174,8 +187,11 @@ static void start_small(covey_host_collective *self, size_t filled, bool is_exch
 static bool is_as_planned(const covey_host_collective *self, const covey_operation *operation)
 {
     const covey_signature *planned = &self->planned;
+    const bool is_same_op = operation->custom == NULL ? operation->op == planned->op
+                                                      : planned->op == COVEY_SIGNATURE_CUSTOM_OP &&
+                                                            planned->rest == covey_custom_op_hash(operation->custom);
     return self->is_planned && operation->counts == NULL && operation->count == planned->count &&
-           operation->verb == planned->verb && operation->type == planned->type && operation->op == planned->op &&
+           operation->verb == planned->verb && operation->type == planned->type && is_same_op &&
            operation->root == planned->root;
 }
 
@@ -300,13 +316,13 @@ static covey_status run_direct(covey_host_collective *self)
 {
     const covey_status status = covey_host_direct_advance(self);
     if (status == COVEY_OK) {
-        covey_meeting_join(self->calls, COVEY_LINE);
+        join(self, COVEY_LINE);
         self->phase = COVEY_HOST_LEAVING;
     }
     return status == COVEY_IN_PROGRESS ? COVEY_OK : status;
 }
 
-covey_status covey_host_collective_advance(covey_host_collective *self)
+static covey_status take_step(covey_host_collective *self)
 {
     if (self->calls->stamp != 0 && !covey_meeting_poll(self->calls)) {
         return COVEY_IN_PROGRESS;
@@ -325,4 +341,10 @@ covey_status covey_host_collective_advance(covey_host_collective *self)
         self->phase = COVEY_HOST_IDLE;
     }
     return COVEY_OK;
+}
+
+covey_status covey_host_collective_advance(covey_host_collective *self)
+{
+    const covey_status status = self->has_failed ? COVEY_OK : take_step(self);
+    return self->has_failed ? covey_health_check(self->calls->comm) : status;
 }

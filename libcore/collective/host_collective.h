@@ -1,5 +1,6 @@
 /* One rank's running host collective: a machine that does a bounded piece of work each time it is advanced, and never
- * waits. host_collective.c steers it, and host_staged.c and host_direct.c move the data. */
+ * waits. host_collective.c steers it, host_staged.c and host_direct.c move the data, and host_custom_op.c passes it
+ * through the caller's functions. */
 #ifndef COVEY_COLLECTIVE_HOST_COLLECTIVE_H
 #define COVEY_COLLECTIVE_HOST_COLLECTIVE_H
 
@@ -14,6 +15,8 @@ typedef struct covey_host_member {
     covey_host_plan plan;
     size_t offset;
     bool streams; /* its output bypasses the cache */
+    bool maps_input,
+        maps_output; /* through a custom op. Places in such a buffer count as if it held the call's type. */
 } covey_host_member;
 
 /* The first line of a box at the first meeting of a collective that is not small. */
@@ -49,9 +52,10 @@ typedef struct covey_host_collective {
     bool trays_are_swapped;
 
     covey_host_phase phase;
-    uint64_t round;          /* staged: the next one */
-    int distance;            /* direct: how many peers are done */
-    uint64_t moved;          /* direct: the bytes done of the current piece */
+    bool has_failed; /* a custom op's function did, and with it the communicator; this rank joins no more meetings */
+    uint64_t round;  /* staged: the next one */
+    int distance;    /* direct: how many peers are done */
+    uint64_t moved;  /* direct: the bytes done of the current piece */
     covey_signature planned; /* of the lone small collective that members[0] is set up for, if `is_planned` */
     bool is_planned;
     int member_count;
@@ -73,22 +77,57 @@ void covey_host_collective_close(covey_host_collective *self);
 int covey_host_collective_start(covey_host_collective *self, const covey_operation *batch, int count, uint64_t number,
                                 const covey_signature *signature);
 
-/* What advancing does for small collectives once their meeting is complete. */
+/* What advancing does for small collectives once their meeting is complete. It leaves `has_failed` to the caller. */
 void covey_host_collective_finish_small(covey_host_collective *self);
 
 /* Gives COVEY_IN_PROGRESS if it could do nothing. The collective is done when the phase is COVEY_HOST_IDLE again. */
 covey_status covey_host_collective_advance(covey_host_collective *self);
 
-/* ---- Between the three files ------------------------------------------------------------------------------------ */
+/* ---- Between the four files ------------------------------------------------------------------------------------- */
 
 /* A chunk passes through these in turn, with a meeting after each but the last. Only two shots need the third. */
 void covey_host_stage(covey_host_collective *self, const covey_host_member *member, uint64_t chunk);
 void covey_host_consume(covey_host_collective *self, const covey_host_member *member, uint64_t chunk);
 void covey_host_collect(covey_host_collective *self, const covey_host_member *member, uint64_t chunk);
 
-/* Reduces `bytes` of self->inputs into the first `output_count` of self->outputs. */
+/* Reduces `bytes` of self->inputs into the first `output_count` of self->outputs, with the built-in op. */
 void covey_host_reduce(covey_host_collective *self, const covey_host_member *member, size_t bytes, int output_count,
                        uint32_t streamed);
+
+/* The same work, and where this rank's own buffers come into it. */
+typedef struct covey_host_share {
+    size_t bytes;
+    int output_count;
+    uint32_t streamed;
+    uint64_t input_start;  /* of a mapped input, which stands for this rank's entry of self->inputs... */
+    bool is_own_staged;    /* ...unless that points to what the prologue has already given */
+    uint64_t output_start; /* of a mapped output, which stands for self->outputs[0] */
+} covey_host_share;
+
+void covey_host_reduce_custom(covey_host_collective *self, const covey_host_member *member,
+                              const covey_host_share *share);
+
+static inline void covey_host_reduce_share(covey_host_collective *self, const covey_host_member *member,
+                                           covey_host_share share)
+{
+    if (member->operation->custom != NULL) {
+        covey_host_reduce_custom(self, member, &share);
+    } else {
+        covey_host_reduce(self, member, share.bytes, share.output_count, share.streamed);
+    }
+}
+
+/* Copies from a mapped input, and to a mapped output. */
+void covey_host_map_input(covey_host_collective *self, const covey_host_member *member, char *target, uint64_t start,
+                          size_t bytes);
+void covey_host_map_output(covey_host_collective *self, const covey_host_member *member, const char *source,
+                           uint64_t start, size_t bytes);
+
+/* NULL for a mapped output. */
+static inline void *covey_host_output_at(const covey_host_member *member, uint64_t start)
+{
+    return member->maps_output ? NULL : (char *)member->operation->output + start;
+}
 
 /* Fills in the references of this rank's offer, and whether they suffice. */
 void covey_host_direct_offer(const covey_host_collective *self, covey_host_offer *offer);

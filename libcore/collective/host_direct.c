@@ -35,7 +35,10 @@ void covey_host_direct_offer(const covey_host_collective *self, covey_host_offer
     const covey_operation *operation = self->members[0].operation;
     const bool swaps =
         operation->verb == COVEY_VERB_ALL_TO_ALL && operation->input == operation->output && operation->input_bytes > 0;
-    const bool can_reduce = !covey_verb_reduces(operation->verb) || self->transport->ops->address != NULL;
+    /* A prologue or an epilogue runs on the rank whose buffer it is, so no peer may go to that buffer itself. */
+    const bool is_private = self->members[0].maps_input || (self->members[0].maps_output && is_pushed(operation->verb));
+    const bool can_reduce =
+        !covey_verb_reduces(operation->verb) || (self->transport->ops->address != NULL && !is_private);
     offer->is_reachable =
         !swaps && can_reduce && name_buffer(self, operation->input, operation->input_bytes, &offer->input) &&
         (!is_pushed(operation->verb) || name_buffer(self, operation->output, operation->output_bytes, &offer->output));
@@ -50,7 +53,7 @@ static int aim_outputs(covey_host_collective *self, uint64_t start)
 {
     const covey_operation *operation = self->members[0].operation;
     if (operation->verb == COVEY_VERB_REDUCE_SCATTER) {
-        self->outputs[0] = (char *)operation->output + self->moved;
+        self->outputs[0] = covey_host_output_at(&self->members[0], self->moved);
         return 1;
     }
     const int count = operation->verb == COVEY_VERB_ALL_REDUCE ? self->size : 1;
@@ -82,7 +85,11 @@ static covey_status reduce_burst(covey_host_collective *self)
         self->inputs[rank] = address_of(self, rank, covey_host_offer_of(self, rank)->input + start + self->moved);
     }
     const int outputs = aim_outputs(self, start + self->moved);
-    covey_host_reduce(self, member, burst, outputs, member->streams ? UINT32_MAX : 0);
+    covey_host_reduce_share(self, member,
+                            (covey_host_share){.bytes = burst,
+                                               .output_count = outputs,
+                                               .streamed = member->streams ? UINT32_MAX : 0,
+                                               .output_start = self->moved});
     COVEY_TRY(self->transport->ops->leave(self->transport));
     self->moved += burst;
     return self->moved < bytes ? COVEY_IN_PROGRESS : COVEY_OK;

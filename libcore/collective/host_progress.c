@@ -282,9 +282,11 @@ covey_status covey_host_progress_run_alone(covey_host_progress *self, const cove
     covey_host_collective_start(collective, operation, 1, covey_call_reserve(self->calls, 1), signature);
     for (int polls = self->patience.crowded ? 1 : QUICK_POLLS; collective->members[0].plan.is_small && polls > 0;
          polls--) {
-        if (covey_meeting_poll(self->calls)) {
+        if (!collective->has_failed && covey_meeting_poll(self->calls)) {
             covey_host_collective_finish_small(collective);
-            return COVEY_OK;
+            if (!collective->has_failed) {
+                return COVEY_OK;
+            }
         }
         covey_relax();
     }

@@ -54,14 +54,16 @@ static const char *in_lane(const covey_host_collective *self, const covey_host_m
     return covey_inbox(self->calls, rank) + member->offset + (size_t)lane * member->plan.slice;
 }
 
-static void stage_span(const covey_host_collective *self, const covey_host_member *member, int lane, span part)
+static void stage_span(covey_host_collective *self, const covey_host_member *member, int lane, span part)
 {
-    if (part.bytes > 0) {
+    if (member->maps_input) {
+        covey_host_map_input(self, member, out_lane(self, member, lane), part.start, part.bytes);
+    } else if (part.bytes > 0) {
         memcpy(out_lane(self, member, lane), (const char *)member->operation->input + part.start, part.bytes);
     }
 }
 
-static void stage_pieces(const covey_host_collective *self, const covey_host_member *member, uint64_t chunk)
+static void stage_pieces(covey_host_collective *self, const covey_host_member *member, uint64_t chunk)
 {
     uint64_t start = 0;
     for (int peer = 0; peer < self->size; peer++) {
@@ -73,7 +75,7 @@ static void stage_pieces(const covey_host_collective *self, const covey_host_mem
     }
 }
 
-static void stage_shares(const covey_host_collective *self, const covey_host_member *member, uint64_t chunk)
+static void stage_shares(covey_host_collective *self, const covey_host_member *member, uint64_t chunk)
 {
     for (int peer = 0; peer < self->size; peer++) {
         if (peer != self->rank) {
@@ -131,7 +133,9 @@ static void aim_inputs(covey_host_collective *self, const covey_host_member *mem
     for (int rank = 0; rank < self->size; rank++) {
         self->inputs[rank] = in_lane(self, member, rank, lane);
     }
-    self->inputs[self->rank] = (const char *)member->operation->input + own_start;
+    if (!member->maps_input) {
+        self->inputs[self->rank] = (const char *)member->operation->input + own_start;
+    }
 }
 
 static void reduce_piece(covey_host_collective *self, const covey_host_member *member, uint64_t chunk, int lane)
@@ -141,9 +145,16 @@ static void reduce_piece(covey_host_collective *self, const covey_host_member *m
     if (part.bytes == 0) {
         return;
     }
-    aim_inputs(self, member, lane, covey_host_piece_start(member, operation->counts, lane) + part.start);
-    self->outputs[0] = (char *)operation->output + part.start;
-    covey_host_reduce(self, member, part.bytes, 1, member->streams);
+    const uint64_t own_start = covey_host_piece_start(member, operation->counts, lane) + part.start;
+    aim_inputs(self, member, lane, own_start);
+    self->outputs[0] = covey_host_output_at(member, part.start);
+    covey_host_reduce_share(self, member,
+                            (covey_host_share){.bytes = part.bytes,
+                                               .output_count = 1,
+                                               .streamed = member->streams,
+                                               .input_start = own_start,
+                                               .is_own_staged = operation->verb == COVEY_VERB_ALL_REDUCE,
+                                               .output_start = part.start});
 }
 
 static bool wants_result(const covey_host_collective *self, const covey_operation *operation)
@@ -163,18 +174,27 @@ static void reduce_share(covey_host_collective *self, const covey_host_member *m
     const bool keeps = wants_result(self, operation);
     int outputs = 0;
     if (keeps) {
-        self->outputs[outputs++] = (char *)operation->output + share.start;
+        self->outputs[outputs++] = covey_host_output_at(member, share.start);
     }
     for (int peer = 0; peer < self->size; peer++) {
         if (peer != self->rank && (operation->verb == COVEY_VERB_ALL_REDUCE || peer == operation->root)) {
             self->outputs[outputs++] = tray_of(self, peer);
         }
     }
-    covey_host_reduce(self, member, share.bytes, outputs, keeps && member->streams);
+    covey_host_reduce_share(self, member,
+                            (covey_host_share){.bytes = share.bytes,
+                                               .output_count = outputs,
+                                               .streamed = keeps && member->streams,
+                                               .input_start = share.start,
+                                               .output_start = share.start});
 }
 
-static void deliver(const covey_host_collective *self, const covey_host_member *member, span part, const char *source)
+static void deliver(covey_host_collective *self, const covey_host_member *member, span part, const char *source)
 {
+    if (member->maps_output) {
+        covey_host_map_output(self, member, source, part.start, part.bytes);
+        return;
+    }
     char *output = (char *)member->operation->output + part.start;
     if (output == source) {
         return;
@@ -187,8 +207,8 @@ static void deliver(const covey_host_collective *self, const covey_host_member *
 }
 
 /* Takes a slice of what `source` has in `lane` to the piece of the output that starts at `start`. */
-static void take(const covey_host_collective *self, const covey_host_member *member, uint64_t chunk, int source,
-                 int lane, uint64_t start, uint64_t bytes)
+static void take(covey_host_collective *self, const covey_host_member *member, uint64_t chunk, int source, int lane,
+                 uint64_t start, uint64_t bytes)
 {
     const covey_operation *operation = member->operation;
     const span part = slice_of(member, chunk, start, bytes);
@@ -203,7 +223,7 @@ static void take(const covey_host_collective *self, const covey_host_member *mem
     deliver(self, member, part, (const char *)operation->input + own_start);
 }
 
-static void take_from_all(const covey_host_collective *self, const covey_host_member *member, uint64_t chunk, int lane)
+static void take_from_all(covey_host_collective *self, const covey_host_member *member, uint64_t chunk, int lane)
 {
     const uint64_t *counts = covey_host_output_counts(member->operation);
     uint64_t start = 0;

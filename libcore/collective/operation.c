@@ -19,7 +19,7 @@ static covey_signature signature_of(const covey_operation *operation, int size)
     };
     if (operation->custom != NULL) {
         signature.op = COVEY_SIGNATURE_CUSTOM_OP;
-        memcpy(&signature.rest, &operation->custom->digest, sizeof signature.rest);
+        signature.rest = covey_custom_op_hash(operation->custom);
     }
     /* The counts of an all-to-all differ by rank, so the engines compare them pair by pair. */
     if (operation->counts == NULL || operation->verb == COVEY_VERB_ALL_TO_ALL) {

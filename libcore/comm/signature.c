@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/types.h"
 #include "comm/call.h"
 
 _Static_assert(sizeof(covey_signature) == 3 * sizeof(uint64_t), "a signature is hashed and compared as three words");
@@ -92,7 +93,7 @@ static differences compare(const covey_signature *usual, const covey_signature *
 static void describe_data(text *out, const covey_signature *signature, const differences *differ)
 {
     const char *type = covey_type_name((covey_type)signature->type);
-    const char *op = covey_op_name((covey_op)signature->op);
+    const char *op = covey_builtin_op_name((covey_op)signature->op);
     type = type != NULL ? type : "elements";
     if ((signature->flags & COVEY_SIGNATURE_UNEVEN) == 0) {
         append(out, " %llu %s", signature->count, type);
@@ -101,7 +102,9 @@ static void describe_data(text *out, const covey_signature *signature, const dif
     } else {
         append(out, " uneven counts that add up to %llu %s", signature->count, type);
     }
-    if (differ->op && signature->verb <= COVEY_VERB_REDUCE_SCATTER && op != NULL) {
+    if (signature->op == COVEY_SIGNATURE_CUSTOM_OP && (differ->op || differ->rest)) {
+        append(out, " and a custom op");
+    } else if (differ->op && signature->verb <= COVEY_VERB_REDUCE_SCATTER && op != NULL) {
         append(out, " and op %s", op);
     }
     if (differ->root && has_root(signature->verb)) {
@@ -112,14 +115,16 @@ static void describe_data(text *out, const covey_signature *signature, const dif
 static void describe(text *out, const covey_signature *signature, const differences *differ)
 {
     const bool has_data = signature->verb < COVEY_VERB_BARRIER;
-    if (differ->verb || !has_data) {
+    if (signature->verb == COVEY_VERB_KERNEL) {
+        append(out, " launched a kernel of %llu blocks", signature->count);
+    } else if (differ->verb || !has_data) {
         append(out, " called %s%s", covey_verb_name((covey_verb)signature->verb), has_data ? " with" : "");
     } else {
         append(out, " passed");
     }
     if (has_data) {
         describe_data(out, signature, differ);
-    } else if (signature->count != 0 && !differ->verb) {
+    } else if (signature->count != 0 && !differ->verb && signature->verb != COVEY_VERB_KERNEL) {
         append(out, " with %llu", signature->count);
     }
     if (differ->memory) {
@@ -189,7 +194,12 @@ static void describe_sides(text *out, const covey_signature *usual, const covey_
     if (differ.fused) {
         append(out, "; all ranks must group their collectives alike");
     } else if (differ.rest && usual->fused != 0) {
-        append(out, "; the group's later calls or uneven counts differ");
+        append(out, "; the group's later calls, uneven counts or custom ops differ");
+    } else if (usual->verb == COVEY_VERB_KERNEL && !differ.verb) {
+        append(out, "; all ranks must launch one kernel with one grid");
+    } else if (differ.rest && usual->op == COVEY_SIGNATURE_CUSTOM_OP) {
+        append(out, "; all ranks must pass the same custom op, with one name, source and types%s",
+               (usual->flags & COVEY_SIGNATURE_UNEVEN) != 0 ? ", and the same counts" : "");
     } else if (differ.rest && (usual->flags & COVEY_SIGNATURE_UNEVEN) != 0) {
         append(out, "; all ranks must pass the same counts");
     }

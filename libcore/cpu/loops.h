@@ -7,6 +7,7 @@
 #define COVEY_CPU_LOOPS_H
 
 #include "cpu/arithmetic.h"
+#include "cpu/convert_array.h"
 #include "cpu/float_mode.h"
 #include "cpu/level.h"
 
@@ -225,6 +226,6 @@ COVEY_REAL_TYPES(DEFINE_REDUCERS)
 #define LIST_REDUCER(OP, TYPE, CLASS) \
     [COVEY_##OP] = ((int)COVEY_CLASS_##CLASS & (int)CLASSES_OF_##OP) ? reduce_##TYPE##_##OP : NULL,
 #define LIST_REDUCERS(type, TYPE, name, size, CLASS, nan) [type] = {EACH_OP(LIST_REDUCER, TYPE, CLASS)},
-const covey_cpu_level LEVEL = {{COVEY_REAL_TYPES(LIST_REDUCERS)}, copy_streaming};
+const covey_cpu_level LEVEL = {{COVEY_REAL_TYPES(LIST_REDUCERS)}, copy_streaming, widen_array, narrow_array};
 
 #endif

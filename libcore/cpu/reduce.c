@@ -67,6 +67,16 @@ covey_reducer covey_cpu_reducer(covey_simd simd, covey_type type, covey_op op)
     return level_of(simd)->reducers[type][op];
 }
 
+void covey_cpu_widen(covey_simd simd, covey_type type, void *output, const void *input, size_t count)
+{
+    level_of(simd)->widen(type, output, input, count);
+}
+
+void covey_cpu_narrow(covey_simd simd, covey_type type, void *output, const void *input, size_t count)
+{
+    level_of(simd)->narrow(type, output, input, count);
+}
+
 void covey_cpu_copy_streaming(covey_simd simd, void *output, const void *input, size_t bytes)
 {
     if (bytes > 0) {

@@ -61,6 +61,20 @@ FOLDED void vector_store(char *address, vector value)
     *(unaligned_vector *)address = value;
 }
 
+/* The upper half is not defined. */
+FOLDED vector vector_load_half(const char *address)
+{
+#if VECTOR_BYTES == 64
+    return (vector)_mm512_castsi256_si512(_mm256_loadu_si256((const void *)address));
+#elif VECTOR_BYTES == 32
+    return (vector)_mm256_castsi128_si256(_mm_loadu_si128((const void *)address));
+#else
+    uint64_t half = 0;
+    memcpy(&half, address, sizeof half);
+    return (vector)(uint64s){half};
+#endif
+}
+
 /* The _part forms touch only 1 to VECTOR_BYTES bytes. The lanes that are not loaded are 0. */
 #if VECTOR_BYTES == 64
 

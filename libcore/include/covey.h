@@ -97,7 +97,7 @@ typedef enum covey_op {
     COVEY_OP_LAST_CUSTOM = 0x7fffffff
 } covey_op;
 
-/* For a value that is no type or op, the size is 0 and the name is NULL. */
+/* For a value that is no type or op, the size is 0 and the name is NULL. A custom op's name lasts until it is freed. */
 size_t covey_type_size(covey_type type);
 const char *covey_type_name(covey_type type);
 const char *covey_op_name(covey_op op);
@@ -393,7 +393,8 @@ covey_status covey_buffer_deregister(covey_buffer *buffer);
  * One rank reads or writes another's part of a window, and that rank makes no call. They work for every peer, this rank
  * too, whether or not loads and stores reach it. Offsets count bytes. The local buffer is of the window's kind, host or
  * GPU. On a GPU window a call is ordered on the options' stream, and can be captured. None takes a request, or may be
- * in a group.
+ * in a group. A local buffer may not overlap the range in the window, but a copy onto itself is allowed and does
+ * nothing.
  *
  * Once a call has ended (has returned, or on a GPU has run), its local buffers are done with: a get has its data. What
  * it wrote to the peer is known to have arrived only after a flush, or when a later signal to that peer is seen.
@@ -425,7 +426,8 @@ covey_status covey_window_wait(covey_window *window, int index, uint64_t value, 
 covey_status covey_window_read_signal(covey_window *window, int index, uint64_t *value);
 
 /* Adds `count` elements to the peer's, each atomically among all such calls. The type is an integer or a float of 32 or
- * 64 bits, and `offset` a multiple of its size. `before`, unless NULL, receives what each element held. */
+ * 64 bits, and `offset` a multiple of its size. `before`, unless NULL, receives what each element held. On a GPU window
+ * a single element of `input` may lie in plain host memory, and is then read at once. */
 covey_status covey_window_atomic_add(covey_window *window, int peer, size_t offset, const void *input, void *before,
                                      uint64_t count, covey_type type, const covey_options *options);
 

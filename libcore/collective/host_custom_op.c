@@ -1,0 +1,292 @@
+/* Running a custom op's host functions. Data passes them in blocks that stay in the first-level cache, and no function
+ * is given two arrays that overlap. */
+#include <string.h>
+
+#include "base/types.h"
+#include "collective/host_collective.h"
+#include "comm/health.h"
+#include "cpu/float_mode.h"
+#include "cpu/scalar_call.h"
+
+enum { BLOCK_BYTES = 8192 };
+
+typedef struct block {
+    _Alignas(COVEY_LINE) char bytes[BLOCK_BYTES];
+} block;
+
+/* A stretch of work in which the caller's functions run. */
+typedef struct visit {
+    covey_host_collective *collective;
+    const covey_operation *operation;
+    const covey_custom_op *op;
+    covey_stage stage; /* of the function that runs */
+    size_t element;    /* the bytes of the call's type */
+    size_t most;       /* how many elements fit a block in every form that they take */
+
+    struct visit *outer;
+    const covey_comm *outer_comm;
+    covey_float_mode mode;
+} visit;
+
+static _Thread_local visit *current;
+
+void covey_op_fail(const char *reason)
+{
+    static const char *const stages[COVEY_STAGES] = {"combine", "prologue", "epilogue"};
+    const visit *run = current;
+    if (run == NULL || run->collective->has_failed) {
+        return;
+    }
+    covey_host_collective *self = run->collective;
+    self->has_failed = true;
+    covey_health_fail(self->calls->comm,
+                      covey_fail_ranks(COVEY_ERROR_ABORTED, &self->rank, 1,
+                                       "%s: the %s of the op %s failed on rank %d: %s",
+                                       covey_verb_name(run->operation->verb), stages[run->stage], run->op->config.name,
+                                       self->rank, reason != NULL ? reason : "it gave no reason"));
+}
+
+static size_t widest(covey_type type, size_t bytes)
+{
+    const size_t own = covey_type_size(covey_type_widened(type));
+    return own > bytes ? own : bytes;
+}
+
+static void enter(visit *run, covey_host_collective *self, const covey_host_member *member)
+{
+    const covey_operation *operation = member->operation;
+    const size_t buffers =
+        widest(covey_operation_input_type(operation), widest(covey_operation_output_type(operation), 1));
+    *run = (visit){
+        .collective = self,
+        .operation = operation,
+        .op = operation->custom,
+        .element = member->plan.element,
+        .most = (size_t)BLOCK_BYTES >> __builtin_ctzll(widest(operation->type, buffers)),
+        .outer = current,
+        .outer_comm = covey_health_swap_callback(self->calls->comm),
+        .mode = covey_float_mode_enter(),
+    };
+    current = run;
+}
+
+static void leave(const visit *run)
+{
+    current = run->outer;
+    covey_float_mode_leave(run->mode);
+    covey_health_swap_callback(run->outer_comm);
+}
+
+/* The elements of the block that starts `done` bytes into `bytes`; 0 at the end, and after a failure. */
+static size_t next_count(const visit *run, size_t done, size_t bytes)
+{
+    const size_t left = run->collective->has_failed ? 0 : (bytes - done) >> __builtin_ctzll(run->element);
+    return left < run->most ? left : run->most;
+}
+
+/* Whether the functions see something other than the stored bits. */
+static bool is_converted(covey_type type)
+{
+    return type == COVEY_BOOL || covey_type_widened(type) != type;
+}
+
+/* The elements as the functions see them: where they are, or in `room`. */
+static const void *present(const visit *run, covey_type type, const void *stored, size_t count, void *room)
+{
+    if (!is_converted(type)) {
+        return stored;
+    }
+    covey_cpu_widen(run->collective->simd, type, room, stored, count);
+    return room;
+}
+
+static void call_map(visit *run, covey_stage stage, covey_scalar_map *map, void *output, const void *input,
+                     uint64_t first, size_t count)
+{
+    const covey_op_config *config = &run->op->config;
+    const covey_parameters *parameters = &run->op->parameters;
+    const void *arguments[COVEY_OP_MAX_PARAMETERS] = {NULL};
+    for (int index = 0; index < parameters->count; index++) {
+        arguments[index] = &run->operation->arguments->words[index];
+        map->types[index] =
+            parameters->each[index].is_pointer ? COVEY_UINT64 : (covey_type)parameters->each[index].type;
+    }
+    run->stage = stage;
+    map->function = stage == COVEY_STAGE_PROLOGUE ? config->scalar_prologue : config->scalar_epilogue;
+    if (map->function == NULL) {
+        (stage == COVEY_STAGE_PROLOGUE ? config->host_prologue : config->host_epilogue)(output, input, first, count,
+                                                                                        arguments, config->context);
+        return;
+    }
+    map->argument_count = parameters->count;
+    map->words = arguments[0];
+    covey_scalar_map_run(map, output, input, first, count);
+}
+
+/* The prologue or the epilogue of one block, or the conversion that stands for it. */
+static void map_block(visit *run, covey_stage stage, void *output, covey_type to, const void *input, covey_type from,
+                      uint64_t first, size_t count)
+{
+    block before;
+    block after;
+    void *result = is_converted(to) ? after.bytes : output;
+    if (run->op->has[stage]) {
+        covey_scalar_map map = {.from = covey_type_widened(from), .to = covey_type_widened(to)};
+        call_map(run, stage, &map, result, present(run, from, input, count, before.bytes), first, count);
+        input = result;
+    } else {
+        input = present(run, from, input, count, result);
+    }
+    if (is_converted(to)) {
+        covey_cpu_narrow(run->collective->simd, to, output, input, count);
+    }
+}
+
+/* `start` is a place in the buffer as if it held the call's type, here and below. */
+static void run_prologue(visit *run, void *target, uint64_t start, size_t count)
+{
+    const covey_operation *operation = run->operation;
+    const covey_type from = covey_operation_input_type(operation);
+    const uint64_t first = start / run->element;
+    map_block(run, COVEY_STAGE_PROLOGUE, target, operation->type,
+              (const char *)operation->input + first * covey_type_size(from), from, first, count);
+}
+
+static void run_epilogue(visit *run, const void *source, uint64_t start, size_t count)
+{
+    const covey_operation *operation = run->operation;
+    const covey_type to = covey_operation_output_type(operation);
+    const uint64_t first = start / run->element;
+    map_block(run, COVEY_STAGE_EPILOGUE, (char *)operation->output + first * covey_type_size(to), to, source,
+              operation->type, first, count);
+}
+
+void covey_host_map_input(covey_host_collective *self, const covey_host_member *member, char *target, uint64_t start,
+                          size_t bytes)
+{
+    visit run;
+    enter(&run, self, member);
+    for (size_t done = 0, count; (count = next_count(&run, done, bytes)) > 0; done += count * run.element) {
+        run_prologue(&run, target + done, start + done, count);
+    }
+    leave(&run);
+}
+
+void covey_host_map_output(covey_host_collective *self, const covey_host_member *member, const char *source,
+                           uint64_t start, size_t bytes)
+{
+    visit run;
+    enter(&run, self, member);
+    for (size_t done = 0, count; (count = next_count(&run, done, bytes)) > 0; done += count * run.element) {
+        run_epilogue(&run, source + done, start + done, count);
+    }
+    leave(&run);
+}
+
+static bool is_input_from(const covey_host_collective *self, int first_rank, const void *memory)
+{
+    for (int rank = first_rank; rank < self->size; rank++) {
+        if (self->inputs[rank] == memory) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* An output that is an input is in the cache already. */
+static bool streams_to(const covey_host_collective *self, int output, uint32_t streamed)
+{
+    return (streamed >> (output < 31 ? output : 31) & 1) != 0 && !is_input_from(self, 0, self->outputs[output]);
+}
+
+/* An output can gather the result itself, which saves a copy, unless a later term lies in it. */
+static void *choose_accumulator(const covey_host_collective *self, int output_count, uint32_t streamed, void *room)
+{
+    for (int output = 0; output < output_count; output++) {
+        if (self->outputs[output] == self->inputs[0] && !is_input_from(self, 1, self->inputs[0])) {
+            return self->outputs[output];
+        }
+    }
+    const bool is_free = output_count == 1 && streamed == 0 && !is_input_from(self, 1, self->outputs[0]);
+    return is_free ? self->outputs[0] : room;
+}
+
+static void combine_block(visit *run, size_t count, int output_count, uint32_t streamed)
+{
+    const covey_host_collective *self = run->collective;
+    const covey_op_config *config = &run->op->config;
+    const covey_type type = run->operation->type;
+    const covey_type wide = covey_type_widened(type);
+    const size_t bytes = count * run->element;
+    block sum;
+    block term;
+    void *result = is_converted(type) ? sum.bytes : choose_accumulator(self, output_count, streamed, sum.bytes);
+    if (present(run, type, self->inputs[0], count, result) != result) {
+        memcpy(result, self->inputs[0], bytes);
+    }
+    run->stage = COVEY_STAGE_COMBINE;
+    for (int rank = 1; rank < self->size && !self->has_failed; rank++) {
+        const void *next = present(run, type, self->inputs[rank], count, term.bytes);
+        if (config->scalar_combine != NULL) {
+            covey_scalar_combine(config->scalar_combine, wide, result, next, count);
+        } else {
+            config->host_combine(result, next, count, wide, config->context);
+        }
+    }
+    if (is_converted(type)) {
+        result = streamed == 0 && output_count == 1 ? self->outputs[0] : term.bytes;
+        covey_cpu_narrow(self->simd, type, result, sum.bytes, count);
+    }
+    for (int output = 0; output < output_count; output++) {
+        if (streams_to(self, output, streamed)) {
+            covey_cpu_copy_streaming(self->simd, self->outputs[output], result, bytes);
+        } else if (self->outputs[output] != result) {
+            memcpy(self->outputs[output], result, bytes);
+        }
+    }
+}
+
+/* Reduces a block, and moves the inputs and outputs on to the next. */
+static void reduce_block(visit *run, const covey_host_member *member, size_t count, int output_count, uint32_t streamed)
+{
+    covey_host_collective *self = run->collective;
+    const size_t bytes = count * run->element;
+    if (run->op->has[COVEY_STAGE_COMBINE]) {
+        combine_block(run, count, output_count, streamed);
+    } else {
+        covey_host_reduce(self, member, bytes, output_count, streamed);
+    }
+    for (int rank = 0; rank < self->size; rank++) {
+        self->inputs[rank] = (const char *)self->inputs[rank] + bytes;
+    }
+    for (int output = 0; output < output_count; output++) {
+        self->outputs[output] = (char *)self->outputs[output] + bytes;
+    }
+}
+
+void covey_host_reduce_custom(covey_host_collective *self, const covey_host_member *member,
+                              const covey_host_share *share)
+{
+    const bool maps_input = member->maps_input && !share->is_own_staged;
+    block own;
+    block result;
+    visit run;
+    enter(&run, self, member);
+    for (size_t done = 0, count; (count = next_count(&run, done, share->bytes)) > 0; done += count * run.element) {
+        if (maps_input) {
+            run_prologue(&run, own.bytes, share->input_start + done, count);
+            self->inputs[self->rank] = own.bytes;
+        }
+        if (member->maps_output) {
+            self->outputs[0] = result.bytes;
+        }
+        if (!self->has_failed) {
+            reduce_block(&run, member, count, share->output_count, member->maps_output ? 0 : share->streamed);
+        }
+        if (member->maps_output && !self->has_failed) {
+            run_epilogue(&run, result.bytes, share->output_start + done, count);
+        }
+    }
+    self->inputs[self->rank] = self->outputs[0] = NULL;
+    leave(&run);
+}

@@ -1,0 +1,93 @@
+/* Arrays of narrow floats to float32 and back, in order, where convert.h lets a reduction take any order. */
+#ifndef COVEY_CPU_CONVERT_ARRAY_H
+#define COVEY_CPU_CONVERT_ARRAY_H
+
+#include "cpu/convert.h"
+
+enum { LANES = VECTOR_BYTES / 4 };
+
+typedef uint8_t byte_lanes __attribute__((vector_size(LANES)));
+typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
+
+FOLDED vector widen_lanes(element type, const char *source)
+{
+    if (type.size == 1) {
+        byte_lanes stored;
+        memcpy(&stored, source, sizeof stored);
+        return widen(type, __builtin_convertvector(stored, vector), 0);
+    }
+    if (VECTOR_HAS_FLOAT16 && type.type == COVEY_FLOAT16) {
+        return widen(type, vector_load_half(source), 0);
+    }
+    half_lanes stored;
+    memcpy(&stored, source, sizeof stored);
+    return widen(type, __builtin_convertvector(stored, vector), 0);
+}
+
+FOLDED void narrow_lanes(element type, char *target, vector wide)
+{
+    const vector parts[4] = {wide};
+    const vector packed = narrow(type, parts);
+    if (type.size == 1) {
+        const byte_lanes stored = __builtin_convertvector(packed, byte_lanes);
+        memcpy(target, &stored, sizeof stored);
+    } else if (VECTOR_HAS_FLOAT16 && type.type == COVEY_FLOAT16) {
+        memcpy(target, &packed, sizeof(half_lanes));
+    } else {
+        const half_lanes stored = __builtin_convertvector(packed, half_lanes);
+        memcpy(target, &stored, sizeof stored);
+    }
+}
+
+FOLDED void convert_lanes(element type, bool widens, char *target, const char *source)
+{
+    if (widens) {
+        vector_store(target, float32_canonical(widen_lanes(type, source)));
+    } else {
+        narrow_lanes(type, target, vector_load(source));
+    }
+}
+
+FOLDED void convert_array(element type, bool widens, char *output, const char *input, size_t count)
+{
+    if (type.class == COVEY_CLASS_BOOLEAN) {
+        for (size_t at = 0; at < count; at += VECTOR_BYTES) {
+            const size_t bytes = count - at < VECTOR_BYTES ? count - at : VECTOR_BYTES;
+            const vector truths = widen(type, vector_load_part(input + at, bytes), 0);
+            vector_store_part(output + at, narrow(type, &truths), bytes);
+        }
+        return;
+    }
+    const size_t from = widens ? (size_t)type.size : sizeof(float);
+    const size_t to = widens ? sizeof(float) : (size_t)type.size;
+    size_t at = 0;
+    for (; count - at >= LANES; at += LANES) {
+        convert_lanes(type, widens, output + at * to, input + at * from);
+    }
+    if (at < count) {
+        char source[VECTOR_BYTES] = {0};
+        char target[VECTOR_BYTES];
+        memcpy(source, input + at * from, (count - at) * from);
+        convert_lanes(type, widens, target, source);
+        memcpy(output + at * to, target, (count - at) * to);
+    }
+}
+
+#define CONVERT_CASE(value, TYPE, name, size, CLASS, nan)                                                     \
+    if (type == COVEY_##TYPE && (size) < 4 && !(COVEY_CLASS_##CLASS & COVEY_CLASS_INTEGER)) {                 \
+        convert_array((element){COVEY_##TYPE, size, COVEY_CLASS_##CLASS, nan}, widens, output, input, count); \
+    }
+
+static VECTOR_TARGET void widen_array(covey_type type, void *output, const void *input, size_t count)
+{
+    const bool widens = true;
+    COVEY_REAL_TYPES(CONVERT_CASE)
+}
+
+static VECTOR_TARGET void narrow_array(covey_type type, void *output, const void *input, size_t count)
+{
+    const bool widens = false;
+    COVEY_REAL_TYPES(CONVERT_CASE)
+}
+
+#endif
