@@ -17,12 +17,17 @@ typedef unsigned long long covey_word;
 #define COVEY_TEAMS 3
 #define COVEY_COMPLAINT_DETAILS 6
 
+/* In place of the peer that a kernel waits for. */
+#define COVEY_AWAITS_ANYONE 0xff
+#define COVEY_AWAITS_OWN_RANK 0xfe /* its other blocks, or its relay */
+
 /* Why a kernel fails its communicator, and the details that it gives. `function` is a covey_device_function. */
 enum covey_complaint {
     COVEY_COMPLAINT_NONE,
     COVEY_COMPLAINT_SIZE, /* sender, receiver, bytes sent, bytes expected */
     COVEY_COMPLAINT_OVERLAP,
-    COVEY_COMPLAINT_TIMEOUT, /* function, peer or -1, index, value wanted, nanoseconds, window */
+    COVEY_COMPLAINT_FLOW_SIZE, /* sender, channel, the low 32 bits of the bytes sent, bytes expected */
+    COVEY_COMPLAINT_TIMEOUT, /* function, peer, index, value wanted, nanoseconds, window */
     COVEY_COMPLAINT_RANK,    /* function, rank, how many there are */
     COVEY_COMPLAINT_RANGE,   /* function, peer, offset, bytes, the part's bytes, window */
     COVEY_COMPLAINT_INDEX,   /* function, index, how many there are */
@@ -47,7 +52,9 @@ enum covey_misuse { COVEY_MISUSES(COVEY_MISUSE_ENUM) COVEY_MISUSE_COUNT };
 /* X(ENUM suffix, name without covey_device_) */
 #define COVEY_DEVICE_FUNCTIONS(X)           \
     X(KEEP_WAITING, "keep_waiting")         \
-    X(TEAM, "team_peer")                    \
+    X(TEAM_SIZE, "team_size") \
+ X(TEAM_RANK, "team_rank") \
+ X(TEAM_PEER, "team_peer")                    \
     X(BARRIER, "barrier")                   \
     X(WINDOW_BYTES, "window_bytes")         \
     X(WINDOW_REACHES, "window_reaches")     \
@@ -86,7 +93,7 @@ typedef struct covey_device_slot {
     covey_word done;      /* the host's copy of covey_device_comm.done, made when it wants to know */
     covey_word complaint; /* written after its details */
     covey_word details[COVEY_COMPLAINT_DETAILS];
-    /* Slow waits outside calls change this as they go: the time in the upper bits, and 1 + the peer in the low byte. */
+    /* Slow waits outside calls change this as they go: the time in the upper bits, and the peer in the low byte. */
     covey_word waiting;
 } covey_device_slot;
 
@@ -106,6 +113,11 @@ typedef struct covey_device_view {
     covey_word staging[COVEY_DEVICE_MAX_RANKS];
 } covey_device_view;
 
+/* How often this rank and a peer have each arrived at one barrier. */
+typedef struct covey_barrier_pair {
+ covey_word own_count, peer_count;
+} covey_barrier_pair;
+
 /* It is followed by the addresses at which regions start: COVEY_REGION_ROW of them for each rank. */
 struct covey_device_comm {
     covey_device_view view;
@@ -121,8 +133,8 @@ struct covey_device_comm {
 
     covey_word timeout;    /* of waits outside calls, in nanoseconds */
     covey_word complained; /* the first complaint sets it */
-    /* Each rank's barriers: for each index and each peer, how often that peer has arrived. */
-    covey_word barriers[COVEY_DEVICE_MAX_RANKS];
+    /* Addresses of a covey_barrier_pair for each index and each peer, in the ranks' arenas. */
+    covey_word own_barriers, barriers[COVEY_DEVICE_MAX_RANKS];
     struct covey_device_members {
         int rank, size;
         unsigned char peers[COVEY_DEVICE_MAX_RANKS];
@@ -147,6 +159,33 @@ struct covey_device_window {
     covey_word signals_of[COVEY_DEVICE_MAX_RANKS]; /* the address of each rank's `signals`; likewise */
     covey_word counters[COVEY_DEVICE_COUNTERS];
     covey_word signals[COVEY_DEVICE_SIGNALS];
+};
+
+/* The values of covey_flow_protocol. */
+enum covey_protocol { COVEY_PROTOCOL_BULK, COVEY_PROTOCOL_LINE16, COVEY_PROTOCOL_LINE128 };
+
+#define COVEY_FLOW_MAX_CHANNELS 512
+#define COVEY_FLOW_LABEL_BYTES 128 /* at the start of each slot */
+
+typedef struct covey_flow_shape {
+    covey_word comm; /* address of the covey_device_comm */
+    int rank, size, protocol, channels;
+    unsigned slots, slot_bytes, slot_stride, rings_offset;
+    covey_word padding;
+} covey_flow_shape;
+
+/* One end of a channel's two rings with a peer, in steps. The peer writes `credit`. */
+typedef struct covey_flow_link {
+    covey_word sent, received, credit, padding;
+} covey_flow_link;
+
+/* The start of a rank's part of a flow. Then come COVEY_DEVICE_MAX_RANKS links for each channel, and from rings_offset
+ * the rings that lead here: [channel][other rank][slot]. The part is long enough for the links of the most channels, since
+ * a block loads its own before it knows whether its channel exists. */
+struct covey_device_flow {
+    covey_flow_shape shape;
+    covey_word padding[2];
+    covey_word parts[COVEY_DEVICE_MAX_RANKS];
 };
 
 enum covey_launch_flag {

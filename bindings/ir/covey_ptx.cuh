@@ -27,6 +27,26 @@ static __device__ __forceinline__ void store_release(unsigned long long *word, u
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+/* The low 1, 2, 4 or 8 bytes. */
+static __device__ __forceinline__ void store_relaxed_bytes(void *to, unsigned long long value, int bytes)
+{
+    const unsigned low = static_cast<unsigned>(value);
+    if (bytes == 1) {
+        asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(to), "r"(low) : "memory");
+    } else if (bytes == 2) {
+        asm volatile("st.relaxed.sys.global.u16 [%0], %1;" ::"l"(to), "r"(low) : "memory");
+    } else if (bytes == 4) {
+        asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(low) : "memory");
+    } else {
+        store_relaxed(static_cast<unsigned long long *>(to), value);
+    }
+}
+
+static __device__ __forceinline__ void add_release(unsigned long long *word, unsigned long long amount)
+{
+    asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
+}
+
 /* Two words in one 16-byte access. Each word is atomic by itself; the pair is not. */
 static __device__ __forceinline__ ulonglong2 load_pair_relaxed(const ulonglong2 *pair)
 {
@@ -38,6 +58,19 @@ static __device__ __forceinline__ ulonglong2 load_pair_relaxed(const ulonglong2 
 static __device__ __forceinline__ void store_pair_relaxed(ulonglong2 *pair, ulonglong2 value)
 {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(value.x), "l"(value.y) : "memory");
+}
+
+/* A whole warp, with neighbouring pairs. Within a GPU and over NVLink, each 128 aligned bytes then move as one. */
+static __device__ __forceinline__ ulonglong2 load_wide_line(const ulonglong2 *pair)
+{
+    __syncwarp();
+    return load_pair_relaxed(pair);
+}
+
+static __device__ __forceinline__ void store_wide_line(ulonglong2 *pair, ulonglong2 value)
+{
+    __syncwarp();
+    store_pair_relaxed(pair, value);
 }
 
 static __device__ __forceinline__ void fence_acquire_release()

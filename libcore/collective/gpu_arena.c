@@ -52,17 +52,19 @@ static covey_gpu_layout lay_out(int size, size_t packet_bytes, size_t spare_byte
     layout.peer_packets = (unsigned)(packet_bytes / (ranks > 1 ? ranks - 1 : 1) / row * 32);
     layout.half_lines = (unsigned)(ranks * COVEY_GREETING_LINES + (ranks - 1) * 2 * layout.peer_packets);
     layout.meetings_offset = (size_t)2 * layout.half_lines * COVEY_LINE_BYTES;
-    layout.spare_offset =
-        covey_round_up(layout.meetings_offset + COVEY_DEVICE_MAX_BLOCKS * ranks * sizeof(covey_word), KIB);
+    layout.barriers_offset = layout.meetings_offset + COVEY_DEVICE_MAX_BLOCKS * ranks * sizeof(covey_word);
+    layout.spare_offset = covey_round_up(layout.barriers_offset + COVEY_DEVICE_BARRIERS * ranks * sizeof(covey_barrier_pair), KIB);
     layout.mailboxes_offset = layout.spare_offset + spare_bytes;
-    layout.bytes = covey_round_up(layout.mailboxes_offset + ranks * layout.mailbox_bytes, COVEY_GPU_PAGE);
+    layout.bytes = layout.mailboxes_offset + ranks * layout.mailbox_bytes;
     return layout;
 }
 
 /* Pinned arenas have no large staging, so their spare one is large. */
 static covey_gpu_layout lay_out_on_host(int size)
 {
-    return lay_out(size, 128 * KIB, 8 * MIB, 4 * MIB);
+    covey_gpu_layout layout = lay_out(size, 128 * KIB, 8 * MIB, 4 * MIB);
+ layout.bytes = covey_round_up(layout.bytes, COVEY_GPU_PAGE);
+ return layout;
 }
 
 size_t covey_gpu_arenas_host_bytes(int size)
@@ -191,7 +193,8 @@ covey_status covey_gpu_arenas_attach(covey_gpu *gpu)
                                             .rank = gpu->rank,
                                             .size = gpu->size,
                                             .host_failed = covey_gpu_on_device(gpu, &gpu->board->failed),
-                                            .slots = covey_gpu_on_device(gpu, gpu->board->slots)}}};
+                                            .slots = covey_gpu_on_device(gpu, gpu->board->slots)},
+ .timeout = covey_comm_settings(gpu->comm)->timeout}};
     COVEY_TRY(covey_random(&start.nonce, sizeof start.nonce));
     COVEY_TRY(covey_cuda_write(gpu->device, on_device, &start, offsetof(private_part, regions)));
 
@@ -363,6 +366,28 @@ covey_status covey_gpu_connect(covey_gpu *gpu, int peer)
     return status;
 }
 
+/* Tells kernels where the barriers lie, and who is in each team. All ranks are on this host, so a rail has one. */
+static covey_status describe_teams(const covey_gpu *gpu, bool direct)
+{
+    const size_t offset = covey_gpu_arenas_layout(gpu, direct)->barriers_offset;
+    covey_device_comm comm = {.own_barriers = arena_of(gpu, gpu->rank, direct) + offset};
+    for (int peer = 0; peer < gpu->size; peer++) {
+        comm.barriers[peer] = arena_of(gpu, peer, direct) + offset;
+        const bool is_member[COVEY_TEAMS] = {[COVEY_DEVICE_WORLD] = true,
+                                             [COVEY_DEVICE_NEAR] = direct || peer == gpu->rank,
+                                             [COVEY_DEVICE_RAIL] = peer == gpu->rank};
+        for (int team = 0; team < COVEY_TEAMS; team++) {
+            struct covey_device_members *members = &comm.teams[team];
+            if (is_member[team]) {
+                members->rank = peer == gpu->rank ? members->size : members->rank;
+                members->peers[members->size++] = (unsigned char)peer;
+            }
+        }
+    }
+    return covey_cuda_write(gpu->device, &private_part_of(gpu, gpu->rank)->comm.own_barriers, &comm.own_barriers,
+                            sizeof comm - offsetof(covey_device_comm, own_barriers));
+}
+
 covey_status covey_gpu_arenas_connect_all(covey_gpu *gpu, bool direct)
 {
     struct covey_gpu_arenas *arenas = gpu->arenas;
@@ -385,7 +410,8 @@ covey_status covey_gpu_arenas_connect_all(covey_gpu *gpu, bool direct)
     arenas->collectives_are_direct = direct;
     pthread_mutex_unlock(&arenas->lock);
     COVEY_TRY(status);
-    covey_device_view *on_device = &private_part_of(gpu, gpu->rank)->comm.view;
+ COVEY_TRY(describe_teams(gpu, direct));
+ covey_device_view *on_device = &private_part_of(gpu, gpu->rank)->comm.view;
     return covey_cuda_write(gpu->device, &on_device->half_lines, &view.half_lines,
                             sizeof view - offsetof(covey_device_view, half_lines));
 }

@@ -10,7 +10,7 @@
 typedef struct covey_gpu_layout {
     unsigned peer_packets; /* how many a rank can send to each peer in one call */
     unsigned half_lines;
-    size_t meetings_offset;
+    size_t meetings_offset, barriers_offset;
     size_t spare_offset, spare_bytes;
     size_t mailboxes_offset, mailbox_bytes; /* one mailbox for each rank, this one too */
     size_t bytes;

@@ -10,7 +10,7 @@
 #include "collective/gpu_plan.h"
 #include "collective/gpu_staging.h"
 #include "collective/gpu_team.h"
-#include "collective/gpu_watch.h"
+#include "collective/gpu_complaint.h"
 
 typedef struct transfer {
     covey_gpu *gpu;

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/os.h"
+#include "collective/gpu_complaint.h"
 #include "collective/gpu_messages.h"
 #include "comm/call.h"
 #include "comm/health.h"
@@ -25,6 +26,8 @@ struct covey_gpu_watch {
     _Atomic bool started;
     uint64_t call; /* the slot's word during `kernel` */
     stall kernel, copy;
+    uint64_t waiting; /* the slot's word of that name, when last seen */
+    uint64_t closed_at[COVEY_GPU_MAX_RANKS]; /* when a wait outside calls first needed a rank that had closed */
 };
 
 /* A consistent copy of a rank's slot. */
@@ -82,31 +85,6 @@ static covey_status judge(const covey_gpu *gpu, stall *wait, const char *call, u
                             "%s timed out after %g s on the GPU, waiting for %s; check that every rank makes the call, "
                             "and that nothing holds up its stream",
                             call, seconds, covey_format_ranks(names, sizeof names, absent, count));
-}
-
-covey_status covey_gpu_fail_pair(int sender, int receiver, uint64_t sent, uint64_t expected)
-{
-    const int pair[] = {sender < receiver ? sender : receiver, sender < receiver ? receiver : sender};
-    return covey_fail_ranks(COVEY_ERROR_MISMATCH, pair, sender == receiver ? 1 : 2,
-                            "all_to_all disagrees: rank %d sends %" PRIu64 " bytes to rank %d, which expects %" PRIu64
-                            " bytes; each receive count must equal the peer's send count",
-                            sender, sent, receiver, expected);
-}
-
-static covey_status hear_complaint(const covey_gpu *gpu, const covey_device_slot *slot)
-{
-    switch (covey_board_load(&slot->complaint)) { /* pairs with the release in the device library's complaint */
-    case COVEY_COMPLAINT_SIZE:
-        return covey_gpu_fail_pair((int)slot->details[0], (int)slot->details[1], slot->details[2],
-                                   slot->details[3]);
-    case COVEY_COMPLAINT_OVERLAP:
-        return covey_fail_ranks(COVEY_ERROR_STATE, &gpu->rank, 1,
-                                "two collectives of one communicator ran at once on rank %d's GPU; order a graph's "
-                                "replay with the communicator's other work, or give it a communicator of its own",
-                                gpu->rank);
-    default:
-        return COVEY_OK;
-    }
 }
 
 static covey_status inspect_kernel(const covey_gpu *gpu, const sighting *own)
@@ -170,6 +148,29 @@ static covey_status inspect_copy(const covey_gpu *gpu)
                  absent, count);
 }
 
+/* A wait outside calls keeps its own deadline, but cannot know that nobody is left to end it. */
+static covey_status inspect_wait(const covey_gpu *gpu, int peer)
+{
+    int needed[COVEY_GPU_MAX_RANKS];
+    int count = 0;
+    bool all_closed = true;
+    for (int rank = 0; rank < gpu->size; rank++) {
+        if (rank != gpu->rank && (rank == peer || peer == COVEY_AWAITS_ANYONE)) {
+            needed[count++] = rank;
+            all_closed &= covey_health_has_closed(gpu->comm, rank) && has_lasted(&gpu->watch->closed_at[rank], covey_now(), GRACE);
+        }
+    }
+    if (count == 0 || !all_closed) {
+        return COVEY_OK;
+    }
+    if (count == 1) {
+        return covey_fail_ranks(COVEY_ERROR_PEER_LOST, needed, 1, "rank %d %s while a kernel of rank %d waits for it",
+                                needed[0], covey_health_departure(gpu->comm, needed[0]), gpu->rank);
+    }
+    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, needed, count,
+                            "all other ranks have left, while a kernel of rank %d waits for one of them", gpu->rank);
+}
+
 void covey_gpu_release(const covey_gpu *gpu)
 {
     covey_gpu_board *board = gpu->board;
@@ -194,10 +195,14 @@ static bool watch_gpu(void *context)
     const _Atomic uint32_t *failed = covey_health_word(gpu->comm);
     const covey_device_slot *slot = &gpu->board->slots[gpu->rank];
     const sighting own = sight(slot);
+ const uint64_t waiting = covey_board_load(&slot->waiting);
+ const bool waits = waiting != gpu->watch->waiting;
+ gpu->watch->waiting = waiting;
     if (atomic_load(failed) == 0) {
-        covey_status status = hear_complaint(gpu, slot);
+        covey_status status = covey_gpu_hear_complaint(gpu);
         status = status != COVEY_OK ? status : inspect_kernel(gpu, &own);
         status = status != COVEY_OK ? status : inspect_copy(gpu);
+ status = status != COVEY_OK || !waits ? status : inspect_wait(gpu, (uint8_t)waiting);
         status = status != COVEY_OK ? status : covey_gpu_messages_inspect(gpu);
         if (status != COVEY_OK) {
             covey_health_fail(gpu->comm, status);
@@ -208,7 +213,7 @@ static bool watch_gpu(void *context)
             gpu); /* on every tick, since a kernel that had not heard yet may have closed its gate again */
     }
     /* The lane cannot tell without CUDA. A call that is queued but not yet waiting shows here once it waits. */
-    return own.call % 2 != 0 || covey_gpu_messages_are_unfinished(gpu);
+    return own.call % 2 != 0 || waits || covey_gpu_messages_are_unfinished(gpu);
 }
 
 covey_status covey_gpu_watch_create(covey_gpu *gpu)

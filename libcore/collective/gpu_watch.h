@@ -14,7 +14,4 @@ void covey_gpu_watch_start(covey_gpu *gpu);
 /* Ends every wait of this rank's kernels and streams. Safe from any thread. */
 void covey_gpu_release(const covey_gpu *gpu);
 
-/* Sets the thread's error for a pair of an uneven all-to-all that disagrees. */
-covey_status covey_gpu_fail_pair(int sender, int receiver, uint64_t sent, uint64_t expected);
-
 #endif

@@ -1,25 +1,6 @@
-/* The part of the device library for kernels that talk to single peers, outside any call. It ends covey_device.cu. */
-#ifndef COVEY_DEVICE_MAILBOX_CUH
-#define COVEY_DEVICE_MAILBOX_CUH
-
-COVEY_DEVICE_API void covey_device_follow_stream(void)
-{
-    wait_for_earlier_kernel();
-}
-
-COVEY_DEVICE_API int covey_device_has_failed(const covey_device_comm *comm)
-{
-    return load_relaxed(&comm->view.failed) != 0;
-}
-
-COVEY_DEVICE_API int covey_device_ask_for_failure(covey_device_comm *comm)
-{
-    if (take_turn(&comm->next_host_poll, clock_nanoseconds(), POLL_INTERVAL) &&
-        load_relaxed(at<covey_word>(__ldcg(&comm->view.host_failed))) != 0) {
-        store_relaxed(&comm->view.failed, 1);
-    }
-    return covey_device_has_failed(comm);
-}
+/* Lines and words, for kernels that have a protocol of their own. */
+#ifndef COVEY_DEVICE_LINE_CUH
+#define COVEY_DEVICE_LINE_CUH
 
 COVEY_DEVICE_API unsigned long long covey_device_count(unsigned long long *counter)
 {

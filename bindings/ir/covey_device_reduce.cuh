@@ -1,0 +1,150 @@
+/* Reductions by a scope. The code is written once, for any type and op, so that the library stays small; the link folds
+ * it to the pair that a kernel names. */
+#ifndef COVEY_DEVICE_REDUCE_CUH
+#define COVEY_DEVICE_REDUCE_CUH
+
+/* The running reduction of one packet. */
+class Sums
+{
+    u64 sums[PACKET_BYTES]; /* the bits of a float, a double or a 64-bit integer */
+    const int type, op;
+
+    /* Calls visit with the lane's sum in its own type, and returns the bits of what that gives. */
+    template <class Visit> __device__ __forceinline__ u64 with_sum(u64 sum, Visit visit) const
+    {
+        if (type == TYPE_FLOAT64) {
+            return visit(__longlong_as_double(static_cast<long long>(sum)));
+        }
+        if (class_of(type) == COVEY_CLASS_FLOAT) {
+            return visit(__uint_as_float(static_cast<unsigned>(sum)));
+        }
+        return class_of(type) == COVEY_CLASS_SIGNED ? visit(static_cast<long long>(sum)) : visit(sum);
+    }
+
+    static __device__ __forceinline__ u64 bits_of(float sum)
+    {
+        return __float_as_uint(sum);
+    }
+
+    static __device__ __forceinline__ u64 bits_of(double sum)
+    {
+        return static_cast<u64>(__double_as_longlong(sum));
+    }
+
+    template <class Integer> static __device__ __forceinline__ u64 bits_of(Integer sum)
+    {
+        return static_cast<u64>(sum);
+    }
+
+  public:
+    __device__ __forceinline__ Sums(int sums_type, int sums_op) : sums(), type(sums_type), op(sums_op)
+    {
+    }
+
+    __device__ __forceinline__ void add(bool first, const Packet &packet)
+    {
+        const unsigned bytes = bytes_of(type);
+        for (unsigned lane = 0; lane < PACKET_BYTES / bytes; lane++) {
+            const u64 bits = half_of(packet, lane * bytes >= 8) >> lane * bytes % 8 * 8;
+            sums[lane] =
+                with_sum(sums[lane], [&](auto sum) { return bits_of(accumulate(type, op, first, sum, bits, 0)); });
+        }
+    }
+
+    __device__ __forceinline__ Packet result(int inputs) const
+    {
+        const unsigned bytes = bytes_of(type);
+        u64 lower = 0, upper = 0;
+        for (unsigned lane = 0; lane < PACKET_BYTES / bytes; lane++) {
+            const u64 bits = with_sum(sums[lane], [&](auto sum) { return conclude(type, op, sum, inputs); });
+            lower |= lane * bytes < 8 ? bits << lane * bytes % 8 * 8 : 0;
+            upper |= lane * bytes < 8 ? 0 : bits << lane * bytes % 8 * 8;
+        }
+        return packet_of(lower, upper);
+    }
+};
+
+/* Reduces `bytes` from each source(i) to that offset of the outputs. It does not meet. */
+template <class Source>
+COVEY_INLINE void reduce_by_threads(void *const *outputs, int output_count, u64 offset, Source source, int input_count,
+                                    u64 bytes, int type, int op, Scope scope)
+{
+#pragma unroll 1
+    for (u64 i = scope.thread * PACKET_BYTES; i < bytes; i += scope.threads * PACKET_BYTES) {
+        Sums sums(type, op);
+        /* Each load is under way while the one before it is combined. */
+        Packet next = fetch(source(0) + i, bytes - i);
+        for (int input = 0; input < input_count; input++) {
+            const Packet packet = next;
+            if (input + 1 < input_count) {
+                next = fetch(source(input + 1) + i, bytes - i);
+            }
+            sums.add(input == 0, packet);
+        }
+        const Packet result = sums.result(input_count);
+        for (int output = 0; output < output_count; output++) {
+            place(static_cast<char *>(outputs[output]) + offset + i, result, bytes - i);
+        }
+    }
+}
+
+/* With TMA the scratch has two halves, each with a tile of every input: one is loaded while the other is reduced. */
+COVEY_DEVICE_FOLDED void covey_device_reduce_copy(void *const *outputs, int output_count, const void *const *inputs,
+                                                  int input_count, unsigned long long count, covey_device_type type,
+                                                  covey_device_op op, covey_device_scope kind, void *scratch,
+                                                  unsigned scratch_bytes)
+{
+    const Scope scope(kind);
+    const u64 bytes = input_count > 0 ? count * bytes_of(type) : 0;
+    unsigned tile = tile_in(scratch, scratch_bytes, 2 * input_count, bytes);
+    for (int input = 0; input < input_count && tile != 0; input++) {
+        tile = tma_reaches(inputs[input]) ? tile : 0;
+    }
+    const u64 bulk = tile != 0 ? bytes / PACKET_BYTES * PACKET_BYTES : 0;
+    const u64 tiles = tile != 0 ? (bulk + tile - 1) / tile : 0;
+    covey_word *turnstiles = static_cast<covey_word *>(scratch);
+    const auto length = [&](u64 i) { return static_cast<unsigned>(min(bulk - i * tile, static_cast<u64>(tile))); };
+    const auto buffer = [&](u64 i, int input) {
+        return static_cast<char *>(scratch) + SCRATCH_HEADER + (i % 2 * input_count + input) * tile;
+    };
+    const auto load = [&](u64 i) {
+        if (i < tiles && scope.leads()) {
+            turnstile_expect(&turnstiles[i % 2], length(i) * input_count);
+            for (int input = 0; input < input_count; input++) {
+                tma_load(buffer(i, input), static_cast<const char *>(inputs[input]) + i * tile, length(i),
+                         &turnstiles[i % 2]);
+            }
+        }
+    };
+
+    scope.meet();
+    if (tiles != 0) {
+        if (scope.leads()) {
+            turnstile_open(&turnstiles[0]);
+            turnstile_open(&turnstiles[1]);
+        }
+        tma_fence();
+        scope.meet();
+        load(0);
+    }
+    /* The last round takes what TMA does not, which may be everything. */
+#pragma unroll 1
+    for (u64 i = 0; i <= tiles; i++) {
+        const bool tiled = i < tiles;
+        if (tiled) {
+            load(i + 1);
+            turnstile_wait(&turnstiles[i % 2], static_cast<unsigned>(i / 2));
+        } else if (tiles != 0 && scope.leads()) {
+            turnstile_close(&turnstiles[0]);
+            turnstile_close(&turnstiles[1]);
+        }
+        const auto source = [&](int input) -> const char * {
+            return tiled ? buffer(i, input) : static_cast<const char *>(inputs[input]) + bulk;
+        };
+        reduce_by_threads(outputs, output_count, tiled ? i * tile : bulk, source, input_count,
+                          tiled ? length(i) : bytes - bulk, type, op, scope);
+        scope.meet();
+    }
+}
+
+#endif

@@ -1,0 +1,120 @@
+#include "collective/gpu_complaint.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+#define FUNCTION_NAME(suffix, name) "covey_device_" name,
+#define MISUSE_WORDS(suffix, what, rule) {what, rule},
+
+static const char *const function_names[] = {COVEY_DEVICE_FUNCTIONS(FUNCTION_NAME)};
+static const struct misuse {
+    const char *what, *rule;
+} misuses[] = {COVEY_MISUSES(MISUSE_WORDS)};
+
+/* A stray store of a kernel may have spoilt the details, so none is trusted as an index. */
+static const char *function_name(covey_word function)
+{
+    return function < COVEY_FUNCTION_COUNT ? function_names[function] : "a device function";
+}
+
+covey_status covey_gpu_fail_pair(int sender, int receiver, uint64_t sent, uint64_t expected)
+{
+    const int pair[] = {sender < receiver ? sender : receiver, sender < receiver ? receiver : sender};
+    return covey_fail_ranks(COVEY_ERROR_MISMATCH, pair, sender == receiver ? 1 : 2,
+                            "all_to_all disagrees: rank %d sends %" PRIu64 " bytes to rank %d, which expects %" PRIu64
+                            " bytes; each receive count must equal the peer's send count",
+                            sender, sent, receiver, expected);
+}
+
+static covey_status fail_flow_size(const covey_gpu *gpu, const covey_word *details)
+{
+    const int sender = (int)details[0];
+    const int pair[] = {sender < gpu->rank ? sender : gpu->rank, sender < gpu->rank ? gpu->rank : sender};
+    return covey_fail_ranks(COVEY_ERROR_MISMATCH, pair, 2,
+                            "channel %llu of a flow disagrees: rank %d sends %llu bytes to rank %d, which expects %llu "
+                            "bytes; a receive must have the size of its send",
+                            details[1], sender, details[2], gpu->rank, details[3]);
+}
+
+static covey_status fail_timeout(const covey_gpu *gpu, const covey_word *details)
+{
+    const covey_word index = details[2];
+    const covey_word value = details[3];
+    const covey_word window = details[5];
+    const int peer = details[1] < (covey_word)gpu->size ? (int)details[1] : -1;
+    char what[128] = "";
+    const char *advice = "check that every rank's kernel runs, with all its blocks resident, and gets that far";
+    switch (details[0]) {
+    case COVEY_FUNCTION_SIGNAL_WAIT:
+        (void)snprintf(what, sizeof what, " for signal %llu of window #%llu to reach %llu", index, window, value);
+        advice = "check that a peer sends it, and that nothing holds up that peer's stream";
+        break;
+    case COVEY_FUNCTION_COUNTER_WAIT:
+        (void)snprintf(what, sizeof what, " for counter %llu of window #%llu to reach %llu", index, window, value);
+        advice = "check that this rank's kernels add to it that often";
+        break;
+    case COVEY_FUNCTION_BARRIER:
+        (void)snprintf(what, sizeof what, " for rank %d at barrier %llu", peer, index);
+        break;
+    case COVEY_FUNCTION_CHANNEL_SEND:
+        (void)snprintf(what, sizeof what, " for rank %d to make room in channel %llu", peer, index);
+        advice = "check that it receives, and is not itself waiting to send more than the ring holds";
+        break;
+    case COVEY_FUNCTION_CHANNEL_RECEIVE:
+        (void)snprintf(what, sizeof what, " for rank %d to send on channel %llu", peer, index);
+        break;
+    default:
+        if (peer >= 0) {
+            (void)snprintf(what, sizeof what, " for rank %d", peer);
+        } else if (details[1] == COVEY_AWAITS_OWN_RANK) {
+            advice = "check that no peer is stopped";
+        }
+    }
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &peer, peer >= 0, "%s timed out after %g s in a kernel of rank %d, waiting%s; %s",
+                            function_name(details[0]), (double)details[4] / COVEY_SECOND, gpu->rank, what, advice);
+}
+
+static covey_status fail_argument(const covey_gpu *gpu, covey_word kind, const covey_word *details)
+{
+    char what[256];
+    if (kind == COVEY_COMPLAINT_RANK || kind == COVEY_COMPLAINT_INDEX) {
+        (void)snprintf(what, sizeof what, "%s %lld, which is out of range; pass 0 to %lld", kind == COVEY_COMPLAINT_RANK ? "rank" : "index",
+                       (long long)details[1], (long long)details[2] - 1);
+    } else if (kind == COVEY_COMPLAINT_RANGE) {
+        (void)snprintf(what, sizeof what, "%llu bytes at offset %lld, outside rank %llu's part of window #%llu, which has %llu bytes",
+                       details[3], (long long)details[2], details[1], details[5], details[4]);
+    } else if (kind == COVEY_COMPLAINT_MISUSE && details[1] < COVEY_MISUSE_COUNT) {
+        (void)snprintf(what, sizeof what, "the %s %lld; %s", misuses[details[1]].what, (long long)details[2], misuses[details[1]].rule);
+    } else {
+        (void)snprintf(what, sizeof what, "a window that has been freed; keep it until its last kernel has ended");
+    }
+    return covey_fail_ranks(COVEY_ERROR_ARGUMENT, &gpu->rank, 1, "a kernel of rank %d called %s with %s", gpu->rank,
+                            function_name(details[0]), what);
+}
+
+covey_status covey_gpu_hear_complaint(const covey_gpu *gpu)
+{
+    const covey_device_slot *slot = &gpu->board->slots[gpu->rank];
+    const covey_word kind = covey_board_load(&slot->complaint); /* pairs with the release in the device library's lodge */
+    const covey_word *details = slot->details;
+    switch (kind) {
+    case COVEY_COMPLAINT_NONE:
+        return COVEY_OK;
+    case COVEY_COMPLAINT_SIZE:
+        return covey_gpu_fail_pair((int)details[0], (int)details[1], details[2], details[3]);
+    case COVEY_COMPLAINT_OVERLAP:
+        return covey_fail_ranks(COVEY_ERROR_STATE, &gpu->rank, 1,
+                                "two collectives of one communicator ran at once on rank %d's GPU; order a graph's "
+                                "replay with the communicator's other work, or give it a communicator of its own",
+                                gpu->rank);
+    case COVEY_COMPLAINT_FLOW_SIZE:
+        return fail_flow_size(gpu, details);
+    case COVEY_COMPLAINT_TIMEOUT:
+        return fail_timeout(gpu, details);
+    default:
+        return fail_argument(gpu, kind, details);
+    }
+}

@@ -1,0 +1,13 @@
+/* Puts into words why a kernel has failed its communicator. */
+#ifndef COVEY_COLLECTIVE_GPU_COMPLAINT_H
+#define COVEY_COLLECTIVE_GPU_COMPLAINT_H
+
+#include "collective/gpu.h"
+
+/* COVEY_OK, or the complaint in this rank's slot, as the thread's error. It never calls CUDA. */
+covey_status covey_gpu_hear_complaint(const covey_gpu *gpu);
+
+/* Sets the thread's error for a pair of an uneven all-to-all that disagrees. */
+covey_status covey_gpu_fail_pair(int sender, int receiver, uint64_t sent, uint64_t expected);
+
+#endif
