@@ -24,9 +24,9 @@ struct Call {
     covey_launch_layout launch;
     covey_word greetings[COVEY_DEVICE_MAX_RANKS][COVEY_GREETING_LINES];
     covey_word next_poll;
-    covey_word leavers;                     /* the sum over all blocks, in the last one to leave; 0 in the others */
+    covey_word leavers;         /* the sum over all blocks, in the last one to leave; 0 in the others */
     unsigned failed, published; /* any thread may set these, atomically */
-    bool locked;                            /* this block took the large staging's lock */
+    bool locked;                /* this block took the large staging's lock */
 };
 
 static_assert(sizeof(Call) <= sizeof(covey_device_call), "the ABI's storage is too small");
@@ -173,8 +173,8 @@ __device__ __forceinline__ bool keep_waiting(Call &call, unsigned &polls)
 }
 
 /* As complain, but the call fails too. */
-__device__ __noinline__ void complain_in_call(Call &call, covey_complaint kind, int sender, int receiver, covey_word sent,
-                                              covey_word expected)
+__device__ __noinline__ void complain_in_call(Call &call, covey_complaint kind, int sender, int receiver,
+                                              covey_word sent, covey_word expected)
 {
     lodge(comm_of(call), kind, sender, receiver, sent, expected, 0, 0);
     while (wait_in_call(call)) {

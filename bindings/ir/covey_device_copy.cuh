@@ -9,7 +9,8 @@ constexpr unsigned LEAST_TILE = 512;     /* below this, threads are faster than 
 
 COVEY_INLINE Packet packet_of(u64 lower, u64 upper)
 {
-    return {{static_cast<unsigned>(lower), static_cast<unsigned>(lower >> 32), static_cast<unsigned>(upper), static_cast<unsigned>(upper >> 32)}};
+    return {{static_cast<unsigned>(lower), static_cast<unsigned>(lower >> 32), static_cast<unsigned>(upper),
+             static_cast<unsigned>(upper >> 32)}};
 }
 
 static __device__ __noinline__ Packet fetch_ragged(const char *from, unsigned bytes)
@@ -27,7 +28,8 @@ static __device__ __noinline__ Packet fetch_ragged(const char *from, unsigned by
 
 COVEY_INLINE u64 half_of(const Packet &packet, bool upper)
 {
-    return static_cast<u64>(upper ? packet.words[3] : packet.words[1]) << 32 | (upper ? packet.words[2] : packet.words[0]);
+    return static_cast<u64>(upper ? packet.words[3] : packet.words[1]) << 32 |
+           (upper ? packet.words[2] : packet.words[0]);
 }
 
 static __device__ __noinline__ void place_ragged(char *to, Packet packet, unsigned bytes)
@@ -90,7 +92,8 @@ COVEY_INLINE void copy_units(char *output, const char *input, u64 bytes, unsigne
 }
 
 /* The ends go by bytes, and the middle by the widest unit to which both pointers can be aligned at once. */
-static __device__ __noinline__ void copy_ragged(char *to, const char *from, u64 bytes, unsigned thread, unsigned threads)
+static __device__ __noinline__ void copy_ragged(char *to, const char *from, u64 bytes, unsigned thread,
+                                                unsigned threads)
 {
     const unsigned skew = misalignment(to) ^ misalignment(from);
     const unsigned unit = skew == 0 ? PACKET_BYTES : skew % 4 == 0 ? 4 : 1;

@@ -94,7 +94,8 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_open(covey_device_c
         if (!fits) {
             complain(channel.comm(), COVEY_COMPLAINT_INDEX, COVEY_FUNCTION_CHANNEL_OPEN, index, shape.channels);
         } else if (!is_whole) {
-            complain(channel.comm(), COVEY_COMPLAINT_MISUSE, COVEY_FUNCTION_CHANNEL_OPEN, COVEY_MISUSE_BLOCK, block.threads);
+            complain(channel.comm(), COVEY_COMPLAINT_MISUSE, COVEY_FUNCTION_CHANNEL_OPEN, COVEY_MISUSE_BLOCK,
+                     block.threads);
         }
     }
     block.meet();
@@ -139,7 +140,8 @@ template <class Fill> COVEY_INLINE bool send_step(Channel &channel, int peer, u6
         covey_word credit = 0;
         bool ok = true;
         Patience patience = {};
-        while (block.leads() && ok && step - (credit = load_relaxed(&channel.links[peer].credit)) >= channel.shape.slots) {
+        while (block.leads() && ok &&
+               step - (credit = load_relaxed(&channel.links[peer].credit)) >= channel.shape.slots) {
             ok = keep_waiting(channel.comm(), patience, {COVEY_FUNCTION_CHANNEL_SEND, peer, channel.index});
         }
         if (!channel.settle(ok, block, [&] { state.credit = credit; })) {
@@ -149,8 +151,8 @@ template <class Fill> COVEY_INLINE bool send_step(Channel &channel, int peer, u6
     const Slot slot = channel.slot(channel.shape.rank, peer, step, block);
     const unsigned rows = fill(slot);
     if (slot.protocol == COVEY_PROTOCOL_LINE16 && step % SCRUB_PERIOD < channel.shape.slots) {
-        scrub(slot, rows + block.thread / WARP, (channel.shape.slot_stride - COVEY_FLOW_LABEL_BYTES) / (WARP * COVEY_LINE_BYTES),
-              block.threads / WARP);
+        scrub(slot, rows + block.thread / WARP,
+              (channel.shape.slot_stride - COVEY_FLOW_LABEL_BYTES) / (WARP * COVEY_LINE_BYTES), block.threads / WARP);
     }
     return channel.settle(true, block, [&] {
         if (slot.protocol == COVEY_PROTOCOL_BULK) {
@@ -178,7 +180,8 @@ COVEY_INLINE bool await_label(const Channel &channel, int peer, const Slot &slot
 {
     covey_word label = 0;
     Patience patience = {};
-    while (!slot.has_flag(label = slot.protocol == COVEY_PROTOCOL_BULK ? load_acquire(slot.label()) : load_relaxed(slot.label()))) {
+    while (!slot.has_flag(label = slot.protocol == COVEY_PROTOCOL_BULK ? load_acquire(slot.label())
+                                                                       : load_relaxed(slot.label()))) {
         if (!keep_waiting(channel.comm(), patience, {COVEY_FUNCTION_CHANNEL_RECEIVE, peer, channel.index})) {
             return false;
         }
@@ -195,7 +198,8 @@ template <class Poll> COVEY_INLINE bool await_lines(const Channel &channel, int 
 {
     Patience patience = {};
     while (!__all_sync(ALL_LANES, poll())) {
-        const bool ok = slot.lane != 0 || keep_waiting(channel.comm(), patience, {COVEY_FUNCTION_CHANNEL_RECEIVE, peer, channel.index});
+        const bool ok = slot.lane != 0 ||
+                        keep_waiting(channel.comm(), patience, {COVEY_FUNCTION_CHANNEL_RECEIVE, peer, channel.index});
         if (!__all_sync(ALL_LANES, ok)) {
             return false;
         }
@@ -217,8 +221,8 @@ template <class Visit> COVEY_INLINE unsigned for_each_share(const Slot &slot, un
     return (bytes + share_bytes - 1) / share_bytes;
 }
 
-COVEY_DEVICE_API covey_device_status covey_device_channel_send(covey_device_channel *handle, int peer, const void *input,
-                                                               unsigned long long bytes)
+COVEY_DEVICE_API covey_device_status covey_device_channel_send(covey_device_channel *handle, int peer,
+                                                               const void *input, unsigned long long bytes)
 {
     Channel &channel = channel_of(handle);
     const Scope block(COVEY_DEVICE_BLOCK);
@@ -233,13 +237,13 @@ COVEY_DEVICE_API covey_device_status covey_device_channel_send(covey_device_chan
                 return 0u;
             }
             return 2 * for_each_share(slot, length, block, [&](unsigned share, unsigned i) {
-                const Packet packet = i < length ? fetch(from + i, length - i) : Packet{};
-                if (slot.protocol == COVEY_PROTOCOL_LINE16) {
-                    slot.write_packets(share, packet);
-                } else {
-                    slot.write_wide_row(share, packet);
-                }
-            });
+                       const Packet packet = i < length ? fetch(from + i, length - i) : Packet{};
+                       if (slot.protocol == COVEY_PROTOCOL_LINE16) {
+                           slot.write_packets(share, packet);
+                       } else {
+                           slot.write_wide_row(share, packet);
+                       }
+                   });
         });
     }
     return status_of(ok);
@@ -267,8 +271,8 @@ COVEY_INLINE covey_device_status receive(Channel &channel, int peer, u64 bytes, 
                 Packet packet = {};
                 if (!bulk) {
                     arrived = arrived && await_lines(channel, peer, slot, [&] {
-                        return wide ? slot.poll_wide_row(share, packet) : slot.poll_packets(share, packet);
-                    });
+                                  return wide ? slot.poll_wide_row(share, packet) : slot.poll_packets(share, packet);
+                              });
                 } else if (i < length) {
                     packet = fetch(slot.data() + i, PACKET_BYTES);
                 }
@@ -286,7 +290,8 @@ COVEY_DEVICE_API covey_device_status covey_device_channel_receive(covey_device_c
                                                                   unsigned long long bytes)
 {
     char *to = static_cast<char *>(output);
-    return receive(channel_of(handle), peer, bytes, to, [&](u64 i, const Packet &packet) { place(to + i, packet, bytes - i); });
+    return receive(channel_of(handle), peer, bytes, to,
+                   [&](u64 i, const Packet &packet) { place(to + i, packet, bytes - i); });
 }
 
 COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_receive_reduce(covey_device_channel *handle, int peer,
@@ -308,7 +313,8 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_send_packet(covey_d
 {
     Channel &channel = channel_of(handle);
     const Scope block(COVEY_DEVICE_BLOCK);
-    if (!channel.leads_to(COVEY_FUNCTION_CHANNEL_SEND, peer) || !channel.holds_packets(COVEY_FUNCTION_CHANNEL_SEND, block)) {
+    if (!channel.leads_to(COVEY_FUNCTION_CHANNEL_SEND, peer) ||
+        !channel.holds_packets(COVEY_FUNCTION_CHANNEL_SEND, block)) {
         return status_of(channel.settle(false, block, [] {}));
     }
     return status_of(send_step(channel, peer, block.threads * PACKET_BYTES, block, [&](const Slot &slot) {
@@ -327,19 +333,22 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_receive_packet(cove
     Channel &channel = channel_of(handle);
     const Scope block(COVEY_DEVICE_BLOCK);
     Packet received = {};
-    bool ok = channel.leads_to(COVEY_FUNCTION_CHANNEL_RECEIVE, peer) && channel.holds_packets(COVEY_FUNCTION_CHANNEL_RECEIVE, block);
+    bool ok = channel.leads_to(COVEY_FUNCTION_CHANNEL_RECEIVE, peer) &&
+              channel.holds_packets(COVEY_FUNCTION_CHANNEL_RECEIVE, block);
     if (!ok) {
         channel.settle(false, block, [] {});
     }
     ok = ok && receive_step(channel, peer, block, [&](const Slot &slot) {
-        if (slot.protocol != COVEY_PROTOCOL_BULK) {
-            return await_lines(channel, peer, slot, [&] { return slot.poll_packets(block.thread / WARP, received); });
-        }
-        const bool arrived = block.all(!block.leads() || await_label(channel, peer, slot, block.threads * PACKET_BYTES));
-        received = fetch(slot.data() + block.thread * PACKET_BYTES, PACKET_BYTES);
-        
-        return arrived;
-    });
+             if (slot.protocol != COVEY_PROTOCOL_BULK) {
+                 return await_lines(channel, peer, slot,
+                                    [&] { return slot.poll_packets(block.thread / WARP, received); });
+             }
+             const bool arrived =
+                 block.all(!block.leads() || await_label(channel, peer, slot, block.threads * PACKET_BYTES));
+             received = fetch(slot.data() + block.thread * PACKET_BYTES, PACKET_BYTES);
+
+             return arrived;
+         });
     *packet = ok ? received : Packet{{~0u, ~0u, ~0u, ~0u}};
     return status_of(ok);
 }

@@ -27,12 +27,12 @@ enum covey_complaint {
     COVEY_COMPLAINT_SIZE, /* sender, receiver, bytes sent, bytes expected */
     COVEY_COMPLAINT_OVERLAP,
     COVEY_COMPLAINT_FLOW_SIZE, /* sender, channel, the low 32 bits of the bytes sent, bytes expected */
-    COVEY_COMPLAINT_TIMEOUT, /* function, peer, index, value wanted, nanoseconds, window */
-    COVEY_COMPLAINT_RANK,    /* function, rank, how many there are */
-    COVEY_COMPLAINT_RANGE,   /* function, peer, offset, bytes, the part's bytes, window */
-    COVEY_COMPLAINT_INDEX,   /* function, index, how many there are */
-    COVEY_COMPLAINT_FREED,   /* function */
-    COVEY_COMPLAINT_MISUSE   /* function, a covey_misuse, the value at fault */
+    COVEY_COMPLAINT_TIMEOUT,   /* function, peer, index, value wanted, nanoseconds, window */
+    COVEY_COMPLAINT_RANK,      /* function, rank, how many there are */
+    COVEY_COMPLAINT_RANGE,     /* function, peer, offset, bytes, the part's bytes, window */
+    COVEY_COMPLAINT_INDEX,     /* function, index, how many there are */
+    COVEY_COMPLAINT_FREED,     /* function */
+    COVEY_COMPLAINT_MISUSE     /* function, a covey_misuse, the value at fault */
 };
 
 /* X(ENUM suffix, what the value at fault is, the rule) */
@@ -52,9 +52,9 @@ enum covey_misuse { COVEY_MISUSES(COVEY_MISUSE_ENUM) COVEY_MISUSE_COUNT };
 /* X(ENUM suffix, name without covey_device_) */
 #define COVEY_DEVICE_FUNCTIONS(X)           \
     X(KEEP_WAITING, "keep_waiting")         \
-    X(TEAM_SIZE, "team_size") \
- X(TEAM_RANK, "team_rank") \
- X(TEAM_PEER, "team_peer")                    \
+    X(TEAM_SIZE, "team_size")               \
+    X(TEAM_RANK, "team_rank")               \
+    X(TEAM_PEER, "team_peer")               \
     X(BARRIER, "barrier")                   \
     X(WINDOW_BYTES, "window_bytes")         \
     X(WINDOW_REACHES, "window_reaches")     \
@@ -115,7 +115,7 @@ typedef struct covey_device_view {
 
 /* How often this rank and a peer have each arrived at one barrier. */
 typedef struct covey_barrier_pair {
- covey_word own_count, peer_count;
+    covey_word own_count, peer_count;
 } covey_barrier_pair;
 
 /* It is followed by the addresses at which regions start: COVEY_REGION_ROW of them for each rank. */
@@ -180,8 +180,8 @@ typedef struct covey_flow_link {
 } covey_flow_link;
 
 /* The start of a rank's part of a flow. Then come COVEY_DEVICE_MAX_RANKS links for each channel, and from rings_offset
- * the rings that lead here: [channel][other rank][slot]. The part is long enough for the links of the most channels, since
- * a block loads its own before it knows whether its channel exists. */
+ * the rings that lead here: [channel][other rank][slot]. The part is long enough for the links of the most channels,
+ * since a block loads its own before it knows whether its channel exists. */
 struct covey_device_flow {
     covey_flow_shape shape;
     covey_word padding[2];

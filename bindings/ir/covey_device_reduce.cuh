@@ -9,31 +9,28 @@ class Sums
     u64 sums[PACKET_BYTES]; /* the bits of a float, a double or a 64-bit integer */
     const int type, op;
 
-    /* Calls visit with the lane's sum in its own type, and returns the bits of what that gives. */
-    template <class Visit> __device__ __forceinline__ u64 with_sum(u64 sum, Visit visit) const
+    __device__ __forceinline__ u64 added(bool first, u64 sum, u64 bits) const
     {
         if (type == TYPE_FLOAT64) {
-            return visit(__longlong_as_double(static_cast<long long>(sum)));
+            return __double_as_longlong(accumulate(type, op, first, __longlong_as_double(sum), bits, 0));
         }
         if (class_of(type) == COVEY_CLASS_FLOAT) {
-            return visit(__uint_as_float(static_cast<unsigned>(sum)));
+            return __float_as_uint(accumulate(type, op, first, __uint_as_float(static_cast<unsigned>(sum)), bits, 0));
         }
-        return class_of(type) == COVEY_CLASS_SIGNED ? visit(static_cast<long long>(sum)) : visit(sum);
+        return class_of(type) == COVEY_CLASS_SIGNED ? accumulate(type, op, first, static_cast<long long>(sum), bits, 0)
+                                                    : accumulate(type, op, first, sum, bits, 0);
     }
 
-    static __device__ __forceinline__ u64 bits_of(float sum)
+    __device__ __forceinline__ u64 concluded(u64 sum, int inputs) const
     {
-        return __float_as_uint(sum);
-    }
-
-    static __device__ __forceinline__ u64 bits_of(double sum)
-    {
-        return static_cast<u64>(__double_as_longlong(sum));
-    }
-
-    template <class Integer> static __device__ __forceinline__ u64 bits_of(Integer sum)
-    {
-        return static_cast<u64>(sum);
+        if (type == TYPE_FLOAT64) {
+            return conclude(type, op, __longlong_as_double(sum), inputs);
+        }
+        if (class_of(type) == COVEY_CLASS_FLOAT) {
+            return conclude(type, op, __uint_as_float(static_cast<unsigned>(sum)), inputs);
+        }
+        return class_of(type) == COVEY_CLASS_SIGNED ? conclude(type, op, static_cast<long long>(sum), inputs)
+                                                    : conclude(type, op, sum, inputs);
     }
 
   public:
@@ -46,8 +43,7 @@ class Sums
         const unsigned bytes = bytes_of(type);
         for (unsigned lane = 0; lane < PACKET_BYTES / bytes; lane++) {
             const u64 bits = half_of(packet, lane * bytes >= 8) >> lane * bytes % 8 * 8;
-            sums[lane] =
-                with_sum(sums[lane], [&](auto sum) { return bits_of(accumulate(type, op, first, sum, bits, 0)); });
+            sums[lane] = added(first, sums[lane], bits);
         }
     }
 
@@ -56,7 +52,7 @@ class Sums
         const unsigned bytes = bytes_of(type);
         u64 lower = 0, upper = 0;
         for (unsigned lane = 0; lane < PACKET_BYTES / bytes; lane++) {
-            const u64 bits = with_sum(sums[lane], [&](auto sum) { return conclude(type, op, sum, inputs); });
+            const u64 bits = concluded(sums[lane], inputs);
             lower |= lane * bytes < 8 ? bits << lane * bytes % 8 * 8 : 0;
             upper |= lane * bytes < 8 ? 0 : bits << lane * bytes % 8 * 8;
         }

@@ -1,5 +1,5 @@
-/* How the data of one step lies in a flow's slot, in each protocol. A slot starts with a *label*, which gives its step and
- * the bytes that the message has left.
+/* How the data of one step lies in a flow's slot, in each protocol. A slot starts with a *label*, which gives its step
+ * and the bytes that the message has left.
  *
  * Bulk      The data as it is. The label is released after it.
  * Line16    Each 8-byte word has 4 bytes of data and the step's flag, as in a call's packets.

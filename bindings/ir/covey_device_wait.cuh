@@ -11,7 +11,11 @@
 #define COVEY_INLINE static __device__ __forceinline__
 
 /* For a function that is large until the link has folded its constant arguments. */
-#define COVEY_DEVICE_FOLDED COVEY_DEVICE_API __attribute__((always_inline))
+#ifdef __inline_hint__
+#define COVEY_DEVICE_FOLDED COVEY_DEVICE_API __inline_hint__
+#else
+#define COVEY_DEVICE_FOLDED COVEY_DEVICE_API
+#endif
 
 constexpr unsigned PATIENT_POLLS = 256;      /* about 100 microseconds */
 constexpr covey_word POLL_INTERVAL = 200000; /* nanoseconds between reads of host memory */
@@ -157,7 +161,8 @@ extern "C" __device__ __noinline__ covey_word covey_library_wait_for_peers(covey
     return wait_slowly(comm, since, what);
 }
 
-static __device__ __noinline__ covey_word wait_for_host(covey_device_comm *comm, covey_word since, covey_device_function function)
+static __device__ __noinline__ covey_word wait_for_host(covey_device_comm *comm, covey_word since,
+                                                        covey_device_function function)
 {
     return wait_slowly(comm, since, {function, COVEY_AWAITS_OWN_RANK});
 }

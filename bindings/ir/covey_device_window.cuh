@@ -33,7 +33,8 @@ struct Window {
 
     __device__ __forceinline__ bool is_live() const
     {
-        return !CHECKED || check(load_relaxed(&descriptor->generation) == generation, comm(), COVEY_COMPLAINT_FREED, function);
+        return !CHECKED ||
+               check(load_relaxed(&descriptor->generation) == generation, comm(), COVEY_COMPLAINT_FREED, function);
     }
 
     __device__ __forceinline__ bool has_rank(int peer) const
@@ -109,7 +110,8 @@ COVEY_DEVICE_API void *covey_device_window_multicast(const covey_device_window *
 {
     const Window window(handle, COVEY_FUNCTION_WINDOW_MULTICAST);
     const covey_word start = fixed(window.descriptor->multicast);
-    return window.has_range(fixed(window.descriptor->rank), offset, 0) && start != 0 ? at<char>(start) + offset : nullptr;
+    return window.has_range(fixed(window.descriptor->rank), offset, 0) && start != 0 ? at<char>(start) + offset
+                                                                                     : nullptr;
 }
 
 COVEY_INLINE covey_device_status transfer(const Window &window, int peer, covey_word offset, void *local,
@@ -130,21 +132,24 @@ COVEY_INLINE covey_device_status transfer(const Window &window, int peer, covey_
     return COVEY_DEVICE_OK;
 }
 
-COVEY_DEVICE_FOLDED covey_device_status covey_device_put(covey_device_window *handle, int peer, unsigned long long offset,
-                                                         const void *input, unsigned long long bytes,
-                                                         covey_device_scope scope)
+COVEY_DEVICE_FOLDED covey_device_status covey_device_put(covey_device_window *handle, int peer,
+                                                         unsigned long long offset, const void *input,
+                                                         unsigned long long bytes, covey_device_scope scope)
 {
-    return transfer(Window(handle, COVEY_FUNCTION_PUT), peer, offset, const_cast<void *>(input), bytes, Scope(scope), true);
+    return transfer(Window(handle, COVEY_FUNCTION_PUT), peer, offset, const_cast<void *>(input), bytes, Scope(scope),
+                    true);
 }
 
-COVEY_DEVICE_FOLDED covey_device_status covey_device_get(covey_device_window *handle, int peer, unsigned long long offset,
-                                                         void *output, unsigned long long bytes, covey_device_scope scope)
+COVEY_DEVICE_FOLDED covey_device_status covey_device_get(covey_device_window *handle, int peer,
+                                                         unsigned long long offset, void *output,
+                                                         unsigned long long bytes, covey_device_scope scope)
 {
     return transfer(Window(handle, COVEY_FUNCTION_GET), peer, offset, output, bytes, Scope(scope), false);
 }
 
 COVEY_DEVICE_FOLDED covey_device_status covey_device_put_value(covey_device_window *handle, int peer,
-                                                               unsigned long long offset, unsigned long long value, int bytes)
+                                                               unsigned long long offset, unsigned long long value,
+                                                               int bytes)
 {
     const Window window(handle, COVEY_FUNCTION_PUT_VALUE);
     const bool is_size = bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8;
@@ -188,7 +193,8 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_atomic_add(covey_device_win
         old = __double_as_longlong(atomicAdd_system(reinterpret_cast<double *>(window.address(peer, offset)),
                                                     __longlong_as_double(static_cast<long long>(value))));
     } else if (bytes_of(type) == 4) {
-        old = atomicAdd_system(reinterpret_cast<unsigned *>(window.address(peer, offset)), static_cast<unsigned>(value));
+        old =
+            atomicAdd_system(reinterpret_cast<unsigned *>(window.address(peer, offset)), static_cast<unsigned>(value));
     } else {
         old = atomicAdd_system(reinterpret_cast<covey_word *>(window.address(peer, offset)), value);
     }
@@ -245,15 +251,17 @@ COVEY_INLINE covey_device_status wait_until(const covey_word *word, covey_word v
 
 COVEY_DEVICE_FOLDED covey_device_status covey_device_signal_wait_for(covey_device_window *handle, int index,
                                                                      unsigned long long value,
-                                                                     unsigned long long nanoseconds, covey_device_scope scope)
+                                                                     unsigned long long nanoseconds,
+                                                                     covey_device_scope scope)
 {
     const Window window(handle, COVEY_FUNCTION_SIGNAL_WAIT);
     if (!window.has_index(index, COVEY_DEVICE_SIGNALS)) {
         return COVEY_DEVICE_FAILED;
     }
     return wait_until(&window.descriptor->signals[index], value, Scope(scope), [&](Patience &patience) {
-        return keep_waiting(window.comm(), patience,
-                            {window.function, COVEY_AWAITS_ANYONE, index, value, fixed(window.descriptor->number), nanoseconds});
+        return keep_waiting(
+            window.comm(), patience,
+            {window.function, COVEY_AWAITS_ANYONE, index, value, fixed(window.descriptor->number), nanoseconds});
     });
 }
 

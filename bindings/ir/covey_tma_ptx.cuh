@@ -26,7 +26,7 @@ static __device__ __forceinline__ unsigned shared_address(const void *pointer)
 /* Orders this thread's ordinary accesses with the accelerator's, both ways. */
 static __device__ __forceinline__ void tma_fence()
 {
-    COVEY_TMA("fence.proxy.async;" ::: "memory");
+    COVEY_TMA("fence.proxy.async;" :: : "memory");
 }
 
 static __device__ __forceinline__ void turnstile_open(unsigned long long *turnstile)
@@ -42,8 +42,8 @@ static __device__ __forceinline__ void turnstile_close(unsigned long long *turns
 /* The next phase ends once loads of this many bytes have. */
 static __device__ __forceinline__ void turnstile_expect(unsigned long long *turnstile, unsigned bytes)
 {
-    COVEY_TMA("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(turnstile)), "r"(bytes)
-              : "memory");
+    COVEY_TMA("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(turnstile)),
+              "r"(bytes) : "memory");
 }
 
 /* It waits for this GPU's own loads, which always end. Phases count from 0. */
@@ -64,28 +64,26 @@ static __device__ __forceinline__ void tma_load(void *shared, const void *global
 {
     COVEY_TMA("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                   shared_address(shared)),
-              "l"(__cvta_generic_to_global(global)), "r"(bytes), "r"(shared_address(turnstile))
-              : "memory");
+              "l"(__cvta_generic_to_global(global)), "r"(bytes), "r"(shared_address(turnstile)) : "memory");
 }
 
 /* One store, as a group of its own. */
 static __device__ __forceinline__ void tma_store(void *global, const void *shared, unsigned bytes)
 {
     COVEY_TMA("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(__cvta_generic_to_global(global)),
-              "r"(shared_address(shared)), "r"(bytes)
-              : "memory");
-    COVEY_TMA("cp.async.bulk.commit_group;" ::: "memory");
+              "r"(shared_address(shared)), "r"(bytes) : "memory");
+    COVEY_TMA("cp.async.bulk.commit_group;" :: : "memory");
 }
 
 /* Waits until all stores but the latest have read their shared memory. */
 static __device__ __forceinline__ void tma_wait_for_earlier_reads()
 {
-    COVEY_TMA("cp.async.bulk.wait_group.read 1;" ::: "memory");
+    COVEY_TMA("cp.async.bulk.wait_group.read 1;" :: : "memory");
 }
 
 static __device__ __forceinline__ void tma_wait_for_stores()
 {
-    COVEY_TMA("cp.async.bulk.wait_group 0;" ::: "memory");
+    COVEY_TMA("cp.async.bulk.wait_group 0;" :: : "memory");
 }
 
 #endif

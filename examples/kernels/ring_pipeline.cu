@@ -11,16 +11,19 @@ extern "C" __global__ void ring_pipeline(covey_device_flow *flow, float *data, l
     const long long piece = covey_device_channel_slot_bytes(&channel) / sizeof(float);
 
     for (long long round = blockIdx.x; ok && round * size * piece < count; round += gridDim.x) {
-        const auto start = [&](int step) { return min((round * size + (rank + 2 * size - step) % size) * piece, count); };
+        const auto start = [&](int step) {
+            return min((round * size + (rank + 2 * size - step) % size) * piece, count);
+        };
         const auto length = [&](int step) { return min(piece, count - start(step)); };
         /* A piece gathers its sum for size - 1 steps, and spreads it for as many more. */
         for (int step = 0; ok && step < 2 * (size - 1); step++) {
             covey_device_channel_send(&channel, next, data + start(step), length(step) * sizeof(float));
             float *arriving = data + start(step + 1);
             const covey_device_status status =
-                step < size - 1 ? covey_device_channel_receive_reduce(&channel, previous, arriving, arriving, length(step + 1),
-                                                                      COVEY_DEVICE_FLOAT32, COVEY_DEVICE_SUM)
-                                : covey_device_channel_receive(&channel, previous, arriving, length(step + 1) * sizeof(float));
+                step < size - 1
+                    ? covey_device_channel_receive_reduce(&channel, previous, arriving, arriving, length(step + 1),
+                                                          COVEY_DEVICE_FLOAT32, COVEY_DEVICE_SUM)
+                    : covey_device_channel_receive(&channel, previous, arriving, length(step + 1) * sizeof(float));
             ok = status == COVEY_DEVICE_OK;
         }
     }

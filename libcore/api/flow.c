@@ -20,13 +20,15 @@ covey_status covey_comm_device_handle(covey_comm *comm, void **handle)
 static covey_status check_config(const covey_flow_config *config)
 {
     if (config->protocol < COVEY_FLOW_BULK || config->protocol > COVEY_FLOW_LINE128) {
-        return COVEY_REFUSE("flow_create: %d is no protocol; pass COVEY_FLOW_BULK, _LINE16 or _LINE128", config->protocol);
+        return COVEY_REFUSE("flow_create: %d is no protocol; pass COVEY_FLOW_BULK, _LINE16 or _LINE128",
+                            config->protocol);
     }
     if (config->channels < 1 || config->channels > COVEY_FLOW_MAX_CHANNELS) {
         return COVEY_REFUSE("flow_create: channels is %d; pass 1 to %d", config->channels, COVEY_FLOW_MAX_CHANNELS);
     }
     if (config->slots < 2 || config->slots > COVEY_FLOW_MAX_SLOTS || (config->slots & (config->slots - 1)) != 0) {
-        return COVEY_REFUSE("flow_create: slots is %d; pass a power of two from 2 to %d", config->slots, COVEY_FLOW_MAX_SLOTS);
+        return COVEY_REFUSE("flow_create: slots is %d; pass a power of two from 2 to %d", config->slots,
+                            COVEY_FLOW_MAX_SLOTS);
     }
     if (config->slot_bytes < 16 || config->slot_bytes > COVEY_FLOW_MAX_SLOT_BYTES || config->slot_bytes % 16 != 0) {
         return COVEY_REFUSE("flow_create: slot_bytes is %d; pass a multiple of 16, from 16 to %d", config->slot_bytes,

@@ -53,7 +53,8 @@ static covey_gpu_layout lay_out(int size, size_t packet_bytes, size_t spare_byte
     layout.half_lines = (unsigned)(ranks * COVEY_GREETING_LINES + (ranks - 1) * 2 * layout.peer_packets);
     layout.meetings_offset = (size_t)2 * layout.half_lines * COVEY_LINE_BYTES;
     layout.barriers_offset = layout.meetings_offset + COVEY_DEVICE_MAX_BLOCKS * ranks * sizeof(covey_word);
-    layout.spare_offset = covey_round_up(layout.barriers_offset + COVEY_DEVICE_BARRIERS * ranks * sizeof(covey_barrier_pair), KIB);
+    layout.spare_offset =
+        covey_round_up(layout.barriers_offset + COVEY_DEVICE_BARRIERS * ranks * sizeof(covey_barrier_pair), KIB);
     layout.mailboxes_offset = layout.spare_offset + spare_bytes;
     layout.bytes = layout.mailboxes_offset + ranks * layout.mailbox_bytes;
     return layout;
@@ -63,8 +64,8 @@ static covey_gpu_layout lay_out(int size, size_t packet_bytes, size_t spare_byte
 static covey_gpu_layout lay_out_on_host(int size)
 {
     covey_gpu_layout layout = lay_out(size, 128 * KIB, 8 * MIB, 4 * MIB);
- layout.bytes = covey_round_up(layout.bytes, COVEY_GPU_PAGE);
- return layout;
+    layout.bytes = covey_round_up(layout.bytes, COVEY_GPU_PAGE);
+    return layout;
 }
 
 size_t covey_gpu_arenas_host_bytes(int size)
@@ -194,7 +195,7 @@ covey_status covey_gpu_arenas_attach(covey_gpu *gpu)
                                             .size = gpu->size,
                                             .host_failed = covey_gpu_on_device(gpu, &gpu->board->failed),
                                             .slots = covey_gpu_on_device(gpu, gpu->board->slots)},
- .timeout = covey_comm_settings(gpu->comm)->timeout}};
+                                   .timeout = covey_comm_settings(gpu->comm)->timeout}};
     COVEY_TRY(covey_random(&start.nonce, sizeof start.nonce));
     COVEY_TRY(covey_cuda_write(gpu->device, on_device, &start, offsetof(private_part, regions)));
 
@@ -410,8 +411,8 @@ covey_status covey_gpu_arenas_connect_all(covey_gpu *gpu, bool direct)
     arenas->collectives_are_direct = direct;
     pthread_mutex_unlock(&arenas->lock);
     COVEY_TRY(status);
- COVEY_TRY(describe_teams(gpu, direct));
- covey_device_view *on_device = &private_part_of(gpu, gpu->rank)->comm.view;
+    COVEY_TRY(describe_teams(gpu, direct));
+    covey_device_view *on_device = &private_part_of(gpu, gpu->rank)->comm.view;
     return covey_cuda_write(gpu->device, &on_device->half_lines, &view.half_lines,
                             sizeof view - offsetof(covey_device_view, half_lines));
 }

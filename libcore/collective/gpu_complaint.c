@@ -73,21 +73,25 @@ static covey_status fail_timeout(const covey_gpu *gpu, const covey_word *details
             advice = "check that no peer is stopped";
         }
     }
-    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &peer, peer >= 0, "%s timed out after %g s in a kernel of rank %d, waiting%s; %s",
-                            function_name(details[0]), (double)details[4] / COVEY_SECOND, gpu->rank, what, advice);
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &peer, peer >= 0,
+                            "%s timed out after %g s in a kernel of rank %d, waiting%s; %s", function_name(details[0]),
+                            (double)details[4] / COVEY_SECOND, gpu->rank, what, advice);
 }
 
 static covey_status fail_argument(const covey_gpu *gpu, covey_word kind, const covey_word *details)
 {
     char what[256];
     if (kind == COVEY_COMPLAINT_RANK || kind == COVEY_COMPLAINT_INDEX) {
-        (void)snprintf(what, sizeof what, "%s %lld, which is out of range; pass 0 to %lld", kind == COVEY_COMPLAINT_RANK ? "rank" : "index",
-                       (long long)details[1], (long long)details[2] - 1);
+        (void)snprintf(what, sizeof what, "%s %lld, which is out of range; pass 0 to %lld",
+                       kind == COVEY_COMPLAINT_RANK ? "rank" : "index", (long long)details[1],
+                       (long long)details[2] - 1);
     } else if (kind == COVEY_COMPLAINT_RANGE) {
-        (void)snprintf(what, sizeof what, "%llu bytes at offset %lld, outside rank %llu's part of window #%llu, which has %llu bytes",
+        (void)snprintf(what, sizeof what,
+                       "%llu bytes at offset %lld, outside rank %llu's part of window #%llu, which has %llu bytes",
                        details[3], (long long)details[2], details[1], details[5], details[4]);
     } else if (kind == COVEY_COMPLAINT_MISUSE && details[1] < COVEY_MISUSE_COUNT) {
-        (void)snprintf(what, sizeof what, "the %s %lld; %s", misuses[details[1]].what, (long long)details[2], misuses[details[1]].rule);
+        (void)snprintf(what, sizeof what, "the %s %lld; %s", misuses[details[1]].what, (long long)details[2],
+                       misuses[details[1]].rule);
     } else {
         (void)snprintf(what, sizeof what, "a window that has been freed; keep it until its last kernel has ended");
     }
@@ -98,7 +102,8 @@ static covey_status fail_argument(const covey_gpu *gpu, covey_word kind, const c
 covey_status covey_gpu_hear_complaint(const covey_gpu *gpu)
 {
     const covey_device_slot *slot = &gpu->board->slots[gpu->rank];
-    const covey_word kind = covey_board_load(&slot->complaint); /* pairs with the release in the device library's lodge */
+    const covey_word kind =
+        covey_board_load(&slot->complaint); /* pairs with the release in the device library's lodge */
     const covey_word *details = slot->details;
     switch (kind) {
     case COVEY_COMPLAINT_NONE:

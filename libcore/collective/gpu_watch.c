@@ -26,7 +26,7 @@ struct covey_gpu_watch {
     _Atomic bool started;
     uint64_t call; /* the slot's word during `kernel` */
     stall kernel, copy;
-    uint64_t waiting; /* the slot's word of that name, when last seen */
+    uint64_t waiting;                        /* the slot's word of that name, when last seen */
     uint64_t closed_at[COVEY_GPU_MAX_RANKS]; /* when a wait outside calls first needed a rank that had closed */
 };
 
@@ -157,7 +157,8 @@ static covey_status inspect_wait(const covey_gpu *gpu, int peer)
     for (int rank = 0; rank < gpu->size; rank++) {
         if (rank != gpu->rank && (rank == peer || peer == COVEY_AWAITS_ANYONE)) {
             needed[count++] = rank;
-            all_closed &= covey_health_has_closed(gpu->comm, rank) && has_lasted(&gpu->watch->closed_at[rank], covey_now(), GRACE);
+            all_closed &= covey_health_has_closed(gpu->comm, rank) &&
+                          has_lasted(&gpu->watch->closed_at[rank], covey_now(), GRACE);
         }
     }
     if (count == 0 || !all_closed) {
@@ -195,14 +196,14 @@ static bool watch_gpu(void *context)
     const _Atomic uint32_t *failed = covey_health_word(gpu->comm);
     const covey_device_slot *slot = &gpu->board->slots[gpu->rank];
     const sighting own = sight(slot);
- const uint64_t waiting = covey_board_load(&slot->waiting);
- const bool waits = waiting != gpu->watch->waiting;
- gpu->watch->waiting = waiting;
+    const uint64_t waiting = covey_board_load(&slot->waiting);
+    const bool waits = waiting != gpu->watch->waiting;
+    gpu->watch->waiting = waiting;
     if (atomic_load(failed) == 0) {
         covey_status status = covey_gpu_hear_complaint(gpu);
         status = status != COVEY_OK ? status : inspect_kernel(gpu, &own);
         status = status != COVEY_OK ? status : inspect_copy(gpu);
- status = status != COVEY_OK || !waits ? status : inspect_wait(gpu, (uint8_t)waiting);
+        status = status != COVEY_OK || !waits ? status : inspect_wait(gpu, (uint8_t)waiting);
         status = status != COVEY_OK ? status : covey_gpu_messages_inspect(gpu);
         if (status != COVEY_OK) {
             covey_health_fail(gpu->comm, status);
