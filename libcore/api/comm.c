@@ -2,6 +2,7 @@
 #include "api/arguments.h"
 #include "api/group.h"
 #include "collective/engine.h"
+#include "collective/relay.h"
 #include "comm/call.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
@@ -10,10 +11,9 @@
 #define KNOWN_FLAGS ((uint64_t)(COVEY_CONFIG_NONBLOCKING | COVEY_CONFIG_SHARE | COVEY_CONFIG_COPY_ENGINE))
 
 static const covey_module_ops *const modules[COVEY_MODULE_COUNT] = {
-    [COVEY_MODULE_CALLS] = &covey_calls_module,
-    [COVEY_MODULE_REGIONS] = &covey_regions_module,
-    [COVEY_MODULE_HOST] = &covey_host_module,
-    [COVEY_MODULE_GPU] = &covey_gpu_module,
+    [COVEY_MODULE_CALLS] = &covey_calls_module, [COVEY_MODULE_REGIONS] = &covey_regions_module,
+    [COVEY_MODULE_HOST] = &covey_host_module,   [COVEY_MODULE_GPU] = &covey_gpu_module,
+    [COVEY_MODULE_RELAY] = &covey_relay_module,
 };
 
 static covey_status check_device(const char *function, int device)

@@ -30,7 +30,7 @@ typedef struct covey_transport_site {
     void *(*resolve_region)(const covey_comm *comm, int peer, uint64_t name);
 } covey_transport_site;
 
-/* The header's meaning is the sender's and the receiver's own. */
+/* The header's meaning is the sender's and the receiver's own. A received payload is aligned to 8 bytes. */
 typedef struct covey_frame {
     uint64_t header[4];
     const void *payload;

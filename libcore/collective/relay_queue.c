@@ -1,0 +1,159 @@
+/* The relay's end of the kernels' queue, whose protocol covey_device_relay_layout.h states. A slot stays closed until
+ * its operation has ended, which is what bounds the work that kernels can pile up. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "collective/gpu_board.h"
+#include "collective/relay_state.h"
+#include "cuda/allocation.h"
+
+struct covey_relay_queue {
+    covey_cuda_device *device;
+    CUdeviceptr desk;
+    covey_relay_slot *slots;
+    uint64_t taken;
+    covey_relay_operation operations[COVEY_RELAY_SLOTS];
+};
+
+static covey_status equip(covey_relay_queue *queue)
+{
+    const size_t bytes = COVEY_RELAY_SLOTS * sizeof *queue->slots;
+    void *slots = NULL;
+    COVEY_TRY(COVEY_CUDA(cuMemHostAlloc, &slots, bytes, CU_MEMHOSTALLOC_DEVICEMAP));
+    queue->slots = memset(slots, 0, bytes);
+    covey_relay_desk desk = {0};
+    COVEY_TRY(COVEY_CUDA(cuMemHostGetDevicePointer, &desk.slots, slots, 0));
+    COVEY_TRY(COVEY_CUDA(cuMemAlloc, &queue->desk, sizeof desk));
+    return covey_cuda_write(queue->device, covey_cuda_pointer(queue->desk), &desk, sizeof desk);
+}
+
+covey_status covey_relay_queue_open(covey_cuda_device *device, covey_relay_queue **queue)
+{
+    covey_relay_queue *made = calloc(1, sizeof *made);
+    if (made == NULL) {
+        return covey_fail_memory();
+    }
+    made->device = device;
+    covey_cuda_scope scope;
+    covey_status status = covey_cuda_enter_relaxed(device, &scope);
+    if (status == COVEY_OK) {
+        status = equip(made);
+        covey_cuda_leave(&scope);
+    }
+    if (status != COVEY_OK) {
+        covey_relay_queue_close(made);
+        return status;
+    }
+    *queue = made;
+    return COVEY_OK;
+}
+
+void covey_relay_queue_close(covey_relay_queue *queue)
+{
+    covey_cuda_scope scope;
+    if (queue != NULL && queue->slots != NULL && covey_cuda_enter_relaxed(queue->device, &scope) == COVEY_OK) {
+        if (queue->desk != 0) {
+            covey_cuda.cuMemFree(queue->desk);
+        }
+        covey_cuda.cuMemFreeHost(queue->slots);
+        covey_cuda_leave(&scope);
+    }
+    free(queue);
+}
+
+uint64_t covey_relay_queue_address(const covey_relay_queue *queue)
+{
+    return queue->desk;
+}
+
+/* A slot that is not done stays closed: its threads learn of the failure as they wait. */
+static covey_status end_slot(covey_relay *relay, covey_relay_operation *operation, bool is_done)
+{
+    if (!is_done) {
+        return COVEY_OK;
+    }
+    covey_relay_slot *slot = &relay->queue->slots[operation - relay->queue->operations];
+    covey_word *word = &slot->open;
+    if (operation->verb == COVEY_RELAY_COUNT) {
+        covey_relay_part *part = covey_relay_find_part(relay, operation->window);
+        COVEY_TRY(part != NULL ? covey_relay_target_count(relay, part, operation->place) : COVEY_OK);
+    } else if (operation->verb == COVEY_RELAY_FLUSH) {
+        COVEY_TRY(covey_relay_copier_settle(relay->copier));
+        word = &slot->answered;
+    } else if (operation->verb == COVEY_RELAY_FETCH_ADD) {
+        covey_board_store(&slot->operand, operation->value);
+        word = &slot->answered;
+    }
+    covey_board_store(word, covey_board_load(&slot->posted)); /* pairs with the acquire in relay_await */
+    return COVEY_OK;
+}
+
+static covey_status refuse(const covey_relay *relay, const char *fault)
+{
+    return covey_fail_ranks(COVEY_ERROR_MISMATCH, &relay->rank, 1,
+                            "a kernel of rank %d made a one-sided operation %s; a checked build of it says more",
+                            relay->rank, fault);
+}
+
+/* Checks what would harm this rank. The rest is for the target to refuse. */
+static covey_status read_slot(const covey_relay *relay, const covey_relay_slot *slot, covey_relay_operation *operation)
+{
+    const uint64_t what = covey_board_load(&slot->what);
+    *operation = (covey_relay_operation){.verb = (enum covey_relay_verb)(uint8_t)what,
+                                         .peer = (int)(what >> COVEY_RELAY_PEER_SHIFT),
+                                         .detail = (uint8_t)(what >> COVEY_RELAY_DETAIL_SHIFT),
+                                         .window = covey_board_load(&slot->window),
+                                         .place = covey_board_load(&slot->place),
+                                         .value = covey_board_load(&slot->operand),
+                                         .bytes = covey_board_load(&slot->bytes),
+                                         .input = (const char *)&operation->value,
+                                         .output = (char *)&operation->value,
+                                         .end = end_slot};
+    const covey_relay_part *part = covey_relay_find_part(relay, operation->window);
+    if (part == NULL || part->descriptor == NULL) {
+        return refuse(relay, "on a window that has been freed");
+    }
+    if (operation->peer < 0 || operation->peer >= relay->size) {
+        return refuse(relay, "with a peer that is no rank");
+    }
+    switch (operation->verb) {
+    case COVEY_RELAY_PUT:
+    case COVEY_RELAY_GET:
+        operation->input = operation->output = covey_cuda_pointer(operation->value);
+        operation->on_gpu = true;
+        return operation->value != 0 ? COVEY_OK : refuse(relay, "with a null buffer");
+    case COVEY_RELAY_PUT_VALUE:
+        return operation->bytes <= sizeof operation->value ? COVEY_OK : refuse(relay, "with a value of over 8 bytes");
+    case COVEY_RELAY_ADD:
+    case COVEY_RELAY_FETCH_ADD:
+        operation->bytes = covey_relay_addend_bytes(operation->detail);
+        return COVEY_OK;
+    case COVEY_RELAY_COUNT:
+        return operation->place < COVEY_DEVICE_COUNTERS ? COVEY_OK : refuse(relay, "on a counter that does not exist");
+    case COVEY_RELAY_SIGNAL:
+    case COVEY_RELAY_FLUSH:
+        operation->bytes = 0;
+        return COVEY_OK;
+    default:
+        return refuse(relay, "of an unknown kind");
+    }
+}
+
+covey_status covey_relay_queue_take(covey_relay *relay)
+{
+    covey_relay_queue *queue = relay->queue;
+    /* One lap is all that can have been posted before this began. */
+    for (int count = 0; queue != NULL && count < COVEY_RELAY_SLOTS; count++) {
+        const size_t index = queue->taken % COVEY_RELAY_SLOTS;
+        /* This acquire pairs with the release in relay_post. */
+        if (covey_board_load(&queue->slots[index].posted) != queue->taken / COVEY_RELAY_SLOTS + 1) {
+            break;
+        }
+        queue->taken++;
+        relay->moves++;
+        covey_relay_operation *operation = &queue->operations[index];
+        COVEY_TRY(read_slot(relay, &queue->slots[index], operation));
+        COVEY_TRY(covey_relay_origin_submit(relay, operation));
+    }
+    return COVEY_OK;
+}

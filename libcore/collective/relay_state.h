@@ -1,0 +1,157 @@
+/* One rank's relay, as the files named relay* share it. Its lock guards all that is not atomic, and the functions
+ * below are called with it held. None waits for a peer. A failure that one returns is for its caller to make the
+ * communicator's. */
+#ifndef COVEY_COLLECTIVE_RELAY_STATE_H
+#define COVEY_COLLECTIVE_RELAY_STATE_H
+
+#include "base/error.h"
+#include "base/os.h"
+#include "collective/relay_copier.h"
+#include "collective/relay_frame.h"
+#include "comm/window.h"
+#include "covey_device_relay_layout.h"
+
+typedef struct covey_relay covey_relay;
+
+/* This rank's part of a window that the relay serves. */
+typedef struct covey_relay_part {
+    struct covey_relay_part *next;
+    covey_relay *relay; /* NULL once that has closed */
+    covey_window *window;
+    uint64_t number;
+    char *memory;
+    size_t bytes;
+    /* Only on a GPU. The relay alone writes the signals and counters there, so it keeps their values here. */
+    char *descriptor;
+    uint64_t values[];
+} covey_relay_part;
+
+typedef struct covey_relay_operation covey_relay_operation;
+
+/* It stays its submitter's memory, and in use until `end` is called. */
+struct covey_relay_operation {
+    enum covey_relay_verb verb;
+    int peer;
+    uint32_t detail;
+    uint64_t window, place, value, bytes;
+    const char *input;
+    char *output;
+    bool on_gpu; /* where those two lie */
+    /* `is_done` is false if the communicator has failed; the result then does not count. */
+    covey_status (*end)(covey_relay *relay, covey_relay_operation *operation, bool is_done);
+
+    /* Private to relay_origin.c. They start as zeroes. */
+    covey_relay_operation *next, *whole;
+    uint64_t sent, received, writes;
+    int marks;
+};
+
+/* All that concerns one peer, which may be this rank. */
+typedef struct covey_relay_link {
+    /* As the origin. Operations end in order; those before `unsent` have been sent in full. */
+    covey_relay_operation *oldest, *unsent, *newest;
+    uint64_t writes, confirmed;
+    size_t open_bytes, open_questions;
+    bool is_staged; /* the copier holds the piece that `unsent` is sending */
+
+    /* As the target. */
+    struct covey_relay_answer *first_answer, *last_answer;
+    size_t held_bytes, held_answers;
+    uint64_t applied, told;
+    bool owes_confirmation;
+} covey_relay_link;
+
+struct covey_relay {
+    covey_comm *comm;
+    int rank, size;
+    covey_bells *bells;
+    pthread_mutex_t lock;
+    _Atomic int contenders; /* callers that want the lock, to which the thread gives way */
+
+    covey_transport *transport; /* NULL until the thread starts */
+    size_t frame_bytes;         /* the most that this rank puts in a frame; a multiple of every element's size */
+    pthread_t thread;
+    bool is_closing, is_stopping;
+    uint64_t moves; /* grows with all progress */
+    covey_relay_link *links;
+    covey_relay_part *parts;
+
+    /* From the first GPU window on. */
+    covey_relay_copier *copier;
+    struct covey_relay_queue *queue;
+    int gpu_parts;
+};
+
+/* COVEY_IN_PROGRESS if the transport has no room. */
+static inline covey_status covey_relay_send(covey_relay *relay, int peer, const covey_relay_frame *frame)
+{
+    const covey_frame encoded = covey_relay_encode(frame);
+    COVEY_TRY(relay->transport->ops->send(relay->transport, peer, &encoded));
+    relay->moves++;
+    return COVEY_OK;
+}
+
+/* ---- relay_thread.c -------------------------------------------------------------------------------------------- */
+
+/* After this the relay touches no buffer and no window. The communicator must have failed, or be closing. */
+void covey_relay_abandon(covey_relay *relay);
+
+/* The rest of these are called without the lock. */
+void covey_relay_lock(covey_relay *relay);
+void covey_relay_unlock(covey_relay *relay);
+bool covey_relay_has_failed(const covey_relay *relay);
+
+/* The module's area holds the relays' bells, and then their transport's memory. */
+size_t covey_relay_area_bytes(int size);
+
+covey_status covey_relay_start(covey_relay *relay);
+void covey_relay_stop(covey_relay *relay);
+
+/* ---- relay_origin.c -------------------------------------------------------------------------------------------- */
+
+/* A flush and a count have no peer: they end after all that was submitted before them. Even if this fails, the
+ * operation is ended, now or by covey_relay_origin_abandon. */
+covey_status covey_relay_origin_submit(covey_relay *relay, covey_relay_operation *operation);
+
+/* Sends what there is room for, and ends what is complete. */
+covey_status covey_relay_origin_advance(covey_relay *relay, int peer);
+
+/* Takes data or a confirmation. */
+covey_status covey_relay_origin_accept(covey_relay *relay, int peer, const covey_relay_frame *frame);
+
+/* Ends all operations to that peer. */
+void covey_relay_origin_abandon(covey_relay *relay, int peer, bool is_done);
+
+/* ---- relay_target.c -------------------------------------------------------------------------------------------- */
+
+covey_relay_part *covey_relay_find_part(const covey_relay *relay, uint64_t number);
+
+/* Checks a frame of any kind, and acts on it. */
+covey_status covey_relay_target_accept(covey_relay *relay, int peer, const covey_relay_frame *frame);
+
+/* Sends the answers and the confirmation that there is room for. */
+covey_status covey_relay_target_advance(covey_relay *relay, int peer);
+void covey_relay_target_abandon(covey_relay *relay, int peer);
+
+/* Adds 1 to a counter of a GPU window. */
+covey_status covey_relay_target_count(covey_relay *relay, covey_relay_part *part, uint64_t index);
+
+/* The size of an element, or 0 for a type that cannot be added. */
+size_t covey_relay_addend_bytes(uint32_t type);
+
+covey_status covey_relay_fail_frame(const covey_relay *relay, int peer, const char *fault);
+
+/* ---- relay_queue.c --------------------------------------------------------------------------------------------- */
+
+typedef struct covey_relay_queue covey_relay_queue;
+
+/* These two need no lock. Closing waits for the kernels that run in the context, and accepts NULL. */
+covey_status covey_relay_queue_open(covey_cuda_device *device, covey_relay_queue **queue);
+void covey_relay_queue_close(covey_relay_queue *queue);
+
+uint64_t covey_relay_queue_address(const covey_relay_queue *queue); /* of its covey_relay_desk */
+
+/* Submits all that kernels have posted. */
+covey_status covey_relay_queue_take(covey_relay *relay);
+
+#endif
