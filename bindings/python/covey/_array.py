@@ -25,8 +25,8 @@ class Stream:
         from covey import _driver
 
         ordinal = _devices.parse_gpu(device)
-        _core.gpu_count()  # starts the driver, or says what is missing
-        self.device = _driver.device_of(0) if ordinal == UNKNOWN_GPU else ordinal
+        current = _devices.current()  # it also starts the driver
+        self.device = current if ordinal == UNKNOWN_GPU else ordinal
         self.handle, destroy = _driver.create_stream(self.device)
         weakref.finalize(self, destroy).atexit = False
 

@@ -47,6 +47,14 @@ def parse_gpu(device: Device) -> int:
     return ordinal
 
 
+def current() -> int:
+    """The current GPU, or else the first."""
+    from covey import _driver
+
+    _core.gpu_count()  # starts the driver, or says what is missing
+    return _driver.device_of(0)
+
+
 def parse_architecture(arch: Architecture) -> int:
     """90 for sm_90."""
     spelled = ".".join(map(str, arch)) if isinstance(arch, tuple) else str(arch)

@@ -12,6 +12,8 @@ from covey._errors import CudaError, UnavailableError
 _POINTER_DEVICE_ORDINAL = 9
 _EVENT_DISABLE_TIMING = 2
 _STREAM_NON_BLOCKING = 1
+_COMPUTE_CAPABILITY_MAJOR = 75
+_COMPUTE_CAPABILITY_MINOR = 76
 
 
 @functools.cache
@@ -57,6 +59,17 @@ def device_of(address: int) -> int:
     elif _library().cuCtxGetDevice(byref(ordinal)):
         return 0
     return ordinal.value
+
+
+@functools.cache
+def architecture(ordinal: int) -> int:
+    """90 for sm_90."""
+    device, major, minor = c_int(), c_int(), c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device), ordinal)
+    _call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
+    _call("cuDeviceGetAttribute", byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
+    return 10 * major.value + minor.value
 
 
 def synchronize(ordinal: int) -> None:

@@ -122,11 +122,8 @@ class Kernel(_core.Kernel):
 
         Loading waits for the kernels that run in the context, so do it before one of them can wait for this one.
         """
-        from covey import _driver
-
         ordinal = _devices.parse_gpu(device)
-        _core.gpu_count()  # starts the driver, or says what is missing
-        self._load(ordinal if ordinal >= 0 else _driver.device_of(0))
+        self._load(ordinal if ordinal >= 0 else _devices.current())
 
     def cubin(self, arch: _devices.Architecture) -> bytes:
         """The linked machine code."""

@@ -54,6 +54,7 @@ class Window(_core.Window, Registration):
     ) -> None:
         Registration.__init__(self, comm, region)
         self._kind = kind
+        self._element = layout[1]
         key = os.urandom(16)
         if local is not None:
             _registered[key] = self
@@ -81,7 +82,7 @@ class Window(_core.Window, Registration):
     @property
     def dtype(self) -> Any:
         """That of this rank's array."""
-        return self._local.dtype if self._kind == Kind.TORCH else _types.to_numpy(self._layouts[self._comm.rank][1])
+        return self._local.dtype if self._kind == Kind.TORCH else _types.to_numpy(self._element)
 
     @functools.cached_property
     def _tables(self) -> list[Any]:

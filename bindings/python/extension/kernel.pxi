@@ -120,6 +120,12 @@ cdef int gpu_of(device) except -2:
     return parse_gpu(device)
 
 
+def describe_array(x, str what):
+    """Its covey_type, shape and device."""
+    cdef View view = view_of(x, producer_of(x), what, False, 0)
+    return view.type, view.shape(), view.device
+
+
 def write_device_library(int arch, int kind, uint64_t flags, path):
     cdef bytes encoded = c_string(path, "the path")
     cdef const char *file = encoded
