@@ -44,9 +44,10 @@ target_compile_options(covey_internal INTERFACE
     "$<$<COMPILE_LANGUAGE:C>:-Wshadow;-Wstrict-prototypes;-Wmissing-prototypes;-Werror=implicit-function-declaration>")
 set(system_libraries pthread dl m)
 
-file(GLOB embedded_files CONFIGURE_DEPENDS LIST_DIRECTORIES false kernels/[!.]* bindings/ir/[!.]*)
-list(APPEND embedded_files
-    ${PROJECT_SOURCE_DIR}/libcore/base/type_table.h ${PROJECT_SOURCE_DIR}/libcore/comm/signature.h)
+file(GLOB device_library_sources CONFIGURE_DEPENDS LIST_DIRECTORIES false bindings/ir/[!.]*)
+list(APPEND device_library_sources ${PROJECT_SOURCE_DIR}/libcore/base/type_table.h)
+file(GLOB embedded_files CONFIGURE_DEPENDS LIST_DIRECTORIES false kernels/[!.]*)
+list(APPEND embedded_files ${device_library_sources} ${PROJECT_SOURCE_DIR}/libcore/comm/signature.h)
 add_custom_command(OUTPUT embedded.c
     COMMAND ${CMAKE_COMMAND} -DOUTPUT=embedded.c "-DFILES=${embedded_files}" -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     DEPENDS ${embedded_files} cmake/embed.cmake

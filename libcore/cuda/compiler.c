@@ -1,151 +1,189 @@
 #include "cuda/compiler.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
-#include "cuda/embedded.h"
+#include "cuda/diagnostics.h"
 
-/* Both steps generate code, so both are told to contract nothing, flush nothing and divide exactly. The linker
- * optimises fully by default, and that of CUDA 12.0 refuses -O3. */
-#define COMPILE_OPTIONS \
-    "-dlto", "-rdc=true", "-std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"
-#define LINK_OPTIONS "-lto", "-fma=0", "-ftz=0", "-prec-div=1", "-prec-sqrt=1"
-#define MAX_OPTIONS (16 + 2 * COVEY_COMPILER_MAX_DEFINES)
+#define ARCH_OPTION_BYTES 32
 
-static covey_digest sources_digest;
-static pthread_once_t sources_digest_once = PTHREAD_ONCE_INIT;
-
-static void digest_sources(void)
+void covey_words_add(covey_words *list, const char *word)
 {
-    for (const char *const *option = (const char *const[]){COMPILE_OPTIONS, LINK_OPTIONS, NULL}; *option; option++) {
-        sources_digest = covey_digest_with(sources_digest, *option);
-    }
-    for (const covey_embedded_file *file = covey_embedded_files; file->name; file++) {
-        sources_digest = covey_digest_with(sources_digest, file->name);
-        sources_digest = covey_digest_with(sources_digest, file->text);
+    if (list->count < (int)(sizeof list->words / sizeof *list->words)) {
+        list->words[list->count++] = word;
     }
 }
 
-covey_digest covey_compiler_digest(const covey_jit_job *job)
+void covey_words_add_all(covey_words *list, const char *const *words)
 {
-    pthread_once(&sources_digest_once, digest_sources);
-    covey_digest digest = sources_digest;
-    digest = covey_digest_with(digest, job->source);
-    char registers[16];
-    snprintf(registers, sizeof registers, "%d", job->max_registers);
-    digest = covey_digest_with(digest, registers);
-    for (const char *const *define = job->defines; define && *define; define++) {
-        digest = covey_digest_with(digest, *define);
+    for (; words && *words; words++) {
+        covey_words_add(list, *words);
     }
-    return digest;
 }
 
-static int count_options(const char *const *options)
+static covey_words options_for(const covey_compiler *compiler, const covey_compiler_step *step, const char *target,
+                               char arch[ARCH_OPTION_BYTES])
 {
-    int count = 0;
-    while (options[count]) {
-        count++;
+    covey_words options = step->options;
+    snprintf(arch, ARCH_OPTION_BYTES, "-arch=%s_%d%.1s", target, step->arch, &step->arch_suffix);
+    covey_words_add(&options, arch);
+    /* From 12.9 the compilers keep a cache of their own in the driver, which they would load and initialise for it. */
+    if (compiler->major * 100 + compiler->minor >= 1209) {
+        covey_words_add(&options, "-no-cache");
     }
-    return count;
+    return options;
 }
 
-/* From 12.9 the compilers keep a cache of their own in the driver, which they would load and initialise for it. */
-static const char *no_cache_option(const covey_compiler *compiler)
+/* Frees the log, which may be NULL. */
+static covey_status fail_with_log(const covey_compiler *compiler, const covey_compiler_step *step, const char *verb,
+                                  const char *name, const char *advice, const covey_source *source, char *log)
 {
-    return compiler->major * 100 + compiler->minor >= 1209 ? "-no-cache" : NULL;
+    char summary[COVEY_DIAGNOSTICS_BYTES];
+    covey_diagnostics_summarise(log ? log : "", source ? source->name : NULL, source ? source->text : NULL, summary);
+    free(log);
+    return covey_fail(step->has_callers_code ? COVEY_ERROR_COMPILE : COVEY_ERROR_CUDA,
+                      "CUDA %d.%d could not %s %.200s for sm_%d%s:\n%s", compiler->major, compiler->minor, verb, name,
+                      step->arch, advice, summary);
 }
 
-static covey_status create_program(const covey_compiler *compiler, const char *source, nvrtcProgram *program)
+/* ---- Compiling ------------------------------------------------------------------------------------------------- */
+
+/* Only the headers that belong to the source are offered, since each hides any of the caller's with its name. */
+static covey_status create_program(const covey_compiler *compiler, const covey_source *source, nvrtcProgram *program)
 {
-    const covey_embedded_file *main_file = NULL;
-    size_t count = 0;
-    for (const covey_embedded_file *file = covey_embedded_files; file->name; file++, count++) {
-        main_file = strcmp(file->name, source) == 0 ? file : main_file;
-    }
-    if (!main_file) {
-        return covey_fail(COVEY_ERROR_ARGUMENT, "this build of Covey embeds no GPU source named %s", source);
-    }
-    const char **names = (const char **)calloc(2 * count, sizeof *names);
-    if (!names) {
-        return covey_fail_memory();
-    }
-    const char **texts = names + count;
-    int header_count = 0;
-    for (const covey_embedded_file *file = covey_embedded_files; file->name; file++) {
-        if (file != main_file) {
-            names[header_count] = file->name;
-            texts[header_count++] = file->text;
+    covey_embedded_set headers = {0};
+    covey_embedded_gather(source->library_root, &headers);
+    for (size_t i = 0; i < sizeof source->extra_headers / sizeof *source->extra_headers; i++) {
+        if (source->extra_headers[i].name) {
+            covey_embedded_add(&source->extra_headers[i], &headers);
         }
     }
-    const nvrtcResult result =
-        compiler->nvrtcCreateProgram(program, main_file->text, source, header_count, texts, names);
-    free((void *)names);
+    const char *names[COVEY_EMBEDDED_MAX_FILES];
+    const char *texts[COVEY_EMBEDDED_MAX_FILES];
+    int count = 0;
+    for (int i = 0; i < headers.count; i++) {
+        if (headers.files[i]->text != source->text) {
+            names[count] = headers.files[i]->name;
+            texts[count++] = headers.files[i]->text;
+        }
+    }
+    const nvrtcResult result = compiler->nvrtcCreateProgram(program, source->text, source->name, count, texts, names);
     if (result != NVRTC_SUCCESS) {
-        return covey_fail(COVEY_ERROR_CUDA, "nvrtcCreateProgram failed on %s with error %d", source, (int)result);
+        return covey_fail(COVEY_ERROR_CUDA, "nvrtcCreateProgram failed on %s with error %d", source->name, (int)result);
     }
     return COVEY_OK;
 }
 
-/* Frees the log, which may be NULL. */
-static covey_status fail_with_log(const covey_compiler *compiler, const covey_jit_job *job, const char *step, int error,
-                                  char *log)
+static nvrtcResult run_compiler(const covey_compiler *compiler, const covey_compiler_step *step, nvrtcProgram program)
 {
-    const covey_status status =
-        covey_fail(COVEY_ERROR_CUDA, "CUDA %d.%d could not %s %s for sm_%d (error %d):\n%s", compiler->major,
-                   compiler->minor, step, job->name, job->arch, error, log ? log : "");
-    free(log);
-    return status;
+    char arch[ARCH_OPTION_BYTES];
+    covey_words options = options_for(compiler, step, step->output == COVEY_CODE_CUBIN ? "sm" : "compute", arch);
+    if (step->output == COVEY_CODE_LTO_IR) {
+        covey_words_add_all(&options, (const char *const[]){"-dlto", "-rdc=true", NULL});
+    }
+    for (int i = 0; step->has_callers_code && i < COVEY_COMPILER_MAX_FOLDERS && compiler->header_options[i]; i++) {
+        covey_words_add(&options, compiler->header_options[i]);
+    }
+    return compiler->nvrtcCompileProgram(program, options.count, options.words);
 }
 
-static covey_status run_compiler(const covey_compiler *compiler, const covey_jit_job *job, nvrtcProgram program,
-                                 covey_jit_image *ir)
+static nvrtcResult take_compiled(const covey_compiler *compiler, covey_code_kind kind, nvrtcProgram program,
+                                 covey_jit_image *image)
 {
-    char arch[32];
-    snprintf(arch, sizeof arch, "-arch=compute_%d", job->arch);
-    const char *options[MAX_OPTIONS] = {COMPILE_OPTIONS, arch, no_cache_option(compiler)};
-    int count = count_options(options);
-    for (const char *const *define = job->defines; define && *define; define++) {
-        options[count++] = "-D";
-        options[count++] = *define;
-    }
     size_t size = 0;
-    nvrtcResult result = compiler->nvrtcCompileProgram(program, count, options);
-    if (result == NVRTC_SUCCESS) {
-        result = compiler->nvrtcGetLTOIRSize(program, &size);
+    nvrtcResult result = (kind == COVEY_CODE_LTO_IR ? compiler->nvrtcGetLTOIRSize
+                          : kind == COVEY_CODE_PTX  ? compiler->nvrtcGetPTXSize
+                                                    : compiler->nvrtcGetCUBINSize)(program, &size);
+    if (result != NVRTC_SUCCESS || size == 0) {
+        return result != NVRTC_SUCCESS ? result : NVRTC_ERROR_INVALID_OPTION;
     }
-    if (result == NVRTC_SUCCESS) {
-        char *bytes = malloc(size);
-        result = bytes ? compiler->nvrtcGetLTOIR(program, bytes) : NVRTC_ERROR_OUT_OF_MEMORY;
-        if (result == NVRTC_SUCCESS) {
-            *ir = (covey_jit_image){bytes, size};
-            return COVEY_OK;
-        }
+    char *bytes = calloc(size + 1, 1);
+    if (!bytes) {
+        return NVRTC_ERROR_OUT_OF_MEMORY;
+    }
+    result = (kind == COVEY_CODE_LTO_IR ? compiler->nvrtcGetLTOIR
+              : kind == COVEY_CODE_PTX  ? compiler->nvrtcGetPTX
+                                        : compiler->nvrtcGetCUBIN)(program, bytes);
+    if (result != NVRTC_SUCCESS) {
         free(bytes);
+        return result;
     }
+    *image = (covey_jit_image){bytes, kind == COVEY_CODE_PTX ? strlen(bytes) : size};
+    return NVRTC_SUCCESS;
+}
+
+static covey_status fail_compile(const covey_compiler *compiler, const covey_compiler_step *step,
+                                 const covey_source *source, nvrtcProgram program, nvrtcResult result)
+{
     if (result == NVRTC_ERROR_OUT_OF_MEMORY) {
         return covey_fail_memory();
     }
+    size_t size = 0;
     char *log = compiler->nvrtcGetProgramLogSize(program, &size) == NVRTC_SUCCESS ? calloc(size + 1, 1) : NULL;
     if (log) {
         compiler->nvrtcGetProgramLog(program, log);
     }
-    return fail_with_log(compiler, job, "compile", (int)result, log);
+    char advice[160] = "";
+    if (log && !compiler->header_options[0] && strstr(log, "open source file \"cuda")) {
+        snprintf(advice, sizeof advice, " (NVIDIA's headers were not found; run pip install 'covey[cuda%d]', or set "
+                 "CUDA_HOME)", compiler->major);
+    } else if (result == NVRTC_ERROR_INVALID_OPTION) {
+        snprintf(advice, sizeof advice, " with these options");
+    } else if (result != NVRTC_ERROR_COMPILATION) {
+        snprintf(advice, sizeof advice, " (error %d)", (int)result);
+    }
+    return fail_with_log(compiler, step, "compile", step->name, advice, source, log);
 }
 
-covey_status covey_compiler_compile(const covey_compiler *compiler, const covey_jit_job *job, covey_jit_image *ir)
+covey_status covey_compiler_compile(const covey_compiler *compiler, const covey_compiler_step *step,
+                                    const covey_source *source, covey_jit_image *image, char **lowered)
 {
     nvrtcProgram program = NULL;
-    COVEY_TRY(create_program(compiler, job->source, &program));
-    const covey_status status = run_compiler(compiler, job, program, ir);
+    COVEY_TRY(create_program(compiler, source, &program));
+    nvrtcResult result = source->entry ? compiler->nvrtcAddNameExpression(program, source->entry) : NVRTC_SUCCESS;
+    if (result == NVRTC_SUCCESS) {
+        result = run_compiler(compiler, step, program);
+    }
+    const char *name = NULL;
+    if (result == NVRTC_SUCCESS && source->entry) {
+        result = compiler->nvrtcGetLoweredName(program, source->entry, &name);
+    }
+    char *copy = result == NVRTC_SUCCESS && name ? strdup(name) : NULL;
+    if (result == NVRTC_SUCCESS) {
+        result = name && !copy ? NVRTC_ERROR_OUT_OF_MEMORY : take_compiled(compiler, step->output, program, image);
+    }
+    if (result == NVRTC_SUCCESS && copy) {
+        *lowered = copy;
+    } else {
+        free(copy);
+    }
+    const covey_status status =
+        result == NVRTC_SUCCESS ? COVEY_OK : fail_compile(compiler, step, source, program, result);
     compiler->nvrtcDestroyProgram(&program);
     return status;
 }
 
-static covey_status fail_link(const covey_compiler *compiler, const covey_jit_job *job, nvJitLinkHandle linker,
-                              nvJitLinkResult result)
+/* ---- Linking --------------------------------------------------------------------------------------------------- */
+
+static const char *link_advice(const char *log)
+{
+    if (strcasestr(log, "newer") || strcasestr(log, "unsupported .version") || strcasestr(log, "version mismatch") ||
+        strcasestr(log, "minor version") || strcasestr(log, "major version")) {
+        return " (code from a newer CUDA, or for a newer GPU, cannot be linked; make it again, or install a newer "
+               "nvJitLink)";
+    }
+    if (strstr(log, "Unresolved extern") || strcasestr(log, "undefined reference")) {
+        return " (nothing defines a function that it calls; add that code, and declare it extern \"C\" on both sides "
+               "or on neither)";
+    }
+    return "";
+}
+
+/* `input` is the one that was refused, or NULL. */
+static covey_status fail_link(const covey_compiler *compiler, const covey_compiler_step *step, nvJitLinkHandle linker,
+                              const covey_code *input, nvJitLinkResult result)
 {
     size_t size = 0;
     char *log = NULL;
@@ -155,17 +193,26 @@ static covey_status fail_link(const covey_compiler *compiler, const covey_jit_jo
     if (log) {
         compiler->nvJitLinkGetErrorLog(linker, log);
     }
-    return fail_with_log(compiler, job, "link", (int)result, log);
+    char advice[200];
+    snprintf(advice, sizeof advice, "%s", link_advice(log ? log : ""));
+    if (!advice[0] && input) {
+        snprintf(advice, sizeof advice, " (it is not valid %s, or comes from a newer CUDA)",
+                 input->kind == COVEY_CODE_PTX ? "PTX" : "LTO-IR");
+    } else if (!advice[0]) {
+        snprintf(advice, sizeof advice, " (error %d)", (int)result);
+    }
+    return fail_with_log(compiler, step, "link", input ? input->name : step->name, advice, NULL, log);
 }
 
-static covey_status take_output(const covey_compiler *compiler, const covey_jit_job *job, nvJitLinkHandle linker,
-                                bool to_ptx, covey_jit_image *image)
+static covey_status take_linked(const covey_compiler *compiler, const covey_compiler_step *step, nvJitLinkHandle linker,
+                                covey_jit_image *image)
 {
+    const bool to_ptx = step->output == COVEY_CODE_PTX;
     size_t size = 0;
     nvJitLinkResult result = to_ptx ? compiler->nvJitLinkGetLinkedPtxSize(linker, &size)
                                     : compiler->nvJitLinkGetLinkedCubinSize(linker, &size);
     if (result != NVJITLINK_SUCCESS) {
-        return fail_link(compiler, job, linker, result);
+        return fail_link(compiler, step, linker, NULL, result);
     }
     char *bytes = calloc(size + 1, 1);
     if (!bytes) {
@@ -174,37 +221,61 @@ static covey_status take_output(const covey_compiler *compiler, const covey_jit_
     result = to_ptx ? compiler->nvJitLinkGetLinkedPtx(linker, bytes) : compiler->nvJitLinkGetLinkedCubin(linker, bytes);
     if (result != NVJITLINK_SUCCESS) {
         free(bytes);
-        return fail_link(compiler, job, linker, result);
+        return fail_link(compiler, step, linker, NULL, result);
     }
     *image = (covey_jit_image){bytes, to_ptx ? strlen(bytes) : size};
     return COVEY_OK;
 }
 
-covey_status covey_compiler_link(const covey_compiler *compiler, const covey_jit_job *job,
-                                 const covey_jit_image *inputs, int input_count, bool to_ptx, covey_jit_image *image)
+static covey_status create_linker(const covey_compiler *compiler, const covey_compiler_step *step, const char *entry,
+                                  nvJitLinkHandle *linker)
 {
-    char arch[32];
-    char registers[32];
-    snprintf(arch, sizeof arch, "-arch=sm_%d", job->arch);
-    snprintf(registers, sizeof registers, "-maxrregcount=%d", job->max_registers);
-    const char *options[MAX_OPTIONS] = {LINK_OPTIONS, arch, no_cache_option(compiler)};
-    int count = count_options(options);
-    if (job->max_registers > 0) {
-        options[count++] = registers;
+    char arch[ARCH_OPTION_BYTES];
+    covey_words options = options_for(compiler, step, "sm", arch);
+    covey_words_add(&options, "-lto"); /* it optimises fully by default, and that of CUDA 12.0 refuses -O3 */
+    if (step->output == COVEY_CODE_PTX) {
+        covey_words_add(&options, "-ptx");
     }
-    if (to_ptx) {
-        options[count++] = "-ptx";
+    char *used = NULL;
+    if (entry) {
+        if (asprintf(&used, "-kernels-used=%s", entry) < 0) {
+            return covey_fail_memory();
+        }
+        covey_words_add(&options, used);
     }
+    const nvJitLinkResult result = compiler->nvJitLinkCreate(linker, (uint32_t)options.count, options.words);
+    free(used);
+    return result == NVJITLINK_SUCCESS ? COVEY_OK : fail_link(compiler, step, *linker, NULL, result);
+}
+
+static covey_status run_linker(const covey_compiler *compiler, const covey_compiler_step *step, nvJitLinkHandle linker,
+                               const covey_code *inputs, size_t input_count)
+{
+    for (const covey_code *input = inputs; input < inputs + input_count; input++) {
+        const bool is_ptx = input->kind == COVEY_CODE_PTX;
+        const nvJitLinkResult result =
+            compiler->nvJitLinkAddData(linker, is_ptx ? NVJITLINK_INPUT_PTX : NVJITLINK_INPUT_LTOIR, input->bytes,
+                                       input->size + is_ptx, input->name);
+        if (result != NVJITLINK_SUCCESS) {
+            return fail_link(compiler, step, linker, input, result);
+        }
+    }
+    const nvJitLinkResult result = compiler->nvJitLinkComplete(linker);
+    return result == NVJITLINK_SUCCESS ? COVEY_OK : fail_link(compiler, step, linker, NULL, result);
+}
+
+covey_status covey_compiler_link(const covey_compiler *compiler, const covey_compiler_step *step,
+                                 const covey_code *inputs, size_t input_count, const char *entry,
+                                 covey_jit_image *image)
+{
     nvJitLinkHandle linker = NULL;
-    nvJitLinkResult result = compiler->nvJitLinkCreate(&linker, (uint32_t)count, options);
-    for (int i = 0; i < input_count && result == NVJITLINK_SUCCESS; i++) {
-        result = compiler->nvJitLinkAddData(linker, NVJITLINK_INPUT_LTOIR, inputs[i].bytes, inputs[i].size, job->name);
+    covey_status status = create_linker(compiler, step, entry, &linker);
+    if (status == COVEY_OK) {
+        status = run_linker(compiler, step, linker, inputs, input_count);
     }
-    if (result == NVJITLINK_SUCCESS) {
-        result = compiler->nvJitLinkComplete(linker);
+    if (status == COVEY_OK) {
+        status = take_linked(compiler, step, linker, image);
     }
-    const covey_status status = result == NVJITLINK_SUCCESS ? take_output(compiler, job, linker, to_ptx, image)
-                                                            : fail_link(compiler, job, linker, result);
     if (linker) {
         compiler->nvJitLinkDestroy(&linker);
     }

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "base/os.h"
@@ -132,6 +133,59 @@ static bool try_compiler(search *state, int place, int major, covey_compiler *co
     return true;
 }
 
+/* Adds the folder if it holds `landmark`. */
+static bool add_headers(covey_compiler *compiler, const char *root, const char *folder, const char *landmark)
+{
+    int count = 0;
+    while (count < COVEY_COMPILER_MAX_FOLDERS && compiler->header_options[count]) {
+        count++;
+    }
+    char path[PATH_MAX];
+    char *option = NULL;
+    if (count == COVEY_COMPILER_MAX_FOLDERS || !root || !root[0] ||
+        snprintf(path, sizeof path, "%s/%s/%s", root, folder, landmark) >= PATH_MAX || access(path, R_OK) != 0 ||
+        asprintf(&option, "-I%s/%s", root, folder) < 0) {
+        return false;
+    }
+    compiler->header_options[count] = option;
+    return true;
+}
+
+static bool add_toolkit_headers(covey_compiler *compiler, const char *root)
+{
+    if (!add_headers(compiler, root, "include", "cuda_fp16.h")) {
+        return false;
+    }
+    add_headers(compiler, root, "include/cccl", "cuda/std/version");
+    return true;
+}
+
+/* Those that came with NVRTC are best. CUDA 12's wheels have a folder each, beside that of NVRTC. */
+static void find_headers(covey_compiler *compiler)
+{
+    void *function = NULL;
+    memcpy((void *)&function, (const void *)&compiler->nvrtcVersion, sizeof function);
+    Dl_info found;
+    char root[PATH_MAX];
+    if (!dladdr(function, &found) || !realpath(found.dli_fname, root)) {
+        root[0] = '\0';
+    }
+    for (int level = 0; level < 2 && strrchr(root, '/'); level++) {
+        *strrchr(root, '/') = '\0';
+    }
+    if (add_headers(compiler, root, "../cuda_runtime/include", "cuda_fp16.h")) {
+        add_headers(compiler, root, "../cuda_nvcc/include", "crt/host_defines.h");
+        add_headers(compiler, root, "../cuda_cccl/include", "cuda/std/version");
+        return;
+    }
+    const char *const toolkits[] = {root, secure_getenv("CUDA_HOME"), secure_getenv("CUDA_PATH"), "/usr/local/cuda"};
+    for (size_t i = 0; i < sizeof toolkits / sizeof *toolkits; i++) {
+        if (add_toolkit_headers(compiler, toolkits[i])) {
+            return;
+        }
+    }
+}
+
 static covey_status remember(const covey_compiler *found, const covey_compiler **compiler)
 {
     loaded_compiler *loaded = malloc(sizeof *loaded);
@@ -139,6 +193,7 @@ static covey_status remember(const covey_compiler *found, const covey_compiler *
         return covey_fail_memory();
     }
     *loaded = (loaded_compiler){loaded_compilers, *found};
+    find_headers(&loaded->compiler);
     while (!atomic_compare_exchange_weak(&loaded_compilers, &loaded->next, loaded)) {
     }
     covey_log(COVEY_LOG_INFO, "loaded NVRTC %d.%d", found->major, found->minor);

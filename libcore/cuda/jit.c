@@ -4,155 +4,63 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/log.h"
-#include "base/os.h"
-#include "cuda/cache.h"
-#include "cuda/compiler.h"
+#include "cuda/build.h"
+#include "cuda/includes.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
-#define OLDEST_ARCH 75
 
-/* The device library's LTO-IR, kept for the life of the process. */
-typedef struct kept_library {
-    struct kept_library *next;
-    covey_digest key;
-    covey_jit_image ir;
-} kept_library;
-
-typedef struct build {
-    const covey_compiler *compiler;
-    const covey_cache *cache; /* NULL for none */
-    const covey_jit_job *job;
-    bool to_ptx;
-} build;
-
-typedef struct library_task {
-    build build;
-    covey_jit_job job;
-    covey_cache_entry entry;
-    const covey_jit_image *ir; /* or NULL, with the error */
-    covey_error error;
-} library_task;
-
-/* It only grows, by compare-and-swap at its head. */
-static kept_library *_Atomic kept_libraries;
-
-/* The compilers hold locks of their own, which a fork would leave taken for ever in the child. */
-static _Atomic int builds_running;
-static bool forked_during_build;
-static pthread_once_t fork_handler_once = PTHREAD_ONCE_INIT;
-
-static void after_fork_in_child(void)
+static covey_compiler_step step_for(const covey_jit_job *job, covey_code_kind output)
 {
-    forked_during_build |= builds_running > 0;
+    return (covey_compiler_step){
+        .name = job->name, .arch = job->arch, .output = output, .has_callers_code = job->header_text != NULL};
 }
 
-static void install_fork_handler(void)
+static covey_status compile_job(const covey_build *build, const covey_jit_job *job, covey_jit_image *ir)
 {
-    pthread_atfork(NULL, NULL, after_fork_in_child);
+    covey_compiler_step step = step_for(job, COVEY_CODE_LTO_IR);
+    covey_words_add_all(&step.options, covey_strict_compile_options);
+    for (const char *const *define = job->defines; define && *define; define++) {
+        covey_words_add(&step.options, "-D");
+        covey_words_add(&step.options, *define);
+    }
+    const covey_source source = {.name = job->source,
+                                 .text = covey_embedded_find(job->source)->text,
+                                 .library_root = job->source,
+                                 .extra_headers = {{.name = job->header_name, .text = job->header_text}}};
+    return covey_compiler_compile(build->compiler, &step, &source, ir, NULL);
 }
 
-static const covey_jit_image *find_kept(const covey_digest *key)
+static covey_status compile_and_link(const covey_build *build, covey_code_kind output, covey_jit_image *image)
 {
-    for (const kept_library *kept = kept_libraries; kept; kept = kept->next) {
-        if (memcmp(&kept->key, key, sizeof *key) == 0) {
-            return &kept->ir;
-        }
-    }
-    return NULL;
-}
-
-static covey_status compile_library(const void *context, covey_jit_image *ir)
-{
-    const build *work = context;
-    covey_log(COVEY_LOG_INFO, "compiling the device library for sm_%d", work->job->arch);
-    return covey_compiler_compile(work->compiler, work->job, ir);
-}
-
-static covey_status obtain_library(library_task *task)
-{
-    kept_library *kept = calloc(1, sizeof *kept);
-    if (!kept) {
-        return covey_fail_memory();
-    }
-    const build *work = &task->build;
-    const covey_status status =
-        work->cache ? covey_cache_read_or_make(work->cache, &task->entry, compile_library, work, &kept->ir)
-                    : compile_library(work, &kept->ir);
-    if (status != COVEY_OK) {
-        free(kept);
-        return status;
-    }
-    kept->key = task->entry.key;
-    kept->next = kept_libraries;
-    while (!atomic_compare_exchange_weak(&kept_libraries, &kept->next, kept)) {
-    }
-    task->ir = &kept->ir;
-    return COVEY_OK;
-}
-
-static void *run_library_task(void *argument)
-{
-    library_task *task = argument;
-    if (obtain_library(task) != COVEY_OK) {
-        task->error = *covey_error_current();
-    }
-    return NULL;
-}
-
-static void plan_library(const build *kernel, library_task *task)
-{
-    const covey_compiler *compiler = kernel->compiler;
-    task->job = (covey_jit_job){.name = "covey_device", .source = "covey_device.cu", .arch = kernel->job->arch};
-    task->build = (build){.compiler = compiler, .cache = kernel->cache, .job = &task->job};
-    /* Unlike a cubin, IR does not suit an older release of the same major version. */
-    char minor[16];
-    snprintf(minor, sizeof minor, "%d", compiler->minor);
-    const covey_digest content = covey_digest_with(covey_compiler_digest(&task->job), minor);
-    task->entry = covey_cache_name(task->job.name, task->job.arch, compiler->major, &content);
-    task->ir = find_kept(&task->entry.key);
-}
-
-static covey_status compile_and_link(const void *context, covey_jit_image *image)
-{
-    const build *work = context;
-    const uint64_t start = covey_now();
-    library_task library;
-    plan_library(work, &library);
-    pthread_t thread;
-    const bool in_parallel =
-        !library.ir && covey_thread_start(&thread, "covey-jit", run_library_task, &library) == COVEY_OK;
-    covey_jit_image inputs[2] = {0};
-    covey_status status = covey_compiler_compile(work->compiler, work->job, &inputs[0]);
-    if (in_parallel) {
-        pthread_join(thread, NULL);
-    } else if (!library.ir && status == COVEY_OK) {
-        run_library_task(&library);
-    }
-    if (status != COVEY_OK) {
-        return status;
-    }
-    if (library.ir) {
-        inputs[1] = *library.ir;
-        status = covey_compiler_link(work->compiler, work->job, inputs, 2, work->to_ptx, image);
-    } else {
-        status = covey_error_restore(&library.error);
-    }
-    free(inputs[0].bytes);
+    const covey_jit_job *job = build->context;
+    covey_library_task library;
+    covey_library_start(build, job->library, &library);
+    covey_jit_image ir = {0};
+    covey_code inputs[2] = {0};
+    covey_status status = covey_library_finish(&library, compile_job(build, job, &ir), &inputs[1]);
     if (status == COVEY_OK) {
-        covey_log(COVEY_LOG_INFO, "compiled %s for sm_%d in %d ms", work->job->name, work->job->arch,
-                  (int)((covey_now() - start) / COVEY_MILLISECOND));
+        covey_compiler_step step = step_for(job, output);
+        covey_words_add_all(&step.options, covey_strict_link_options);
+        char registers[32];
+        snprintf(registers, sizeof registers, "-maxrregcount=%d", job->max_registers);
+        if (job->max_registers > 0) {
+            covey_words_add(&step.options, registers);
+        }
+        inputs[0] = (covey_code){COVEY_CODE_LTO_IR, job->name, ir.bytes, ir.size};
+        status = covey_compiler_link(build->compiler, &step, inputs, 2, NULL, image);
     }
+    free(ir.bytes);
     return status;
 }
 
-static covey_status make_kernel(const void *context, covey_jit_image *image)
+static covey_status make_cubin(const covey_build *build, covey_jit_image *image)
 {
-    pthread_once(&fork_handler_once, install_fork_handler);
-    builds_running++;
-    const covey_status status = compile_and_link(context, image);
-    builds_running--;
-    return status;
+    return compile_and_link(build, COVEY_CODE_CUBIN, image);
+}
+
+static covey_status make_ptx(const covey_build *build, covey_jit_image *image)
+{
+    return compile_and_link(build, COVEY_CODE_PTX, image);
 }
 
 static covey_status check_job(const covey_jit_job *job)
@@ -161,33 +69,31 @@ static covey_status check_job(const covey_jit_job *job)
         return covey_fail(COVEY_ERROR_ARGUMENT, "a kernel's name has letters, digits and underscores, unlike \"%s\"",
                           job->name);
     }
-    if (job->arch < OLDEST_ARCH) {
-        return covey_fail(COVEY_ERROR_ARGUMENT, "Covey's kernels need sm_%d or later, not sm_%d (write sm_90 as 90)",
-                          OLDEST_ARCH, job->arch);
+    if (!covey_embedded_find(job->source)) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "this build of Covey embeds no GPU source named %s", job->source);
     }
     for (int count = 0; job->defines && job->defines[count]; count++) {
-        if (count == COVEY_COMPILER_MAX_DEFINES) {
-            return covey_fail(COVEY_ERROR_ARGUMENT, "%s has over %d defines", job->name, COVEY_COMPILER_MAX_DEFINES);
+        if (count == COVEY_COMPILER_MAX_OPTIONS) {
+            return covey_fail(COVEY_ERROR_ARGUMENT, "%s has over %d defines", job->name, COVEY_COMPILER_MAX_OPTIONS);
         }
     }
     return COVEY_OK;
 }
 
-/* A driver runs machine code of its own major version and of older ones. Without one, nothing will run here. */
-static int newest_usable_major(void)
+/* False if the job cannot be cached. */
+static bool digest_job(const covey_jit_job *job, covey_digest *digest)
 {
-    const int major = covey_cuda_is_present() ? covey_cuda.version / 1000 : COVEY_CUDA_NEWEST_MAJOR;
-    return major < COVEY_CUDA_NEWEST_MAJOR ? major : COVEY_CUDA_NEWEST_MAJOR;
-}
-
-static covey_status find_compiler(const covey_settings *settings, build *work)
-{
-    if (forked_during_build) {
-        covey_fail(COVEY_ERROR_STATE, "this process was forked while its parent was compiling a GPU kernel, so "
-                                      "it cannot compile; start it afresh instead");
-        return COVEY_ERROR_STATE;
+    char numbers[32];
+    snprintf(numbers, sizeof numbers, "%d %d", job->max_registers, (int)job->library);
+    *digest = covey_digest_with(covey_digest_with((covey_digest){0}, job->source), numbers);
+    for (const char *const *define = job->defines; define && *define; define++) {
+        *digest = covey_digest_with(*digest, *define);
     }
-    return covey_compiler_find(settings, work->job->arch, newest_usable_major(), &work->compiler);
+    if (!job->header_text) {
+        return true;
+    }
+    *digest = covey_digest_with(covey_digest_with(*digest, job->header_name), job->header_text);
+    return covey_includes_digest(job->header_name, job->header_text, NULL, NULL, digest);
 }
 
 covey_status covey_jit_build(const covey_settings *settings, const covey_jit_job *job, const char *directory,
@@ -195,27 +101,20 @@ covey_status covey_jit_build(const covey_settings *settings, const covey_jit_job
 {
     *image = (covey_jit_image){0};
     COVEY_TRY(check_job(job));
-    covey_cache cache;
-    COVEY_TRY(covey_cache_choose(settings, directory, &cache));
-    const covey_digest content = covey_compiler_digest(job);
-    /* A named directory is filled for other machines, so another major version's image is no reason to stop. */
-    for (int major = newest_usable_major(); !directory && major >= COVEY_CUDA_OLDEST_MAJOR; major--) {
-        const covey_cache_entry entry = covey_cache_name(job->name, job->arch, major, &content);
-        if (covey_cache_read(&cache, &entry, image)) {
-            return COVEY_OK;
-        }
-    }
-    build work = {.cache = &cache, .job = job};
-    COVEY_TRY(find_compiler(settings, &work));
-    const covey_cache_entry entry = covey_cache_name(job->name, job->arch, work.compiler->major, &content);
-    return covey_cache_read_or_make(&cache, &entry, make_kernel, &work, image);
+    covey_digest content;
+    const covey_build build = {.name = job->name,
+                               .arch = job->arch,
+                               .content = digest_job(job, &content) ? &content : NULL,
+                               .directory = directory,
+                               .make = make_cubin,
+                               .context = job};
+    return covey_build_run(settings, build, image);
 }
 
 covey_status covey_jit_build_ptx(const covey_settings *settings, const covey_jit_job *job, covey_jit_image *image)
 {
     *image = (covey_jit_image){0};
     COVEY_TRY(check_job(job));
-    build work = {.job = job, .to_ptx = true};
-    COVEY_TRY(find_compiler(settings, &work));
-    return make_kernel(&work, image);
+    const covey_build build = {.name = job->name, .arch = job->arch, .make = make_ptx, .context = job};
+    return covey_build_run(settings, build, image);
 }

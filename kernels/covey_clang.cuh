@@ -1,0 +1,1 @@
+/* What NVRTC builds in, for clang without a CUDA toolkit. */
