@@ -20,8 +20,9 @@ typedef struct covey_build covey_build;
 struct covey_build {
     const char *name; /* for cache files: letters, digits and underscores */
     int arch;
-    const covey_digest *content; /* of all that `make` reads besides the embedded files; NULL if it is not to be cached */
-    const char *directory;       /* as for covey_jit_build */
+    const covey_digest
+        *content;          /* of all that `make` reads besides the embedded files; NULL if it is not to be cached */
+    const char *directory; /* as for covey_jit_build */
     covey_status (*make)(const covey_build *build, covey_jit_image *image);
     const void *context;
     /* These are set for `make`. */

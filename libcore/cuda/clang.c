@@ -58,9 +58,23 @@ static int spawn(const posix_spawn_file_actions_t *actions, int arch, pid_t *chi
     char target[48];
     snprintf(target, sizeof target, "--cuda-gpu-arch=sm_%d", arch);
     /* Without a toolkit clang assumes an ancient PTX, and the bulk copies need 8.0. */
-    const char *const words[] = {name, "-xcuda", "--cuda-device-only", target, "-nocudainc", "-nocudalib",
-                                 arch >= 100 ? "--cuda-feature=+ptx87" : "--cuda-feature=+ptx80", "-std=c++17", "-O2",
-                                 "-ffp-contract=off", "-w", "-emit-llvm", "-c", "-o", "-", "-", NULL};
+    const char *const words[] = {name,
+                                 "-xcuda",
+                                 "--cuda-device-only",
+                                 target,
+                                 "-nocudainc",
+                                 "-nocudalib",
+                                 arch >= 100 ? "--cuda-feature=+ptx87" : "--cuda-feature=+ptx80",
+                                 "-std=c++17",
+                                 "-O2",
+                                 "-ffp-contract=off",
+                                 "-w",
+                                 "-emit-llvm",
+                                 "-c",
+                                 "-o",
+                                 "-",
+                                 "-",
+                                 NULL};
     int error = posix_spawnp(child, name, actions, NULL, (char *const *)words, environ);
     for (int version = NEWEST_CLANG; error == ENOENT && version >= OLDEST_CLANG; version--) {
         snprintf(name, sizeof name, "clang-%d", version);
@@ -82,8 +96,10 @@ static covey_status start(const int streams[STREAMS], int arch, pid_t *child)
     error = error ? error : spawn(&actions, arch, child);
     posix_spawn_file_actions_destroy(&actions);
     if (error == ENOENT) {
-        return covey_fail(COVEY_ERROR_UNAVAILABLE, "LLVM bitcode needs clang %d or later, and PATH has no clang; "
-                          "install it, or ask for LTO-IR or PTX", OLDEST_CLANG);
+        return covey_fail(COVEY_ERROR_UNAVAILABLE,
+                          "LLVM bitcode needs clang %d or later, and PATH has no clang; "
+                          "install it, or ask for LTO-IR or PTX",
+                          OLDEST_CLANG);
     }
     errno = error;
     return error ? covey_fail_errno("cannot run clang") : COVEY_OK;

@@ -55,11 +55,7 @@ static covey_status create_program(const covey_compiler *compiler, const covey_s
 {
     covey_embedded_set headers = {0};
     covey_embedded_gather(source->library_root, &headers);
-    for (size_t i = 0; i < sizeof source->extra_headers / sizeof *source->extra_headers; i++) {
-        if (source->extra_headers[i].name) {
-            covey_embedded_add(&source->extra_headers[i], &headers);
-        }
-    }
+    covey_embedded_add(source->extra_header, &headers);
     const char *names[COVEY_EMBEDDED_MAX_FILES];
     const char *texts[COVEY_EMBEDDED_MAX_FILES];
     int count = 0;
@@ -127,8 +123,10 @@ static covey_status fail_compile(const covey_compiler *compiler, const covey_com
     }
     char advice[160] = "";
     if (log && !compiler->header_options[0] && strstr(log, "open source file \"cuda")) {
-        snprintf(advice, sizeof advice, " (NVIDIA's headers were not found; run pip install 'covey[cuda%d]', or set "
-                 "CUDA_HOME)", compiler->major);
+        snprintf(advice, sizeof advice,
+                 " (NVIDIA's headers were not found; run pip install 'covey[cuda%d]', or set "
+                 "CUDA_HOME)",
+                 compiler->major);
     } else if (result == NVRTC_ERROR_INVALID_OPTION) {
         snprintf(advice, sizeof advice, " with these options");
     } else if (result != NVRTC_ERROR_COMPILATION) {

@@ -12,7 +12,7 @@
 #define COVEY_COMPILER_MAX_FOLDERS 6
 
 typedef struct covey_compiler {
-    int major, minor;                                /* NVRTC's */
+    int major, minor;                                 /* NVRTC's */
     char *header_options[COVEY_COMPILER_MAX_FOLDERS]; /* -I options for NVIDIA's headers, until NULL */
     COVEY_NVRTC_FUNCTIONS(COVEY_NVRTC_MEMBER)
     COVEY_NVJITLINK_FUNCTIONS(COVEY_NVJITLINK_MEMBER)
@@ -36,9 +36,9 @@ typedef struct covey_compiler_step {
 
 typedef struct covey_source {
     const char *name, *text;
-    const char *library_root; /* it can include this embedded file, and those that that includes */
-    covey_embedded_file extra_headers[2];
-    const char *entry; /* NULL, or a C++ name to instantiate and lower */
+    const char *library_root;                /* it can include this embedded file, and those that that includes */
+    const covey_embedded_file *extra_header; /* or NULL */
+    const char *entry;                       /* NULL, or a C++ name to instantiate and lower */
 } covey_source;
 
 /* Finds one that knows `arch`, of CUDA `newest_major` or older. It stays loaded. */

@@ -226,7 +226,8 @@ bool covey_cubin_reaches(const covey_jit_image *cubin, const char *kernel, const
         reached[find_symbol(&file, kernel, &symbol)] = true;
     }
     /* Without a graph, whatever the linker kept counts. */
-    const bool exact = reached && find_section(&file, ".nv.callgraph", "", &graph) && follow_calls(&file, &graph, reached);
+    const bool exact =
+        reached && find_section(&file, ".nv.callgraph", "", &graph) && follow_calls(&file, &graph, reached);
     bool found = false;
     for (size_t index = 1; !found && index < file.symbol_count; index++) {
         found = strstr(symbol_at(&file, index, &symbol), part) && ELF64_ST_TYPE(symbol.st_info) == STT_FUNC &&

@@ -4,7 +4,8 @@
 
 #include "cuda/program.h"
 
-/* The symbol of the kernel `name`, inside the image, or NULL. A plain name also finds the one C++ kernel that has it. */
+/* The symbol of the kernel `name`, inside the image, or NULL. A plain name also finds the one C++ kernel that has it.
+ */
 const char *covey_cubin_find_kernel(const covey_jit_image *cubin, const char *name);
 
 /* Writes as many of its kernels' symbols as fit, between commas. */

@@ -119,7 +119,8 @@ covey_status covey_export_library(int arch, covey_code_kind kind, uint64_t flags
     }
     COVEY_TRY(covey_build_check_arch(arch));
     covey_jit_image image = {0};
-    COVEY_TRY(make(flags & COVEY_BUILD_CHECKED ? COVEY_JIT_LIBRARY_CHECKED : COVEY_JIT_LIBRARY_WHOLE, arch, kind, &image));
+    COVEY_TRY(
+        make(flags & COVEY_BUILD_CHECKED ? COVEY_JIT_LIBRARY_CHECKED : COVEY_JIT_LIBRARY_WHOLE, arch, kind, &image));
     const covey_status status = covey_export_image(&image, path);
     free(image.bytes);
     return status;

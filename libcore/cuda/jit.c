@@ -23,10 +23,14 @@ static covey_status compile_job(const covey_build *build, const covey_jit_job *j
         covey_words_add(&step.options, "-D");
         covey_words_add(&step.options, *define);
     }
+    if (job->header_text) {
+        covey_words_add(&step.options, "-default-device"); /* the caller's functions need no __device__ */
+    }
+    const covey_embedded_file header = {.name = job->header_name, .text = job->header_text};
     const covey_source source = {.name = job->source,
                                  .text = covey_embedded_find(job->source)->text,
                                  .library_root = job->source,
-                                 .extra_headers = {{.name = job->header_name, .text = job->header_text}}};
+                                 .extra_header = job->header_text ? &header : NULL};
     return covey_compiler_compile(build->compiler, &step, &source, ir, NULL);
 }
 

@@ -16,14 +16,7 @@
 #define PAYLOAD_FORMAT "a cubin, then its entry's symbol between two NULs"
 #define PROBE_HEADER "covey_parameters.cuh"
 #define PROBE_NAME_BYTES 48
-#define INLINE_HEADER "covey_device_inline.cuh"
 #define WAIT_MARKER "covey_library_wait_" /* how the names of the library's slow waits begin */
-
-/* The namespace keeps the library's private names from the caller's. */
-static const char inline_header_text[] = "#include \"" COVEY_LIBRARY_HEADER "\"\n"
-                                         "namespace covey_device_inline {\n"
-                                         "#include \"" COVEY_LIBRARY_SOURCE "\"\n"
-                                         "}\n";
 
 /* One build of a program. */
 typedef struct attempt {
@@ -129,11 +122,11 @@ static covey_status compile_source(attempt *work, const covey_code *code, covey_
     covey_compiler_step step = step_for(work, code->name, output);
     covey_source source = {.name = code->name, .text = code->bytes, .library_root = COVEY_LIBRARY_HEADER};
     if (output != COVEY_CODE_LTO_IR) {
-        source.extra_headers[1] = (covey_embedded_file){.name = INLINE_HEADER, .text = inline_header_text};
-        covey_words_add_all(&step.options, (const char *const[]){"--pre-include=" INLINE_HEADER,
+        source.library_root = COVEY_LIBRARY_SOURCE;
+        covey_words_add_all(&step.options, (const char *const[]){"--pre-include=" COVEY_LIBRARY_SOURCE,
                                                                  covey_library_define(library_of(program)), NULL});
     }
-    source.extra_headers[0] = *covey_embedded_find(PROBE_HEADER);
+    source.extra_header = covey_embedded_find(PROBE_HEADER);
     covey_words_add_all(&step.options, program->options.compile);
     if (!work->lowered && may_have_entry(program, code)) {
         char *text = with_probe(program, code->bytes);
@@ -143,7 +136,8 @@ static covey_status compile_source(attempt *work, const covey_code *code, covey_
         covey_source probed = source;
         probed.text = text;
         probed.entry = program->name;
-        const covey_status status = covey_compiler_compile(work->build->compiler, &step, &probed, image, &work->lowered);
+        const covey_status status =
+            covey_compiler_compile(work->build->compiler, &step, &probed, image, &work->lowered);
         free(text);
         if (status != COVEY_ERROR_COMPILE) {
             return status;
@@ -310,8 +304,10 @@ static covey_status run(const covey_settings *settings, const covey_program *pro
                         covey_jit_image *image)
 {
     if (program->options.arch && program->options.arch != build.arch) {
-        return covey_fail(COVEY_ERROR_ARGUMENT, "the options of %.200s ask for sm_%d, but it is needed for sm_%d; "
-                          "leave -arch out", program->name, program->options.arch, build.arch);
+        return covey_fail(COVEY_ERROR_ARGUMENT,
+                          "the options of %.200s ask for sm_%d, but it is needed for sm_%d; "
+                          "leave -arch out",
+                          program->name, program->options.arch, build.arch);
     }
     const char *identifier = NULL;
     const size_t length = find_identifier(program->name, &identifier);

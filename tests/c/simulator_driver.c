@@ -57,7 +57,9 @@ static void compile(void)
     CHECK(ir.bytes = malloc(ir.size));
     CHECK_CUDA(compiler->nvrtcGetLTOIR(program, ir.bytes));
     CHECK_CUDA(compiler->nvrtcDestroyProgram(&program));
-    CHECK_OK(covey_compiler_link(compiler, &(covey_jit_job){.name = "test", .arch = 90}, &ir, 1, false, &cubin));
+    const covey_compiler_step step = {.name = "test", .arch = 90, .output = COVEY_CODE_CUBIN};
+    const covey_code input = {COVEY_CODE_LTO_IR, "test", ir.bytes, ir.size};
+    CHECK_OK(covey_compiler_link(compiler, &step, &input, 1, NULL, &cubin));
     free(ir.bytes);
 }
 
