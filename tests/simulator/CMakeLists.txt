@@ -29,11 +29,11 @@ add_custom_target(simulator ALL DEPENDS cache.stamp)
 
 add_stand_in(cuda 1
     driver/context.cpp driver/copy.cpp driver/fiber.cpp driver/graph.cpp driver/memory.cpp driver/module.cpp
-    driver/scheduler.cpp driver/stream.cpp driver/virtual_memory.cpp)
+    driver/multicast.cpp driver/scheduler.cpp driver/stream.cpp driver/virtual_memory.cpp)
 add_stand_in(nvidia-ml 1 driver/nvml.cpp)
-add_stand_in(nvrtc 13 compiler/nvrtc.cpp compiler/translate.cpp compiler/workshop.cpp)
+add_stand_in(nvrtc 13 compiler/nvrtc.cpp compiler/link.cpp compiler/translate.cpp compiler/workshop.cpp)
 add_stand_in(nvrtc-builtins 13.0 compiler/nvrtc_builtins.cpp)
-add_stand_in(nvJitLink 13 compiler/nvjitlink.cpp compiler/workshop.cpp)
+add_stand_in(nvJitLink 13 compiler/nvjitlink.cpp compiler/link.cpp compiler/workshop.cpp)
 foreach(target simulator_nvrtc simulator_nvJitLink)
     target_compile_definitions(${target} PRIVATE
         SIMULATOR_COMPILER="${CMAKE_CXX_COMPILER}" SIMULATOR_DEVICE_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/device")

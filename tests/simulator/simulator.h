@@ -15,6 +15,7 @@ typedef struct simulator_counters {
     uint64_t launches; /* of kernels, in graphs too */
     uint64_t largest_grid;
     uint64_t copies;
+    uint64_t multicast; /* bytes that multimem instructions named */
 } simulator_counters;
 
 /* clang-format off */

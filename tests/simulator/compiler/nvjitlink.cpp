@@ -1,10 +1,11 @@
 /* Stands in for nvJitLink. It links the object files of the stand-in NVRTC into a shared object, which serves as the
  * cubin. */
+#include <cstdint>
+#include <cstring>
 #include <stdexcept>
 
-#include "../elf_file.h"
+#include "link.h"
 #include "package.h"
-#include "workshop.h"
 
 using namespace simulator;
 
@@ -19,39 +20,6 @@ struct Link {
     std::string cubin;
     std::string log;
 };
-
-/* Unused code is dropped, as by the real linker. What the host reads of a cubin stays, though nothing refers to it. */
-bool is_read_by_host(const Symbol &symbol)
-{
-    return starts_with(symbol.name, "covey_signature_") || starts_with(symbol.name, "simulator_name_");
-}
-
-std::string build(const Link &link)
-{
-    Workshop workshop;
-    Words arguments = {"-shared", "-nostdlib", "-omodule.so", "-Wl,--gc-sections,--no-undefined"};
-    for (size_t i = 0; i < link.objects.size(); i++) {
-        std::string name = std::to_string(i) + ".o";
-        workshop.write(name, link.objects[i]);
-        arguments.push_back(name);
-        for (const Symbol &symbol : symbols_of(link.objects[i])) {
-            if (is_read_by_host(symbol)) {
-                arguments.insert(arguments.end(), {"-u", symbol.name});
-            }
-        }
-    }
-    if (!link.kernels_used.empty()) {
-        std::string exports = "{ global: simulator_self; ";
-        for (const std::string &kernel : link.kernels_used) {
-            exports += kernel + "; ";
-        }
-        workshop.write("exports", exports + "local: *; };");
-        arguments.push_back("-Wl,--version-script=exports");
-    }
-    arguments.insert(arguments.end(), {"-lgcc", "-lm", "-lc"});
-    workshop.run_compiler(arguments);
-    return workshop.read("module.so");
-}
 
 } // namespace
 
@@ -93,7 +61,7 @@ API Result __nvJitLinkAddData_13_0(Link *link, int, const void *data, size_t siz
 API Result __nvJitLinkComplete_13_0(Link *link)
 {
     try {
-        link->cubin = build(*link);
+        link->cubin = link_objects(link->objects, link->kernels_used);
     } catch (const std::exception &error) {
         link->log = error.what();
     }

@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "../elf_file.h"
+#include "link.h"
 #include "package.h"
 #include "translate.h"
 #include "workshop.h"
@@ -20,13 +21,14 @@ struct Program {
     std::string source, name;
     std::map<std::string, std::string> headers = {};
     std::map<std::string, std::string> lowered_names = {}; /* by expression */
-    std::string package = {}, log = {};
+    std::string package = {}, cubin = {}, log = {};
 };
 
 struct Options {
     Words preprocessor;
     std::string standard = "-std=c++17";
     int arch = 90;
+    bool names_gpu = false, is_linked_later = false;
 };
 
 constexpr int architectures[] = {75, 80, 86, 87, 89, 90, 100, 103, 120};
@@ -60,6 +62,9 @@ Options parse(const Words &words)
             flags.insert(flags.end(), {"-include", value});
         } else if (take(words, at, "-arch", "--gpu-architecture", value)) {
             options.arch = std::stoi(value.substr(value.find('_') + 1));
+            options.names_gpu = starts_with(value, "sm_");
+        } else if (words[at] == "-dlto" || words[at] == "-rdc=true") {
+            options.is_linked_later = true;
         } else if (take(words, at, "-std", "--std", value) && value == "c++20") {
             options.standard = "-std=c++20";
         }
@@ -224,15 +229,19 @@ API Result nvrtcAddNameExpression(Program *program, const char *expression)
     return success;
 }
 
-API Result nvrtcCompileProgram(Program *program, int option_count, const char *const *options)
+API Result nvrtcCompileProgram(Program *program, int option_count, const char *const *words)
 {
     try {
-        std::string object = compile(*program, parse(Words(options, options + option_count)));
+        Options options = parse(Words(words, words + option_count));
+        std::string object = compile(*program, options);
         size_t index = 0;
         for (auto &[expression, name] : program->lowered_names) {
             name = target_of(object, pointer_name(index++));
         }
         program->package = std::string(package_magic, sizeof package_magic) + object;
+        if (options.names_gpu && !options.is_linked_later) {
+            program->cubin = link_objects({object}, {});
+        }
         return success;
     } catch (const std::exception &error) {
         program->log = in_nvrtc_form(error.what());
@@ -276,5 +285,15 @@ API Result nvrtcGetLTOIR(Program *program, char *bytes)
 
 API decltype(nvrtcGetLTOIRSize) nvrtcGetPTXSize __attribute__((alias("nvrtcGetLTOIRSize")));
 API decltype(nvrtcGetLTOIR) nvrtcGetPTX __attribute__((alias("nvrtcGetLTOIR")));
-API decltype(nvrtcGetLTOIRSize) nvrtcGetCUBINSize __attribute__((alias("nvrtcGetLTOIRSize")));
-API decltype(nvrtcGetLTOIR) nvrtcGetCUBIN __attribute__((alias("nvrtcGetLTOIR")));
+
+API Result nvrtcGetCUBINSize(Program *program, size_t *size)
+{
+    *size = program->cubin.size();
+    return success;
+}
+
+API Result nvrtcGetCUBIN(Program *program, char *bytes)
+{
+    program->cubin.copy(bytes, program->cubin.size());
+    return success;
+}

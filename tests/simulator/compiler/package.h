@@ -1,4 +1,4 @@
-/* What the stand-in NVRTC gives as LTO-IR, PTX or cubin: the magic with its NUL, then an object file of the host. */
+/* What the stand-in NVRTC gives as LTO-IR or PTX: the magic with its NUL, then an object file of the host. */
 #ifndef COVEY_SIMULATOR_PACKAGE_H
 #define COVEY_SIMULATOR_PACKAGE_H
 

@@ -143,6 +143,8 @@ int attribute_of(int attribute)
         return 1;
     case CU_DEVICE_ATTRIBUTE_MEM_SYNC_DOMAIN_COUNT:
         return 4;
+    case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
+        return state->machine.multicast;
     case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
         return state->machine.mps;
     default:

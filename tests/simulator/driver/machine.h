@@ -31,6 +31,9 @@ struct Machine {
     bool nvlink = peer_access && setting("SIMULATOR_NVLINK", 1);
     bool mps = setting("SIMULATOR_MPS", 0);
     bool virtual_memory = setting("SIMULATOR_VMM", 1);
+    bool multicast = nvlink && setting("SIMULATOR_MULTICAST", 0);
+    long multicast_fault = setting("SIMULATOR_MULTICAST_FAULT", 0);
+    long multicast_bindings = setting("SIMULATOR_MULTICAST_BINDINGS", 128);
     size_t memory_bytes = static_cast<size_t>(setting("SIMULATOR_MEMORY_MIB", 16384)) << 20;
     unsigned long seed = setting("SIMULATOR_SEED", 1);
 };

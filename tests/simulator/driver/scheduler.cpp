@@ -8,6 +8,7 @@
 
 #include "fiber.h"
 #include "kernel.h"
+#include "virtual_memory.h"
 
 using namespace simulator;
 
@@ -53,6 +54,7 @@ struct Known {
     uintptr_t base = 0;
     size_t bytes = 0;
     uint64_t *counters[3] = {};
+    std::shared_ptr<Physical> multicast = nullptr;
 };
 
 struct Launch {
@@ -228,6 +230,12 @@ Known look_up(const Fiber &fiber, const volatile void *address, unsigned bytes)
         fail(fiber, "an access to memory that this GPU was not given access to", address);
     }
     simulator_counters &counters = launch.counters;
+    if (region->physical && region->physical->multicast) {
+        return {region->base,
+                region->bytes,
+                {&counters.multicast, &counters.multicast, &counters.multicast},
+                region->physical};
+    }
     if (region->gpu < 0) {
         return {region->base, region->bytes, {&counters.host_read, &counters.host_written, &counters.host_polled}};
     }
@@ -237,16 +245,12 @@ Known look_up(const Fiber &fiber, const volatile void *address, unsigned bytes)
     return {region->base, region->bytes, {&launch.local_bytes, &launch.local_bytes, &launch.local_bytes}};
 }
 
-void access(Thread *thread, const volatile void *address, unsigned bytes, Access kind)
+const Known &count_access(const Fiber &fiber, const volatile void *address, unsigned bytes, Access kind)
 {
-    Fiber &fiber = *static_cast<Fiber *>(thread);
     Launch &launch = *fiber.block->launch;
     auto at = reinterpret_cast<uintptr_t>(address);
     if (at & (bytes - 1)) {
         fail(fiber, "a misaligned access", address);
-    }
-    if (kind == Access::update && at - reinterpret_cast<uintptr_t>(fiber.shared) < fiber.shared_bytes) {
-        return;
     }
     auto known = std::find_if(launch.known.begin(), launch.known.end(), [&](const Known &candidate) {
         return at - candidate.base < candidate.bytes && at - candidate.base + bytes <= candidate.bytes;
@@ -259,6 +263,35 @@ void access(Thread *thread, const volatile void *address, unsigned bytes, Access
     }
     *known->counters[static_cast<int>(kind < Access::update ? kind : Access::write)] += bytes;
     launch.progressed |= kind == Access::write;
+    return *known;
+}
+
+void access(Thread *thread, const volatile void *address, unsigned bytes, Access kind)
+{
+    Fiber &fiber = *static_cast<Fiber *>(thread);
+    auto at = reinterpret_cast<uintptr_t>(address);
+    if (kind == Access::update && at % bytes == 0 &&
+        at - reinterpret_cast<uintptr_t>(fiber.shared) < fiber.shared_bytes) {
+        return;
+    }
+    if (count_access(fiber, address, bytes, kind).multicast) {
+        fail(fiber, "a plain access to a multicast address", address);
+    }
+}
+
+unsigned replicas(Thread *thread, const void *address, unsigned bytes, Access kind, char **copies)
+{
+    Fiber &fiber = *static_cast<Fiber *>(thread);
+    const Known &known = count_access(fiber, address, bytes, kind);
+    if (!known.multicast) {
+        fail(fiber, "a multimem instruction on a plain address", address);
+    }
+    unsigned count = 0;
+    for (char *copy : copies_of(*known.multicast)) {
+        copies[count++] = copy + (reinterpret_cast<uintptr_t>(address) - known.base);
+    }
+    long fault = kind == Access::read ? 1 : kind == Access::write ? 2 : 3;
+    return count - (count > 1 && state->machine.multicast_fault == fault);
 }
 
 void trap(Thread *thread)
@@ -268,7 +301,7 @@ void trap(Thread *thread)
 
 constexpr Services services = {access,     polled,    pause,
                                meet_block, meet_warp, [] { return static_cast<unsigned long long>(now_nanoseconds()); },
-                               trap,       nullptr};
+                               trap,       replicas};
 
 /* ---- Blocks ---- */
 
@@ -417,6 +450,7 @@ void add_counters(Gpu &gpu, const simulator_counters &launch, uint64_t blocks)
     total.host_read += launch.host_read;
     total.host_written += launch.host_written;
     total.host_polled += launch.host_polled;
+    total.multicast += launch.multicast;
     total.launches++;
     total.largest_grid = std::max<uint64_t>(total.largest_grid, blocks);
 }

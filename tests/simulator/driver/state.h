@@ -84,6 +84,7 @@ struct Gpu {
     struct Context *primary = nullptr;
     int primary_references = 0;
     size_t used_bytes = 0;
+    long multicast_bindings = 0;
     std::atomic<int> free_threads{multiprocessors * threads_per_multiprocessor};
     simulator_counters counters{};
 };

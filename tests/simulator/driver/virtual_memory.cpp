@@ -4,47 +4,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "state.h"
+#include "virtual_memory.h"
 
 using namespace simulator;
-
-/* Alive while a handle or a mapping refers to it. */
-struct simulator::Physical {
-    int file = -1;
-    size_t bytes = 0;
-    int gpu = -1;
-    Gpu *charged = nullptr; /* unless it was imported */
-    CUmemAllocationHandleType shareable_as = CU_MEM_HANDLE_TYPE_NONE;
-
-    ~Physical()
-    {
-        close(file);
-        if (charged) {
-            charged->used_bytes -= bytes;
-        }
-    }
-};
 
 namespace
 {
 
-using Handle = CUmemGenericAllocationHandle;
-
-constexpr size_t granularity = 2 << 20;
-
 auto &handles = *new std::multimap<Handle, std::shared_ptr<Physical>>; /* an entry for each reference */
 auto &reservations = *new std::map<uintptr_t, size_t>;
-
-Handle retain(const std::shared_ptr<Physical> &physical)
-{
-    return handles.emplace(reinterpret_cast<Handle>(physical.get()), physical)->first;
-}
-
-std::shared_ptr<Physical> physical_of(Handle handle)
-{
-    require(handles.count(handle));
-    return handles.find(handle)->second;
-}
 
 Gpu &gpu_at(const CUmemLocation &location)
 {
@@ -73,6 +41,17 @@ std::vector<Region *> mappings_in(uintptr_t base, size_t bytes)
 }
 
 } // namespace
+
+Handle simulator::retain(const std::shared_ptr<Physical> &physical)
+{
+    return handles.emplace(reinterpret_cast<Handle>(physical.get()), physical)->first;
+}
+
+std::shared_ptr<Physical> simulator::physical_of(Handle handle)
+{
+    require(handles.count(handle));
+    return handles.find(handle)->second;
+}
 
 API cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *properties,
                                   CUmemAllocationGranularity_flags)
@@ -158,8 +137,12 @@ API cuMemImportFromShareableHandle(Handle *handle, void *descriptor, CUmemAlloca
         const std::string prefix = "/memfd:simulated-gpu-";
         char name[64] = "";
         require(readlink(("/proc/self/fd/" + std::to_string(physical->file)).c_str(), name, sizeof name - 1) > 0);
-        require(prefix.compare(0, prefix.size(), name, prefix.size()) == 0);
-        physical->gpu = std::stoi(name + prefix.size());
+        if (strstr(name, multicast_file_name)) {
+            open_multicast(*physical);
+        } else {
+            require(prefix.compare(0, prefix.size(), name, prefix.size()) == 0);
+            physical->gpu = std::stoi(name + prefix.size());
+        }
         *handle = retain(physical);
     });
 }
@@ -196,11 +179,15 @@ API cuMemMap(CUdeviceptr base, size_t bytes, size_t offset, Handle handle, unsig
 {
     return enter([&] {
         auto physical = physical_of(handle);
+        if (physical->multicast) {
+            map_copies(*physical);
+        }
         require(offset == 0 && bytes == physical->bytes, NOT_SUPPORTED);
         auto next = reservations.upper_bound(base);
         require(next != reservations.begin() && base + bytes <= std::prev(next)->first + std::prev(next)->second);
         require(base % granularity == 0 && flags == 0 && is_unmapped(base, bytes));
-        require(mmap(pointer_to(base), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, physical->file, 0) != MAP_FAILED,
+        require(physical->multicast ||
+                    mmap(pointer_to(base), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, physical->file, 0) != MAP_FAILED,
                 OUT_OF_MEMORY);
         add_region({base, bytes, Kind::mapped, physical->gpu, nullptr}).physical = physical;
     });
@@ -229,7 +216,9 @@ API cuMemSetAccess(CUdeviceptr base, size_t bytes, const CUmemAccessDesc *grants
                 region->access &= ~(uint64_t{1} << gpu);
                 region->access |= uint64_t{grants[i].flags != 0} << gpu;
             }
+            /* Only multimem instructions may use a multicast address. */
+            int protection = region->physical->multicast ? PROT_NONE : PROT_READ | PROT_WRITE;
+            require(mprotect(pointer_to(region->base), region->bytes, protection) == 0, OUT_OF_MEMORY);
         }
-        require(mprotect(pointer_to(base), bytes, PROT_READ | PROT_WRITE) == 0, OUT_OF_MEMORY);
     });
 }
