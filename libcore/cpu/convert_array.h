@@ -26,7 +26,7 @@ FOLDED vector widen_lanes(element type, const char *source)
 
 FOLDED void narrow_lanes(element type, char *target, vector wide)
 {
-    const vector parts[4] = {wide};
+    const vector parts[4] = {float32_canonical(wide)}; /* a caller's NaN may show only in its low bits */
     const vector packed = narrow(type, parts);
     if (type.size == 1) {
         const byte_lanes stored = __builtin_convertvector(packed, byte_lanes);
