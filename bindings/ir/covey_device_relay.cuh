@@ -9,8 +9,8 @@
 #define COVEY_RELAY_LAP_NANOSECONDS 200000u
 #define COVEY_RELAY_MOST_QUIET_LAPS 5u
 
-static __device__ __forceinline__ bool relay_await(const covey_device_window *window, const covey_word *word,
-                                                   covey_word lap, covey_device_function function)
+COVEY_INLINE bool relay_await(const covey_device_window *window, const covey_word *word, covey_word lap,
+                              bool counts_laps, covey_device_function function)
 {
     Patience patience = {};
     for (;;) {
@@ -21,14 +21,14 @@ static __device__ __forceinline__ bool relay_await(const covey_device_window *wi
         if (!keep_waiting_for_host(at<covey_device_comm>(window->comm), patience, function)) {
             return false;
         }
-        if (behind > 1) {
+        if (counts_laps && behind > 1) {
             const unsigned laps = behind > COVEY_RELAY_MOST_QUIET_LAPS ? COVEY_RELAY_MOST_QUIET_LAPS : (unsigned)behind;
             sleep_nanoseconds(laps * COVEY_RELAY_LAP_NANOSECONDS);
         }
     }
 }
 
-static __device__ __forceinline__ covey_word relay_what(covey_relay_verb verb, int detail, int peer)
+COVEY_INLINE covey_word relay_what(covey_relay_verb verb, int detail, int peer)
 {
     return (covey_word)verb | (covey_word)(unsigned char)detail << COVEY_RELAY_DETAIL_SHIFT |
            (covey_word)(unsigned)peer << COVEY_RELAY_PEER_SHIFT;
@@ -43,7 +43,7 @@ static __device__ __noinline__ bool relay_post(const covey_device_window *window
     const covey_word ticket = add_to_own_counter(&desk->tickets, 1);
     const covey_word lap = ticket / COVEY_RELAY_SLOTS;
     covey_relay_slot *slot = at<covey_relay_slot>(desk->slots) + ticket % COVEY_RELAY_SLOTS;
-    if (!relay_await(window, &slot->open, lap, function)) {
+    if (!relay_await(window, &slot->open, lap, true, function)) {
         return false;
     }
     store_relaxed(&slot->what, what);
@@ -55,7 +55,7 @@ static __device__ __noinline__ bool relay_post(const covey_device_window *window
     if (answer == nullptr) {
         return true;
     }
-    if (!relay_await(window, &slot->answered, lap + 1, function)) {
+    if (!relay_await(window, &slot->answered, lap + 1, false, function)) {
         return false;
     }
     *answer = load_relaxed(&slot->operand);

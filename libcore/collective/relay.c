@@ -31,13 +31,14 @@ typedef struct errand {
 
 static covey_status end_errand(covey_relay *relay, covey_relay_operation *operation, bool is_done)
 {
-    (void)relay;
+    const covey_status status =
+        is_done && covey_relay_is_whole(operation) ? covey_relay_copier_settle(relay->copier) : COVEY_OK;
     _Atomic uint32_t *state = &((errand *)operation)->state;
     /* Pairs with the loads in await. The errand may be gone by the time of the wake, which only names its address. */
     if (atomic_exchange(state, is_done ? DONE : ABANDONED) == SLEEPING) {
         covey_futex_wake(state);
     }
-    return COVEY_OK;
+    return status;
 }
 
 static covey_status fail_late(covey_relay *relay, const covey_relay_operation *operation, const char *name,
@@ -47,7 +48,7 @@ static covey_status fail_late(covey_relay *relay, const covey_relay_operation *o
     int count = 0;
     covey_relay_lock(relay);
     for (int peer = 0; peer < relay->size && count < COVEY_ERROR_MAX_RANKS; peer++) {
-        if (operation->verb == COVEY_RELAY_FLUSH ? relay->links[peer].oldest != NULL : peer == operation->peer) {
+        if (covey_relay_is_whole(operation) ? relay->links[peer].oldest != NULL : peer == operation->peer) {
             ranks[count++] = peer;
         }
     }
@@ -86,7 +87,7 @@ static covey_status run_errands(covey_relay *relay, errand *errands, int count, 
     errand *last = &errands[count - 1];
     covey_relay_lock(relay);
     covey_status status = covey_health_check(relay->comm);
-    if (status == COVEY_OK && last->operation.verb == COVEY_RELAY_FLUSH) {
+    if (status == COVEY_OK && covey_relay_is_whole(&last->operation)) {
         status = covey_relay_queue_take(relay);
     }
     for (int index = 0; index < count && status == COVEY_OK; index++) {
@@ -273,6 +274,16 @@ static covey_status open_relay(covey_comm *comm, covey_comm *parent)
     return COVEY_OK;
 }
 
+/* What kernels began goes on after they have ended, and still uses their buffers. */
+static covey_status synchronize(covey_comm *comm)
+{
+    covey_relay *relay = relay_of(comm);
+    errand whole = {.operation.verb = COVEY_RELAY_COUNT};
+    return relay->gpu_parts == 0
+               ? COVEY_OK
+               : run_errands(relay, &whole, 1, "comm_synchronize", covey_comm_settings(comm)->timeout);
+}
+
 /* A peer that finds this rank closed must already have all that it sent. Peers that have gone need none of it. */
 static covey_status finish(covey_comm *comm)
 {
@@ -303,5 +314,8 @@ static void close_relay(covey_comm *comm)
     free(relay);
 }
 
-const covey_module_ops covey_relay_module = {
-    .area_bytes = covey_relay_area_bytes, .open = open_relay, .finish = finish, .close = close_relay};
+const covey_module_ops covey_relay_module = {.area_bytes = covey_relay_area_bytes,
+                                             .open = open_relay,
+                                             .synchronize = synchronize,
+                                             .finish = finish,
+                                             .close = close_relay};

@@ -55,7 +55,7 @@ static covey_status leave_marks(covey_relay *relay, covey_relay_operation *whole
 
 covey_status covey_relay_origin_submit(covey_relay *relay, covey_relay_operation *operation)
 {
-    if (operation->verb != COVEY_RELAY_FLUSH && operation->verb != COVEY_RELAY_COUNT) {
+    if (!covey_relay_is_whole(operation)) {
         append(&relay->links[operation->peer], operation);
         return covey_relay_origin_advance(relay, operation->peer);
     }

@@ -46,6 +46,12 @@ struct covey_relay_operation {
     int marks;
 };
 
+/* A flush and a count have no peer: they end after all that was submitted before them. */
+static inline bool covey_relay_is_whole(const covey_relay_operation *operation)
+{
+    return operation->verb == COVEY_RELAY_FLUSH || operation->verb == COVEY_RELAY_COUNT;
+}
+
 /* All that concerns one peer, which may be this rank. */
 typedef struct covey_relay_link {
     /* As the origin. Operations end in order; those before `unsent` have been sent in full. */
@@ -79,7 +85,7 @@ struct covey_relay {
     /* From the first GPU window on. */
     covey_relay_copier *copier;
     struct covey_relay_queue *queue;
-    int gpu_parts;
+    _Atomic int gpu_parts;
 };
 
 /* COVEY_IN_PROGRESS if the transport has no room. */
@@ -109,8 +115,7 @@ void covey_relay_stop(covey_relay *relay);
 
 /* ---- relay_origin.c -------------------------------------------------------------------------------------------- */
 
-/* A flush and a count have no peer: they end after all that was submitted before them. Even if this fails, the
- * operation is ended, now or by covey_relay_origin_abandon. */
+/* Even if this fails, the operation is ended, now or by covey_relay_origin_abandon. */
 covey_status covey_relay_origin_submit(covey_relay *relay, covey_relay_operation *operation);
 
 /* Sends what there is room for, and ends what is complete. */
