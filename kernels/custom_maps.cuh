@@ -107,7 +107,18 @@ __device__ __forceinline__ char *real_output(const Arguments &arguments, const c
     return reinterpret_cast<char *>(arguments.single.work.output.address) + index_of(mapped) * OutputElement::BYTES;
 }
 
-/* Appends the values of the parameters, each from the low bytes of a word, and calls the function. */
+/* Declared only, for sizeof. */
+template <class Function, class... Values>
+__device__ auto can_call(int, Values... values) -> decltype(Function::call(values...), char());
+template <class Function, class... Values> __device__ int can_call(long, Values...);
+
+/* Whether the function takes the `Given` values and then at least one of those that are `Left`. */
+template <class Function, class Given, class Left> constexpr bool TAKES_MORE = false;
+template <class Function, class... Given, class Next, class... Rest>
+constexpr bool TAKES_MORE<Function, void(Given...), void(Next, Rest...)> =
+    sizeof(can_call<Function>(0, Given()..., Next())) == 1 || TAKES_MORE<Function, void(Given..., Next), void(Rest...)>;
+
+/* Appends as many parameters as the function takes, each from the low bytes of a word, and calls it. */
 template <class Function, class... Values>
 __device__ __forceinline__ auto call_with(const u64 *, void (*)(), Values... values)
 {
@@ -117,28 +128,25 @@ __device__ __forceinline__ auto call_with(const u64 *, void (*)(), Values... val
 template <class Function, class Next, class... Rest, class... Values>
 __device__ __forceinline__ auto call_with(const u64 *words, void (*)(Next, Rest...), Values... values)
 {
-    const u64 word = *words;
-    Next next;
-    memcpy(&next, &word, sizeof next);
-    return call_with<Function>(words + 1, static_cast<void (*)(Rest...)>(nullptr), values..., next);
+    if constexpr (TAKES_MORE<Function, void(Values...), void(Next, Rest...)>) {
+        const u64 word = *words;
+        Next next;
+        memcpy(&next, &word, sizeof next);
+        return call_with<Function>(words + 1, static_cast<void (*)(Rest...)>(nullptr), values..., next);
+    } else {
+        return Function::call(values...);
+    }
 }
-
-/* Declared only, for decltype. */
-template <class Function, class... Values>
-__device__ auto can_call(int, Values... values) -> decltype(Function::call(values...), char());
-template <class Function, class... Values> __device__ int can_call(long, Values...);
 
 template <class Function, class Operand, class... Parameters>
 __device__ __forceinline__ auto call_map(const Arguments &arguments, Operand x, covey_custom::uint64_t i,
                                          void (*parameters)(Parameters...))
 {
-    if constexpr (sizeof(can_call<Function>(0, x, i, Parameters()...)) == 1) {
+    if constexpr (TAKES_MORE<Function, void(Operand), void(covey_custom::uint64_t, Parameters...)>) {
         return call_with<Function>(arguments.single.parameters, parameters, x, i);
-    } else if constexpr (sizeof(can_call<Function>(0, x, i)) == 1) {
-        return Function::call(x, i);
     } else {
         static_assert(sizeof(can_call<Function>(0, x)) == 1,
-                      "a prologue or an epilogue takes (x), (x, i), or (x, i) and then all the parameters");
+                      "a prologue or an epilogue takes x, then i, then the parameters in order, and may stop early");
         return Function::call(x);
     }
 }

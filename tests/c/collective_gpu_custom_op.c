@@ -4,7 +4,7 @@
 #include "tests/c/collective_gpu_messages_check.h"
 
 #define MOST_RANKS 5
-#define LONGEST 70001 /* elements for each rank; as float32, more than two chunks of the spare staging */
+#define LONGEST 13001 /* elements for each rank; as float32 on the most ranks, two chunks of the spare staging */
 #define GUARD 64
 #define REGION ((size_t)MOST_RANKS * LONGEST * 16 + 4 * GUARD - (size_t)MOST_RANKS * LONGEST * 16 % GUARD)
 
@@ -13,6 +13,7 @@ static const size_t lengths[] = {1, 37, 1024, LONGEST};
 /* It depends on the order of ranks, has a struct of 16 bytes, and takes names that the kernels use too. */
 static const covey_op_config chain = {
     .size = sizeof(covey_op_config),
+    .element_type = COVEY_TYPE_NONE,
     .input_type = COVEY_TYPE_NONE,
     .output_type = COVEY_TYPE_NONE,
     .combine = "#define WARP 3\n"
@@ -21,6 +22,7 @@ static const covey_op_config chain = {
 
 /* Each function counts its runs for each index. */
 static const covey_op_config counted = {.size = sizeof(covey_op_config),
+                                        .element_type = COVEY_TYPE_NONE,
                                         .input_type = COVEY_INT16,
                                         .output_type = COVEY_FLOAT64,
                                         .prologue = "runs[i]++, x * scale + i % 5",
@@ -30,6 +32,7 @@ static const covey_op_config counted = {.size = sizeof(covey_op_config),
 
 static const covey_op_config narrowed = {.size = sizeof(covey_op_config),
                                          .base = COVEY_MAX,
+                                         .element_type = COVEY_TYPE_NONE,
                                          .input_type = COVEY_TYPE_NONE,
                                          .output_type = COVEY_BFLOAT16,
                                          .epilogue = "x + i % 3"};
@@ -45,7 +48,8 @@ typedef struct shape {
 
 static shape shape_of(const rank_state *self, int round)
 {
-    shape made = {.scatters = round % 3 != 0, .uneven = round % 3 == 2, .count = lengths[round / 3 % 4], .round = round};
+    shape made = {
+        .scatters = round % 3 != 0, .uneven = round % 3 == 2, .count = lengths[round / 3 % 4], .round = round};
     made.shift = round / 12 % 2;
     for (int rank = 0; rank < self->size; rank++) {
         made.counts[rank] = !made.uneven ? made.count : rank > 0 && rank == self->size - 1 ? 0 : made.count - rank % 2;
@@ -144,6 +148,7 @@ static void the_first_use_may_be_captured_and_the_op_freed(rank_state *self)
         upload_words(self, self->input, call.inputs, call.round);
         meet_on_host(self->comm);
         CHECK_CUDA(user_cuda.cuGraphLaunch(graph, self->options.stream));
+        meet_on_host(self->comm); /* a copy behind one replay could hold up another in its hardware queue */
         expect_chain(self, &call, output);
     }
     meet_on_host(self->comm);
@@ -208,6 +213,9 @@ static covey_status run_counted(rank_state *self, const shape *call, char *outpu
 static void maps_run_once_on_their_own_rank(rank_state *self)
 {
     const covey_op op = op_of(&counted);
+    covey_config sharing = COVEY_CONFIG_INIT;
+    sharing.flags = COVEY_CONFIG_SHARE;
+    CHECK_OK(covey_comm_split(self->whole, 0, self->rank, &sharing, &self->comm));
     for (int round = 0; round < ROUNDS; round++) {
         const shape call = shape_of(self, round);
         for (size_t i = 0; i < call.inputs; i++) {
@@ -230,7 +238,49 @@ static void maps_run_once_on_their_own_rank(rank_state *self)
         expect_one_run_each(self, self->input + REGION / 4, call.inputs);
         expect_one_run_each(self, self->input + REGION / 4 * 3, call.outputs);
     }
+    CHECK_OK(covey_comm_close(self->comm));
+    self->comm = self->whole;
     CHECK_OK(covey_op_free(op));
+}
+
+/* Rank 0 cannot load the kernels until its barrier has ended, which the others join only after it has returned. */
+static void a_first_use_with_a_request_returns_while_another_call_waits(rank_state *self)
+{
+    if (self->size == 1 || self->place->mode != CHECK_PROCESSES) {
+        return;
+    }
+    const covey_op op = op_of(&narrowed);
+    covey_comm *other = NULL;
+    covey_request *request = NULL;
+    covey_options on_gpu = self->options;
+    on_gpu.memory = COVEY_MEMORY_GPU;
+    covey_options later = on_gpu;
+    later.request = &request;
+    CHECK_OK(covey_comm_split(self->comm, 0, self->rank, NULL, &other));
+    CHECK_OK(covey_barrier(other, &on_gpu));
+    memset(self->host, 0, 3 * sizeof(float));
+    upload(self, self->input, 3 * sizeof(float));
+    covey_comm *idle = NULL;
+    CHECK_OK(covey_comm_split(self->comm, 0, self->rank, NULL, &idle));
+
+    if (self->rank == 0) {
+        CHECK_OK(covey_barrier(other, &on_gpu));
+    } else {
+        meet_on_host(idle);
+    }
+    CHECK_OK(covey_all_reduce(self->comm, self->input, self->output, 3, COVEY_FLOAT32, op, &later));
+    CHECK_OK(covey_op_free(op));
+    if (self->rank == 0) {
+        meet_on_host(idle);
+    } else {
+        CHECK_OK(covey_barrier(other, &on_gpu));
+    }
+    CHECK_OK(covey_comm_synchronize(self->comm));
+    covey_request_free(request);
+    download(self, self->output, 3 * sizeof(uint16_t));
+    CHECK(memcmp(self->host, (uint16_t[]){0, 0x3f80, 0x4000}, 3 * sizeof(uint16_t)) == 0);
+    CHECK_OK(covey_comm_close(idle));
+    CHECK_OK(covey_comm_close(other));
 }
 
 static void an_epilogue_follows_a_built_in_op(rank_state *self)
@@ -296,6 +346,7 @@ static void run_all(rank_state *self)
     STEP(a_combine_runs_in_rank_order, self);
     STEP(a_group_mixes_custom_and_built_in_ops, self);
     STEP(maps_run_once_on_their_own_rank, self);
+    STEP(a_first_use_with_a_request_returns_while_another_call_waits, self);
     STEP(an_epilogue_follows_a_built_in_op, self);
     STEP(a_failed_call_fills_the_real_output_with_nan, self);
 }
@@ -310,7 +361,8 @@ int main(int count, char **words)
         {"alone", CHECK_THREADS, 1, true, false, NULL, NULL},
     };
     /* So that the longest length is large in every placement. */
-    CHECK(setenv("COVEY_GPU_SMALL_LIMIT", "65536", 1) == 0);
+    CHECK(setenv("COVEY_GPU_SMALL_LIMIT", "32768", 1) == 0);
+    check_timeout(280);
     run_placements(places, sizeof places / sizeof *places, count > 1 ? words[1] : NULL, run_all, REGION);
     return 0;
 }
