@@ -1,5 +1,6 @@
 #include "cuda/build.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -68,8 +69,8 @@ const char *covey_library_define(covey_jit_library library)
     return libraries[library].define;
 }
 
-covey_status covey_library_compile(const covey_build *build, covey_jit_library library, covey_code_kind kind,
-                                   covey_jit_image *image)
+static covey_status compile_library(const covey_build *build, covey_jit_library library, covey_code_kind kind,
+                                    const char *name, const char *text, covey_jit_image *image)
 {
     covey_log(COVEY_LOG_INFO, "compiling the device library for sm_%d", build->arch);
     covey_compiler_step step = {.name = "the device library", .arch = build->arch, .output = kind};
@@ -80,10 +81,64 @@ covey_status covey_library_compile(const covey_build *build, covey_jit_library l
     if (kind == COVEY_CODE_PTX) {
         covey_words_add(&step.options, "-rdc=true");
     }
-    const covey_source source = {.name = COVEY_LIBRARY_SOURCE,
-                                 .text = covey_embedded_find(COVEY_LIBRARY_SOURCE)->text,
-                                 .library_root = COVEY_LIBRARY_SOURCE};
+    const covey_source source = {.name = name, .text = text, .library_root = COVEY_LIBRARY_SOURCE};
     return covey_compiler_compile(build->compiler, &step, &source, image, NULL);
+}
+
+covey_status covey_library_compile(const covey_build *build, covey_jit_library library, covey_code_kind kind,
+                                   covey_jit_image *image)
+{
+    const covey_embedded_file *file = covey_embedded_find(COVEY_LIBRARY_SOURCE);
+    return compile_library(build, library, kind, file->name, file->text, image);
+}
+
+static bool is_named(const char *name, size_t length, const covey_code *users, size_t user_count)
+{
+    for (const covey_code *user = users; user < users + user_count; user++) {
+        const char *end = (const char *)user->bytes + user->size;
+        for (const char *at = user->bytes; (at = memmem(at, (size_t)(end - at), name, length)); at += length) {
+            if (at[length] != '_' && !isalnum((unsigned char)at[length])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* Every function is made inline, so that only those whose address is taken are compiled. */
+static void write_part(const covey_code *users, size_t user_count, FILE *output)
+{
+    fputs("#include \"" COVEY_LIBRARY_HEADER "\"\n"
+          "#undef COVEY_DEVICE_API\n"
+          "#define COVEY_DEVICE_API extern \"C\" __device__ inline\n"
+          "#include \"" COVEY_LIBRARY_SOURCE "\"\n"
+          "__device__ void covey_library_keep(void *volatile *kept)\n{\n",
+          output);
+    for (const char *at = covey_embedded_find(COVEY_LIBRARY_HEADER)->text; (at = strstr(at + 1, "covey_device_"));) {
+        const size_t length = strspn(at, "abcdefghijklmnopqrstuvwxyz0123456789_");
+        if (at[length] == '(' && is_named(at, length, users, user_count)) {
+            fprintf(output, "    *kept = (void *)%.*s;\n", (int)length, at);
+        }
+    }
+    fputs("}\n", output);
+}
+
+covey_status covey_library_compile_part(const covey_build *build, covey_jit_library library, const covey_code *users,
+                                        size_t user_count, covey_jit_image *ptx)
+{
+    char *text = NULL;
+    size_t size = 0;
+    FILE *output = open_memstream(&text, &size);
+    if (!output) {
+        return covey_fail_memory();
+    }
+    write_part(users, user_count, output);
+    const bool failed = ferror(output) != 0;
+    const covey_status status = fclose(output) != 0 || failed
+                                    ? covey_fail_memory()
+                                    : compile_library(build, library, COVEY_CODE_PTX, "part.cu", text, ptx);
+    free(text);
+    return status;
 }
 
 static const covey_jit_image *find_kept(const covey_digest *key)

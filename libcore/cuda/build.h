@@ -53,6 +53,11 @@ const char *covey_library_define(covey_jit_library library);
 covey_status covey_library_compile(const covey_build *build, covey_jit_library library, covey_code_kind kind,
                                    covey_jit_image *image);
 
+/* Gives PTX of only the functions that `users`, which are text, name. A linker that has PTX among its inputs would
+ * spend seconds on making machine code of all the rest. */
+covey_status covey_library_compile_part(const covey_build *build, covey_jit_library library, const covey_code *users,
+                                        size_t user_count, covey_jit_image *ptx);
+
 /* The library compiles on another thread between these two. `status` is that of the work in between, and is passed on
  * if it is a failure. The IR lasts as long as the process. */
 void covey_library_start(const covey_build *build, covey_jit_library library, covey_library_task *task);

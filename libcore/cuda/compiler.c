@@ -225,12 +225,14 @@ static covey_status take_linked(const covey_compiler *compiler, const covey_comp
     return COVEY_OK;
 }
 
-static covey_status create_linker(const covey_compiler *compiler, const covey_compiler_step *step, const char *entry,
-                                  nvJitLinkHandle *linker)
+static covey_status create_linker(const covey_compiler *compiler, const covey_compiler_step *step, bool has_ir,
+                                  const char *entry, nvJitLinkHandle *linker)
 {
     char arch[ARCH_OPTION_BYTES];
     covey_words options = options_for(compiler, step, "sm", arch);
-    covey_words_add(&options, "-lto"); /* it optimises fully by default, and that of CUDA 12.0 refuses -O3 */
+    if (has_ir) {
+        covey_words_add(&options, "-lto"); /* it optimises fully by default, and that of CUDA 12.0 refuses -O3 */
+    }
     if (step->output == COVEY_CODE_PTX) {
         covey_words_add(&options, "-ptx");
     }
@@ -251,6 +253,9 @@ static covey_status run_linker(const covey_compiler *compiler, const covey_compi
 {
     for (const covey_code *input = inputs; input < inputs + input_count; input++) {
         const bool is_ptx = input->kind == COVEY_CODE_PTX;
+        if (is_ptx && !strstr(input->bytes, ".version")) { /* the linker of CUDA 12.0 does not survive this */
+            return covey_fail(COVEY_ERROR_COMPILE, "%.200s is not PTX: it has no .version directive", input->name);
+        }
         const nvJitLinkResult result =
             compiler->nvJitLinkAddData(linker, is_ptx ? NVJITLINK_INPUT_PTX : NVJITLINK_INPUT_LTOIR, input->bytes,
                                        input->size + is_ptx, input->name);
@@ -267,7 +272,11 @@ covey_status covey_compiler_link(const covey_compiler *compiler, const covey_com
                                  covey_jit_image *image)
 {
     nvJitLinkHandle linker = NULL;
-    covey_status status = create_linker(compiler, step, entry, &linker);
+    bool has_ir = false;
+    for (size_t i = 0; i < input_count; i++) {
+        has_ir |= inputs[i].kind == COVEY_CODE_LTO_IR;
+    }
+    covey_status status = create_linker(compiler, step, has_ir, entry, &linker);
     if (status == COVEY_OK) {
         status = run_linker(compiler, step, linker, inputs, input_count);
     }

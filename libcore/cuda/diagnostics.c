@@ -105,7 +105,8 @@ static void put_details(writer *out, const char *line, const char *end)
 
 static bool is_noise(const char *head)
 {
-    static const char *const marks[] = {": warning", ": remark", "Remark: ", " detected in the compilation of "};
+    static const char *const marks[] = {": warning", ": remark", "Remark: ", "Info: no reference",
+                                        " detected in the compilation of "};
     const size_t length = line_length(head);
     for (size_t i = 0; i < sizeof marks / sizeof *marks; i++) {
         if (memmem(head, length, marks[i], strlen(marks[i]))) {

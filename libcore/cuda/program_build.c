@@ -170,16 +170,23 @@ static covey_status link_inputs(const attempt *work, const covey_code *inputs, c
     return covey_compiler_link(compiler, &step, inputs, count, NULL, image);
 }
 
-static covey_status compile_and_link(attempt *work, covey_code_kind output, covey_jit_image *image)
+/* In these two `inputs` has room for the program's code and the library. */
+static covey_status link_with_library_ptx(const attempt *work, covey_code *inputs, covey_jit_image *image)
 {
     const covey_program *program = work->program;
-    if (program->flags & COVEY_BUILD_INLINE) {
-        return compile_source(work, program->code, output, image);
-    }
-    covey_code *inputs = calloc(program->code_count + 1, sizeof *inputs);
-    if (!inputs) {
-        return covey_fail_memory();
-    }
+    covey_jit_image ptx = {0};
+    COVEY_TRY(covey_library_compile_part(work->build, library_of(program), program->code, program->code_count, &ptx));
+    memcpy(inputs, program->code, program->code_count * sizeof *inputs);
+    inputs[program->code_count] = (covey_code){COVEY_CODE_PTX, "the device library", ptx.bytes, ptx.size};
+    const covey_status status = link_inputs(work, inputs, COVEY_CODE_CUBIN, image);
+    free(ptx.bytes);
+    return status;
+}
+
+static covey_status link_with_library_ir(attempt *work, covey_code *inputs, covey_code_kind output,
+                                         covey_jit_image *image)
+{
+    const covey_program *program = work->program;
     covey_library_task library;
     covey_library_start(work->build, library_of(program), &library);
     covey_status status = COVEY_OK;
@@ -200,6 +207,31 @@ static covey_status compile_and_link(attempt *work, covey_code_kind output, cove
             free((void *)inputs[i].bytes);
         }
     }
+    return status;
+}
+
+static size_t count_ptx(const covey_program *program)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < program->code_count; i++) {
+        count += program->code[i].kind == COVEY_CODE_PTX;
+    }
+    return count;
+}
+
+static covey_status compile_and_link(attempt *work, covey_code_kind output, covey_jit_image *image)
+{
+    const covey_program *program = work->program;
+    if (program->flags & COVEY_BUILD_INLINE) {
+        return compile_source(work, program->code, output, image);
+    }
+    covey_code *inputs = calloc(program->code_count + 1, sizeof *inputs);
+    if (!inputs) {
+        return covey_fail_memory();
+    }
+    const covey_status status = count_ptx(program) == program->code_count
+                                    ? link_with_library_ptx(work, inputs, image)
+                                    : link_with_library_ir(work, inputs, output, image);
     free(inputs);
     return status;
 }
@@ -368,11 +400,9 @@ static covey_status check_output(const covey_program *program, covey_code_kind k
         return covey_fail(COVEY_ERROR_ARGUMENT, "%.200s has no LTO-IR of its own: only a kernel of one source does",
                           program->name);
     }
-    for (size_t i = 0; kind == COVEY_CODE_PTX && i < program->code_count; i++) {
-        if (program->code[i].kind == COVEY_CODE_PTX) {
-            return covey_fail(COVEY_ERROR_ARGUMENT, "%.200s has no linked PTX, since %.200s is linked as machine code",
-                              program->name, program->code[i].name);
-        }
+    if (kind == COVEY_CODE_PTX && count_ptx(program) > 0) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "%.200s has no linked PTX, since its own PTX is linked as machine code",
+                          program->name);
     }
     return COVEY_OK;
 }
