@@ -24,13 +24,14 @@ typedef struct parameter_attribute {
     uint32_t bits; /* the size is the top 14 of them, or if it is wide the low 16 */
 } parameter_attribute;
 
-/* .nv.callgraph is a row of these, in parts that each start with a negative callee. The first has the direct calls, and
- * the others describe calls through pointers. */
+/* .nv.callgraph is a row of these, in parts that each start with a negative callee. Those after the first two describe
+ * calls through pointers. */
 typedef struct call {
     int32_t caller, callee;
 } call;
 
 #define DIRECT_CALLS (-1)
+#define ADDRESSES_TAKEN (-2)
 
 typedef struct elf {
     const covey_jit_image *image;
@@ -193,6 +194,8 @@ static bool follow_calls(const elf *file, const Elf64_Shdr *graph, bool *reached
             read_at(file, graph->sh_offset + offset, &edge, sizeof edge);
             if (edge.callee < 0) {
                 part = edge.callee;
+            } else if (part == ADDRESSES_TAKEN) {
+                continue;
             } else if (part != DIRECT_CALLS || (size_t)edge.caller >= file->symbol_count ||
                        (size_t)edge.callee >= file->symbol_count) {
                 return false;

@@ -7,6 +7,7 @@
 #include "cuda/build.h"
 #include "cuda/clang.h"
 
+#define LAYOUT_HEADER "covey_device_layout.h"
 #define CLANG_PRELUDE "covey_clang.cuh"
 
 static bool starts_with(const char *line, const char *prefix)
@@ -63,6 +64,10 @@ static covey_status make_source(covey_jit_library library, bool for_clang, covey
     covey_embedded_set settled = {0};
     if (for_clang) {
         write_expanded(covey_embedded_find(CLANG_PRELUDE), false, &settled, output);
+        /* clang would take the header's functions and their definitions in the library's namespace for overloads. */
+        fputs("namespace covey_library {\n", output);
+        write_expanded(covey_embedded_find(LAYOUT_HEADER), false, &settled, output);
+        fputs("}\n", output);
     }
     write_expanded(covey_embedded_find(COVEY_LIBRARY_SOURCE), false, &settled, output);
     const bool failed = ferror(output) != 0;
