@@ -80,8 +80,9 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_open(covey_device_c
     covey_flow_link *links = links_of(reinterpret_cast<covey_word>(flow), index);
     const covey_flow_shape shape = flow->shape;
     const bool is_index = static_cast<unsigned>(index) < COVEY_FLOW_MAX_CHANNELS;
+    int peers = is_index ? COVEY_DEVICE_MAX_RANKS : 0; /* a thread's first load does not wait to learn the size */
 #pragma unroll 1
-    for (unsigned peer = block.thread; peer < COVEY_DEVICE_MAX_RANKS && is_index; peer += block.threads) {
+    for (int peer = block.thread; peer < peers; peer += block.threads, peers = shape.size) {
         const ulonglong2 steps = load_pair_relaxed(reinterpret_cast<const ulonglong2 *>(&links[peer].sent));
         channel.peers[peer] = {fixed(flow->parts[peer]), steps.x, steps.y, load_relaxed(&links[peer].credit)};
     }
@@ -301,10 +302,10 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_receive_reduce(cove
 {
     const u64 bytes = count * bytes_of(type);
     return receive(channel_of(handle), peer, bytes, nullptr, [&](u64 i, const Packet &packet) {
-        Sums sums(type, op);
-        sums.add(true, packet);
-        sums.add(false, fetch(static_cast<const char *>(input) + i, bytes - i));
-        place(static_cast<char *>(output) + i, sums.result(2), bytes - i);
+        Sums sums = {};
+        sums.add(type, op, true, packet);
+        sums.add(type, op, false, fetch(static_cast<const char *>(input) + i, bytes - i));
+        place(static_cast<char *>(output) + i, sums.result(type, op, 2), bytes - i);
     });
 }
 

@@ -3,13 +3,13 @@
 #ifndef COVEY_DEVICE_REDUCE_CUH
 #define COVEY_DEVICE_REDUCE_CUH
 
-/* The running reduction of one packet. */
+/* The running reduction of one packet. Type and op are not members: beside an array they would lie in memory, where the
+ * link cannot see that they are constants. */
 class Sums
 {
     u64 sums[PACKET_BYTES]; /* the bits of a float, a double or a 64-bit integer */
-    const int type, op;
 
-    __device__ __forceinline__ u64 added(bool first, u64 sum, u64 bits) const
+    COVEY_INLINE u64 added(int type, int op, bool first, u64 sum, u64 bits)
     {
         if (type == TYPE_FLOAT64) {
             return __double_as_longlong(accumulate(type, op, first, __longlong_as_double(sum), bits, 0));
@@ -21,7 +21,7 @@ class Sums
                                                     : accumulate(type, op, first, sum, bits, 0);
     }
 
-    __device__ __forceinline__ u64 concluded(u64 sum, int inputs) const
+    COVEY_INLINE u64 concluded(int type, int op, u64 sum, int inputs)
     {
         if (type == TYPE_FLOAT64) {
             return conclude(type, op, __longlong_as_double(sum), inputs);
@@ -34,25 +34,21 @@ class Sums
     }
 
   public:
-    __device__ __forceinline__ Sums(int sums_type, int sums_op) : sums(), type(sums_type), op(sums_op)
-    {
-    }
-
-    __device__ __forceinline__ void add(bool first, const Packet &packet)
+    __device__ __forceinline__ void add(int type, int op, bool first, const Packet &packet)
     {
         const unsigned bytes = bytes_of(type);
         for (unsigned lane = 0; lane < PACKET_BYTES / bytes; lane++) {
             const u64 bits = half_of(packet, lane * bytes >= 8) >> lane * bytes % 8 * 8;
-            sums[lane] = added(first, sums[lane], bits);
+            sums[lane] = added(type, op, first, sums[lane], bits);
         }
     }
 
-    __device__ __forceinline__ Packet result(int inputs) const
+    __device__ __forceinline__ Packet result(int type, int op, int inputs) const
     {
         const unsigned bytes = bytes_of(type);
         u64 lower = 0, upper = 0;
         for (unsigned lane = 0; lane < PACKET_BYTES / bytes; lane++) {
-            const u64 bits = concluded(sums[lane], inputs);
+            const u64 bits = concluded(type, op, sums[lane], inputs);
             lower |= lane * bytes < 8 ? bits << lane * bytes % 8 * 8 : 0;
             upper |= lane * bytes < 8 ? 0 : bits << lane * bytes % 8 * 8;
         }
@@ -67,7 +63,7 @@ COVEY_INLINE void reduce_by_threads(void *const *outputs, int output_count, u64 
 {
 #pragma unroll 1
     for (u64 i = scope.thread * PACKET_BYTES; i < bytes; i += scope.threads * PACKET_BYTES) {
-        Sums sums(type, op);
+        Sums sums = {};
         /* Each load is under way while the one before it is combined. */
         Packet next = fetch(source(0) + i, bytes - i);
         for (int input = 0; input < input_count; input++) {
@@ -75,9 +71,9 @@ COVEY_INLINE void reduce_by_threads(void *const *outputs, int output_count, u64 
             if (input + 1 < input_count) {
                 next = fetch(source(input + 1) + i, bytes - i);
             }
-            sums.add(input == 0, packet);
+            sums.add(type, op, input == 0, packet);
         }
-        const Packet result = sums.result(input_count);
+        const Packet result = sums.result(type, op, input_count);
         for (int output = 0; output < output_count; output++) {
             place(static_cast<char *>(outputs[output]) + offset + i, result, bytes - i);
         }
