@@ -22,10 +22,12 @@ typedef struct covey_gpu {
     struct covey_gpu_messages *messages;
     struct covey_gpu_side *side;
     void *kept_packets; /* GPU memory for custom ops, once one needs it */
+    struct covey_gpu_marks *marks;
     _Atomic bool has_unseen_work; /* graphs, or kernels that took a raw handle, may use its memory at any time */
 
     /* Set when all ranks have theirs. */
     struct covey_gpu_team *team;
+    struct covey_gpu_launcher *launcher; /* from its first launch on */
 } covey_gpu;
 
 covey_gpu *covey_gpu_of(const covey_comm *comm);

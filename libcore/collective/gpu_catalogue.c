@@ -30,6 +30,7 @@ static void name_kernels(void)
 {
     (void)snprintf(names[COVEY_KERNEL_ANY], sizeof names[0], "any");
     (void)snprintf(names[COVEY_KERNEL_MESSAGES], sizeof names[0], "messages");
+    (void)snprintf(names[COVEY_KERNEL_ONE_SIDED], sizeof names[0], "one_sided");
     for (int type = 0; type < TYPES; type++) {
         for (int op = 0; op < OPS; op++) {
             if (covey_op_supports((covey_op)op, (covey_type)type)) {
@@ -59,9 +60,15 @@ const char *covey_gpu_kernel_title(covey_builtin kernel)
 
 const char *covey_gpu_kernel_entry(covey_builtin kernel)
 {
-    return kernel == COVEY_KERNEL_MESSAGES ? "covey_messages"
-           : kernel < COVEY_KERNEL_LARGE   ? "covey_small"
-                                           : "covey_large";
+    return kernel == COVEY_KERNEL_MESSAGES    ? "covey_messages"
+           : kernel == COVEY_KERNEL_ONE_SIDED ? "covey_one_sided"
+           : kernel < COVEY_KERNEL_LARGE      ? "covey_small"
+                                              : "covey_large";
+}
+
+static bool has_two_kernels(covey_builtin family)
+{
+    return family != COVEY_KERNEL_MESSAGES && family != COVEY_KERNEL_ONE_SIDED;
 }
 
 /* A job for the compiler, with the storage that it points to. */
@@ -79,6 +86,10 @@ static void write_family_recipe(covey_builtin family, int arch, recipe *made)
                              .defines = made->defines,
                              .arch = arch,
                              .max_registers = COVEY_KERNEL_REGISTERS}};
+    if (family == COVEY_KERNEL_ONE_SIDED) {
+        made->job.source = "one_sided.cu";
+        made->job.library = COVEY_JIT_LIBRARY_WHOLE;
+    }
     if (family >= COVEY_KERNEL_FIRST_REDUCTION) {
         const int pair = family - COVEY_KERNEL_FIRST_REDUCTION;
         (void)snprintf(made->type, sizeof made->type, "COVEY_KERNEL_TYPE=%d", pair / OPS);
@@ -94,7 +105,7 @@ covey_status covey_gpu_kernel_build(const covey_settings *settings, covey_builti
     const covey_builtin family = kernel % COVEY_KERNEL_LARGE;
     recipe wanted;
     write_family_recipe(family, arch, &wanted);
-    if (family != COVEY_KERNEL_MESSAGES) {
+    if (has_two_kernels(family)) {
         (void)snprintf(wanted.name, sizeof wanted.name, "%s_%s", wanted.job.name, kernel == family ? "small" : "large");
         wanted.job.name = wanted.name;
         wanted.defines[family == COVEY_KERNEL_ANY ? 0 : 2] =
@@ -112,7 +123,8 @@ static covey_status find_family(const char *name, covey_builtin *family)
     }
     *family = COVEY_KERNEL_ANY;
     return covey_fail(COVEY_ERROR_ARGUMENT,
-                      "no built-in kernel is named \"%.100s\"; the names are any, messages, and ones like sum_float32",
+                      "no built-in kernel is named \"%.100s\"; the names are any, messages, one_sided, and ones like "
+                      "sum_float32",
                       name);
 }
 
@@ -122,7 +134,7 @@ covey_status covey_gpu_kernel_precompile(const char *name, int arch, const char 
     covey_builtin family = COVEY_KERNEL_ANY;
     COVEY_TRY(find_family(name, &family));
     COVEY_TRY(covey_settings_read(&settings));
-    for (int large = 0; large < (family == COVEY_KERNEL_MESSAGES ? 1 : 2); large++) {
+    for (int large = 0; large < (has_two_kernels(family) ? 2 : 1); large++) {
         covey_jit_image image = {0};
         COVEY_TRY(covey_gpu_kernel_build(&settings, family + large * COVEY_KERNEL_LARGE, arch, directory, &image));
         free(image.bytes);

@@ -9,6 +9,7 @@
 #include "comm/health.h"
 
 #define YIELD_FOR (COVEY_MILLISECOND / 5)
+#define GATHERING_PATIENCE (500 * COVEY_MILLISECOND)
 
 struct covey_gpu_cohort {
     covey_gpu_cohort *next;
@@ -19,6 +20,15 @@ struct covey_gpu_cohort {
     _Atomic int arrived;
     _Atomic uint32_t round; /* the last to arrive advances it */
     _Atomic int sleepers;
+
+    pthread_mutex_t lock; /* guards the rest */
+    int gathered;
+    uint64_t gatherings;
+    int vain_gatherings; /* since the last one that all came to */
+    struct choice {
+        unsigned long long stream_id;
+        bool made, occupies;
+    } choices[COVEY_DEVICE_MAX_RANKS];
 };
 
 static pthread_mutex_t cohorts_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -34,6 +44,7 @@ static covey_status create(uint64_t comm_id, const covey_cuda_device *device, in
         return covey_fail_memory();
     }
     *cohort = (covey_gpu_cohort){.next = cohorts, .comm_id = comm_id, .device = device, .size = size, .stream = stream};
+    pthread_mutex_init(&cohort->lock, NULL);
     *made = cohorts = cohort;
     return COVEY_OK;
 }
@@ -69,6 +80,7 @@ void covey_gpu_cohort_leave(covey_gpu_cohort *cohort)
     pthread_mutex_unlock(&cohorts_lock);
     if (last) {
         covey_cuda.cuStreamDestroy(cohort->stream);
+        pthread_mutex_destroy(&cohort->lock);
         free(cohort);
     }
 }
@@ -104,4 +116,50 @@ covey_status covey_gpu_cohort_meet(covey_gpu_cohort *cohort, covey_comm *comm)
         }
     }
     return COVEY_OK;
+}
+
+bool covey_gpu_cohort_gather(covey_gpu_cohort *cohort)
+{
+    const uint64_t start = covey_now();
+    pthread_mutex_lock(&cohort->lock);
+    const uint64_t number = cohort->gatherings;
+    const uint64_t patience = GATHERING_PATIENCE >> cohort->vain_gatherings;
+    if (++cohort->gathered == cohort->size) {
+        cohort->gathered = 0;
+        cohort->vain_gatherings = 0;
+        cohort->gatherings++;
+    }
+    while (cohort->gatherings == number && covey_now() - start < patience) {
+        pthread_mutex_unlock(&cohort->lock);
+        covey_gpu_pause(start);
+        pthread_mutex_lock(&cohort->lock);
+    }
+    const bool all_came = cohort->gatherings != number;
+    if (!all_came) {
+        cohort->gathered--;
+        cohort->vain_gatherings += GATHERING_PATIENCE >> cohort->vain_gatherings > YIELD_FOR;
+    }
+    pthread_mutex_unlock(&cohort->lock);
+    return all_came;
+}
+
+void covey_gpu_cohort_choose(covey_gpu_cohort *cohort, int rank, unsigned long long stream_id, bool occupies)
+{
+    pthread_mutex_lock(&cohort->lock);
+    cohort->choices[rank] = (struct choice){stream_id, true, occupies};
+    pthread_mutex_unlock(&cohort->lock);
+}
+
+int covey_gpu_cohort_find(covey_gpu_cohort *cohort, int rank, unsigned long long stream_id, bool occupies)
+{
+    int found = -1;
+    pthread_mutex_lock(&cohort->lock);
+    for (int other = 0; other < COVEY_DEVICE_MAX_RANKS && found < 0; other++) {
+        const struct choice *choice = &cohort->choices[other];
+        if (other != rank && choice->made && choice->stream_id == stream_id && (choice->occupies || !occupies)) {
+            found = other;
+        }
+    }
+    pthread_mutex_unlock(&cohort->lock);
+    return found;
 }

@@ -6,6 +6,8 @@
 #include "collective/engine.h"
 #include "collective/gpu_collectives.h"
 #include "collective/gpu_custom_op.h"
+#include "collective/gpu_launch.h"
+#include "collective/gpu_marks.h"
 #include "collective/gpu_messages.h"
 #include "collective/gpu_plan.h"
 #include "collective/gpu_side.h"
@@ -67,6 +69,8 @@ static void detach(covey_gpu *gpu)
     covey_cuda_scope scope;
     const bool entered = covey_cuda_enter_relaxed(gpu->device, &scope) == COVEY_OK;
     covey_gpu_kernels_close(gpu);
+    covey_gpu_launch_close(gpu);
+    covey_gpu_marks_close(gpu);
     covey_gpu_side_close(gpu);
     covey_gpu_messages_close(gpu);
     covey_gpu_custom_op_close(gpu);
@@ -92,6 +96,7 @@ static covey_status attach(covey_gpu *gpu)
     COVEY_TRY(covey_gpu_lane_open(gpu, &gpu->board->slots[gpu->rank].done, &gpu->lane));
     COVEY_TRY(covey_gpu_side_open(gpu));
     COVEY_TRY(covey_gpu_messages_open(gpu));
+    COVEY_TRY(covey_gpu_marks_open(gpu));
     COVEY_TRY(covey_gpu_kernels_open(gpu));
     COVEY_TRY(covey_gpu_arenas_attach(gpu)); /* the last step that can fail, since peers then rely on this rank */
     gpu->lane.done_on_device = covey_gpu_device_comm(gpu) + offsetof(covey_device_comm, done);
@@ -178,11 +183,13 @@ static covey_status synchronize(covey_comm *comm)
     if (gpu->device == NULL) {
         return COVEY_OK;
     }
-    /* All three run, so that nothing still touches the caller's buffers when a failure is returned. */
+    /* All of them run, so that nothing still touches the caller's buffers when a failure is returned. */
     const covey_status flushed = covey_gpu_side_flush(gpu);
     const covey_status drained = covey_gpu_lane_drain(gpu, &gpu->lane);
+    const covey_status ended = covey_gpu_marks_drain(gpu, NULL);
     const covey_status delivered = covey_gpu_messages_drain(gpu);
-    const bool interrupted = flushed == COVEY_ERROR_INTERRUPTED || drained == COVEY_ERROR_INTERRUPTED;
+    const bool interrupted =
+        flushed == COVEY_ERROR_INTERRUPTED || drained == COVEY_ERROR_INTERRUPTED || ended == COVEY_ERROR_INTERRUPTED;
     return interrupted
                ? covey_fail(COVEY_ERROR_INTERRUPTED, "rank %d was interrupted while it waited for its GPU", gpu->rank)
                : delivered;
@@ -192,8 +199,8 @@ static covey_status synchronize(covey_comm *comm)
 static covey_status finish(covey_comm *comm)
 {
     covey_gpu *gpu = &engine_of(comm)->gpu;
-    if (gpu->device == NULL ||
-        (!gpu->has_unseen_work && covey_gpu_lane_is_idle(&gpu->lane) && covey_gpu_messages_are_idle(gpu))) {
+    if (gpu->device == NULL || (!gpu->has_unseen_work && covey_gpu_lane_is_idle(&gpu->lane) &&
+                                covey_gpu_messages_are_idle(gpu) && covey_gpu_marks_are_passed(gpu))) {
         return COVEY_OK;
     }
     return covey_gpu_side_drain_context(gpu);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/os.h"
+#include "collective/gpu_marks.h"
 #include "collective/gpu_messages.h"
 #include "collective/gpu_plan.h"
 
@@ -197,7 +198,7 @@ static covey_status load_general(const covey_gpu *gpu, covey_builtin wanted)
     /* COVEY_KERNEL_ANY is loaded last, since it tells other threads that they may launch. */
     errands list = {
         gpu, {COVEY_KERNEL_ANY, COVEY_KERNEL_ANY + COVEY_KERNEL_LARGE, COVEY_KERNEL_MESSAGES, wanted}, 3, 0};
-    list.count += wanted % COVEY_KERNEL_LARGE >= COVEY_KERNEL_FIRST_REDUCTION;
+    list.count += wanted % COVEY_KERNEL_LARGE >= COVEY_KERNEL_ONE_SIDED && !covey_gpu_kernel_is_loaded(gpu, wanted);
     cpu_set_t cores;
     const int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : list.count;
     pthread_t helpers[MAX_FIRST_KERNELS];
@@ -212,7 +213,7 @@ static covey_status load_general(const covey_gpu *gpu, covey_builtin wanted)
     }
     for (int i = list.count - 1; i >= 0; i--) {
         const covey_builtin kernel = list.kernels[i];
-        const bool is_general = kernel % COVEY_KERNEL_LARGE < COVEY_KERNEL_FIRST_REDUCTION;
+        const bool is_general = kernel % COVEY_KERNEL_LARGE < COVEY_KERNEL_ONE_SIDED;
         if (is_general || gpu->kernels->images[kernel].bytes != NULL) {
             COVEY_TRY(compile(gpu, kernel));
             COVEY_TRY(load(gpu, kernel));
@@ -239,7 +240,10 @@ covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, const covey_operation *op
 
 covey_status covey_gpu_kernels_prepare_for_waits(covey_gpu *gpu)
 {
-    return covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ANY) ? COVEY_OK : prepare(gpu, COVEY_KERNEL_ANY);
+    if (!covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ANY)) {
+        COVEY_TRY(prepare(gpu, COVEY_KERNEL_ONE_SIDED));
+    }
+    return covey_gpu_kernels_prepare_one_sided(gpu);
 }
 
 static bool is_quiet(const struct covey_gpu_kernels *kernels)
@@ -252,7 +256,8 @@ static bool is_quiet(const struct covey_gpu_kernels *kernels)
             (void)covey_gpu_lane_refresh(gpu, &gpu->lane); /* for the next look */
         }
         const bool replay_waits = covey_board_load(&gpu->board->slots[gpu->rank].call) % 2 != 0;
-        quiet &= covey_gpu_messages_are_quiet(gpu) && !replay_waits && covey_gpu_lane_is_idle(&gpu->lane);
+        quiet &= covey_gpu_messages_are_quiet(gpu) && !replay_waits && covey_gpu_lane_is_idle(&gpu->lane) &&
+                 covey_gpu_marks_are_passed(gpu);
     }
     pthread_mutex_unlock(&contexts_lock);
     return quiet;
@@ -352,6 +357,22 @@ static covey_status load_wanted(void *context)
 {
     const wanted_builtin *wanted = context;
     return load(wanted->gpu, wanted->kernel);
+}
+
+covey_status covey_gpu_kernels_prepare_one_sided(covey_gpu *gpu)
+{
+    if (covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ONE_SIDED)) {
+        return COVEY_OK;
+    }
+    covey_status status = COVEY_OK;
+    pthread_mutex_lock(&gpu->kernels->lock);
+    if (!covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ONE_SIDED)) {
+        const loading job = {load_wanted, &(wanted_builtin){gpu, COVEY_KERNEL_ONE_SIDED}};
+        status = compile(gpu, COVEY_KERNEL_ONE_SIDED);
+        status = status != COVEY_OK ? status : load_anyway(gpu->kernels, &job);
+    }
+    pthread_mutex_unlock(&gpu->kernels->lock);
+    return status;
 }
 
 bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_builtin kernel)

@@ -16,6 +16,9 @@ void covey_gpu_kernels_close(covey_gpu *gpu);
 /* Loads the general kernels, if this is the first call in the context. Its own is compiled alongside. */
 covey_status covey_gpu_kernels_prepare(covey_gpu *gpu, const covey_operation *operation);
 
+/* Likewise for one-sided calls, whose kernel no other can stand in for. */
+covey_status covey_gpu_kernels_prepare_one_sided(covey_gpu *gpu);
+
 /* Loads all that later calls need, before the first kernel in the context that may wait for one of them. */
 covey_status covey_gpu_kernels_prepare_for_waits(covey_gpu *gpu);
 

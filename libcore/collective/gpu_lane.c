@@ -8,9 +8,6 @@
 #include "collective/gpu_side.h"
 #include "comm/health.h"
 
-/* How long kernels get to end after a failure, and the monitor to name a better cause for a timeout. */
-#define GRACE (3 * COVEY_SECOND)
-
 covey_status covey_gpu_lane_open(const covey_gpu *gpu, covey_word *done, covey_gpu_lane *lane)
 {
     *lane = (covey_gpu_lane){.done = done, .done_on_device = covey_gpu_on_device(gpu, done)};
@@ -105,14 +102,14 @@ covey_status covey_gpu_lane_drain(covey_gpu *gpu, covey_gpu_lane *lane)
             progress = covey_board_load(lane->done);
             progressed_at = now;
         }
-        if (now - progressed_at > GRACE && now - progressed_at - GRACE > lane->longest_timeout) {
+        if (now - progressed_at > COVEY_GPU_GRACE && now - progressed_at - COVEY_GPU_GRACE > lane->longest_timeout) {
             covey_health_fail(gpu->comm, covey_fail_ranks(COVEY_ERROR_TIMEOUT, &gpu->rank, 1,
                                                           "rank %d's GPU has not reached its next call in %.1f s; "
                                                           "look for earlier work that holds up the stream",
                                                           gpu->rank, (double)(now - progressed_at) / COVEY_SECOND));
         }
         failure = covey_health_poll(gpu->comm);
-        give_up_at = failure == COVEY_OK ? COVEY_NEVER : now + GRACE;
+        give_up_at = failure == COVEY_OK ? COVEY_NEVER : now + COVEY_GPU_GRACE;
     }
     lane->longest_timeout = 0;
     return failure != COVEY_OK ? failure : covey_health_check(gpu->comm);

@@ -8,8 +8,12 @@
 
 #include <stdatomic.h>
 
+#include "base/os.h"
 #include "covey_device_layout.h"
 #include "cuda/driver.h"
+
+/* How long kernels get to end after a failure, and the monitor to name a better cause for a timeout. */
+#define COVEY_GPU_GRACE (3 * COVEY_SECOND)
 
 struct covey_gpu;
 

@@ -65,7 +65,7 @@ static void destroy(job *work)
             covey_cuda.cuEventDestroy(work->events[i]);
         }
     }
-    free(work->batch);
+    covey_operation_free(work->batch, work->count);
     free(work);
 }
 
