@@ -159,7 +159,7 @@ __device__ __forceinline__ void map_lanes(const Arguments &arguments, const Pack
     typedef typename From::template Held<typename Function::Operand>::type Operand;
     const auto apply = [&](unsigned lane) {
         return call_map<Function>(arguments, From::template read<Operand>(from, lane), first + lane,
-                                  static_cast<covey_custom::covey_parameters *>(nullptr));
+                                  static_cast<COVEY_CUSTOM_PARAMETERS *>(nullptr));
     };
     typedef typename To::template Held<decltype(apply(0))>::type Result;
     To::template write_all<WIRE_LANES>(

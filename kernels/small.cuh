@@ -166,7 +166,9 @@ __device__ __forceinline__ bool run_small(covey_device_call *call, const Argumen
             return true;
         }
     }
-    if (has_scalars && covey_device_await_greetings(call, 1) != COVEY_DEVICE_OK) {
+    /* What an epilogue writes elsewhere cannot be overwritten, so it must not run in a call that disagrees. */
+    const bool checks_first = has_scalars || MAPS_OUTPUT;
+    if (checks_first && covey_device_await_greetings(call, has_scalars ? 1 : 0) != COVEY_DEVICE_OK) {
         return false;
     }
 #pragma unroll 1
@@ -179,7 +181,7 @@ __device__ __forceinline__ bool run_small(covey_device_call *call, const Argumen
         }
     }
     /* Last, so that the check costs no latency of its own. If it fails, the output is overwritten. */
-    if (!has_scalars) {
+    if (!checks_first) {
         covey_device_await_greetings(call, 0);
     }
     return false;

@@ -153,13 +153,9 @@ static void write_parameters(FILE *out, const covey_custom_op *op, const char *s
     }
 }
 
-static covey_status write_stage(FILE *out, const covey_custom_op *op, covey_stage stage, const char *text)
+static covey_status write_expression(FILE *out, const covey_custom_op *op, covey_stage stage, const char *text)
 {
     const stage_form *form = &forms[stage];
-    if (defines_function(text, form->name)) {
-        (void)fprintf(out, "#line 1 \"%s\"\n%s" BACK_IN_COVEY, form->name, text);
-        return COVEY_OK;
-    }
     if (has_statements(text)) {
         return covey_fail(
             COVEY_ERROR_COMPILE,
@@ -175,7 +171,43 @@ static covey_status write_stage(FILE *out, const covey_custom_op *op, covey_stag
     return COVEY_OK;
 }
 
-/* Each stage's namespace lies inside the one before, so it may use what that declares, or declare the same again. */
+/* Each text's namespace lies inside the one before, so it may use what that declares, or declare the same again. The
+ * expressions and the parameters come last, and so see every type and helper. Stages may share one text. */
+static covey_status write_stages(FILE *out, const covey_custom_op *op, const char *const *texts)
+{
+    char scope[64] = "covey_custom";
+    bool written[COVEY_STAGES] = {false};
+    int depth = 0;
+    for (int turn = 0; turn < 2 * COVEY_STAGES; turn++) {
+        const covey_stage stage = (covey_stage)(turn % COVEY_STAGES);
+        const char *text = texts[stage];
+        const bool as_function = turn < COVEY_STAGES;
+        if (text == NULL || written[stage] || (as_function && !defines_function(text, forms[stage].name))) {
+            continue;
+        }
+        const size_t length = strlen(scope);
+        (void)snprintf(scope + length, sizeof scope - length, "::covey_%s", forms[stage].name);
+        (void)fprintf(out, "namespace covey_%s {\n", forms[stage].name);
+        depth++;
+        if (as_function) {
+            (void)fprintf(out, "#line 1 \"%s\"\n%s" BACK_IN_COVEY, forms[stage].name, text);
+        } else {
+            COVEY_TRY(write_expression(out, op, stage, text));
+        }
+        for (int each = (int)stage; each < COVEY_STAGES; each++) {
+            if (each == (int)stage || (as_function && texts[each] != NULL && strcmp(texts[each], text) == 0 &&
+                                       defines_function(text, forms[each].name))) {
+                (void)fprintf(out, "#define COVEY_CUSTOM_%s %s::%s\n", forms[each].macro, scope, forms[each].name);
+                written[each] = true;
+            }
+        }
+    }
+    (void)fprintf(out, "#define COVEY_CUSTOM_PARAMETERS %s::covey_parameters\ntypedef void covey_parameters(", scope);
+    write_parameters(out, op, "");
+    (void)fprintf(out, ");\n%.*s\n", depth, "}}}");
+    return COVEY_OK;
+}
+
 static covey_status write_header(FILE *out, const covey_custom_op *op, covey_type type)
 {
     const covey_op_config *config = &op->config;
@@ -196,21 +228,8 @@ static covey_status write_header(FILE *out, const covey_custom_op *op, covey_typ
     declare_type(out, "VALUE", "value_t", type);
     declare_type(out, "INPUT", "input_t", covey_custom_op_input_type(op, type));
     declare_type(out, "OUTPUT", "output_t", covey_custom_op_output_type(op, type));
-    (void)fputs("typedef void covey_parameters(", out);
-    write_parameters(out, op, "");
-    (void)fputs(");\n", out);
-
-    char scope[64] = "covey_custom";
-    for (int stage = 0; stage < COVEY_STAGES; stage++) {
-        const size_t length = strlen(scope);
-        (void)snprintf(scope + length, sizeof scope - length, "::covey_%s", forms[stage].name);
-        (void)fprintf(out, "namespace covey_%s {\n", forms[stage].name);
-        if (texts[stage] != NULL) {
-            COVEY_TRY(write_stage(out, op, (covey_stage)stage, texts[stage]));
-            (void)fprintf(out, "#define COVEY_CUSTOM_%s %s::%s\n", forms[stage].macro, scope, forms[stage].name);
-        }
-    }
-    (void)fputs("}}}}\n", out);
+    COVEY_TRY(write_stages(out, op, texts));
+    (void)fputs("}\n", out);
     for (int stage = 0; stage < COVEY_STAGES; stage++) {
         forget_macros(out, texts[stage] != NULL ? texts[stage] : "");
     }

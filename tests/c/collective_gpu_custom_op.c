@@ -311,7 +311,7 @@ static void an_epilogue_follows_a_built_in_op(rank_state *self)
 }
 
 /* Threads find a mismatch on the host, before any kernel has run. */
-static void a_failed_call_fills_the_real_output_with_nan(rank_state *self)
+static void a_failed_call_gives_nan_and_runs_no_epilogue(rank_state *self)
 {
     if (self->size == 1 || self->place->mode != CHECK_PROCESSES) {
         return;
@@ -322,6 +322,7 @@ static void a_failed_call_fills_the_real_output_with_nan(rank_state *self)
     char *output = wiped_output(self, &call, 8);
     CHECK_OK(run_counted(self, &call, output, op));
     output = wiped_output(self, &call, 8);
+    wipe(self, self->input + REGION / 4 * 3, GUARD * sizeof(unsigned));
     begin_capture(self);
     call.count = call.outputs -= self->rank == 0;
     CHECK_OK(run_counted(self, &call, output, op));
@@ -332,6 +333,7 @@ static void a_failed_call_fills_the_real_output_with_nan(rank_state *self)
     for (size_t i = 0; i < call.outputs; i++) {
         CHECK(isnan(((double *)self->host)[i]));
     }
+    expect_one_run_each(self, self->input + REGION / 4 * 3, 0);
     CHECK_EQUAL(covey_comm_synchronize(self->comm), COVEY_ERROR_MISMATCH);
     CHECK_CUDA(user_cuda.cuGraphExecDestroy(graph));
     (void)covey_comm_close(self->comm);
@@ -348,7 +350,7 @@ static void run_all(rank_state *self)
     STEP(maps_run_once_on_their_own_rank, self);
     STEP(a_first_use_with_a_request_returns_while_another_call_waits, self);
     STEP(an_epilogue_follows_a_built_in_op, self);
-    STEP(a_failed_call_fills_the_real_output_with_nan, self);
+    STEP(a_failed_call_gives_nan_and_runs_no_epilogue, self);
 }
 
 int main(int count, char **words)

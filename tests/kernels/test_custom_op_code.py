@@ -26,7 +26,9 @@ Packet combine(Packet a, Packet b) { return wins(a, b) ? a : b; }
 """
 ROUNDED = """
 #include <cuda_fp16.h>
+struct Step { float rate; };
 template <class T> T prologue(T x, uint64_t, float scale) { return __half2float(__float2half(x * scale)); }
+float epilogue(float x, size_t i, float, const Step *steps) { return x * steps[i].rate; }
 """
 
 
@@ -51,8 +53,8 @@ def test_a_struct_and_a_macro_may_take_the_kernels_names(error_of):
 
 
 def test_expressions_templates_and_headers_mix(error_of):
-    texts = {"source": "a + b; // a comment", "prologue": ROUNDED, "epilogue": "x + bias[i]"}
-    assert error_of("bfloat16", 100, **texts, parameters="float scale, const float *bias") == ""
+    texts = {"source": "a + b; // a comment", "prologue": ROUNDED, "epilogue": ROUNDED}
+    assert error_of("bfloat16", 100, **texts, parameters="float scale, const Step *steps") == ""
 
 
 @pytest.mark.parametrize(
