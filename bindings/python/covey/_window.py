@@ -86,9 +86,18 @@ class Window(_core.Window, Registration):
 
     @functools.cached_property
     def _tables(self) -> list[Any]:
+        """Copies of the core's, which are used again once the window is freed."""
+        from covey import _driver
+
+        sources, device = self._device_tables(), self._region.device
         shape, index = (self._comm.size,), _types.parse("int64")
-        owners = (self._owners, self._comm)  # the tables lie in the communicator's memory
-        return [_array.wrap(owners, at, shape, index, self._region.device, self._kind) for at in self._device_tables()]
+        size = _array.byte_size(shape, index)
+        pitch = -(-size // 16) * 16  # Triton compiles a kernel anew for a pointer that is less aligned
+        memory, stream = _core.Allocation(device, 2 * pitch), _array.Stream(device)
+        targets = memory.address, memory.address + pitch
+        for target, source in zip(targets, sources, strict=True):
+            _driver.copy(device, target, source, size, stream.handle)
+        return [_array.wrap((self._owners, memory), target, shape, index, device, self._kind) for target in targets]
 
     @property
     def pointers(self) -> Any:

@@ -12,7 +12,9 @@
 The functions and constants are those of covey_device.h, without their prefix.
 """
 
+import contextlib
 import functools
+import importlib
 import os
 import re
 import tempfile
@@ -23,7 +25,21 @@ from typing import Any, overload
 from covey import _core, _device_library, _devices, _driver, _frameworks, _kernel, _types
 from covey._window import Window
 
+
+def _import_numba_cuda() -> None:
+    """numba-cuda 0.30 names numpy.row_stack as it is imported, and NumPy 2.5 has none. It is lent one meanwhile."""
+    import numpy
+
+    with contextlib.ExitStack() as undo:
+        if "row_stack" not in vars(numpy):
+            vars(numpy)["row_stack"] = lambda arrays: numpy.vstack(arrays)
+            undo.callback(vars(numpy).pop, "row_stack")
+        importlib.import_module("numba.cuda")
+        importlib.import_module("numba.cuda.np.arrayobj")
+
+
 try:
+    _import_numba_cuda()
     from numba import cuda
     from numba.cuda import types
     from numba.cuda.extending import typeof_impl
@@ -85,7 +101,7 @@ for _handle in _HANDLES:
 
 
 def _spread(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any], int]:
-    """The Numba types of the arguments, the values for the kernel that _entry writes, and their GPU if they have one."""
+    """The Numba types of the arguments, the values for the kernel that _entry writes, and their GPU if any."""
     kinds: list[Any] = []
     values: list[Any] = []
     device = _frameworks.UNKNOWN_GPU
@@ -126,7 +142,7 @@ def _entry(name: str, kinds: Sequence[Any], max_threads: int | None) -> str:
         elif isinstance(kind, _numba_library.Handle) or str(kind) in _C_TYPES:
             declared = _C_TYPES.get(str(kind)) or f"{kind.struct} *"
             parameters.append(f"{declared} {value}")
-            passed.append((declared, value))
+            passed.append(("unsigned char" if kind == types.boolean else declared, value))
         else:
             raise TypeError(f"a kernel takes handles, numbers and contiguous arrays (such as float32[::1]), not {kind}")
     bounds = f"__launch_bounds__({max_threads:d}) " if max_threads else ""
