@@ -240,7 +240,7 @@ covey_status covey_custom_op_resolve(covey_operation *operation)
 /* Where a call's argument goes, for messages. */
 typedef struct slot {
     const covey_operation *operation;
-    const covey_parameter *parameter;
+    const covey_op_parameter *parameter;
     int device; /* the call's, if it is known */
 } slot;
 

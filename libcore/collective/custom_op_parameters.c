@@ -125,13 +125,13 @@ static bool split(const char *at, const char *end, declaration *parts)
            type_of(&parts->words[parts->count - 1], 1) == COVEY_TYPE_NONE;
 }
 
-static covey_status refuse(const char *op, const covey_parameter *parameter, const char *fault)
+static covey_status refuse(const char *op, const covey_op_parameter *parameter, const char *fault)
 {
     return covey_fail(COVEY_ERROR_ARGUMENT, "op %s: the parameter \"%.*s\" %s", op, parameter->declaration_length,
                       parameter->declaration, fault);
 }
 
-static covey_status parse_one(const char *op, covey_parameters *parameters, covey_parameter *parameter)
+static covey_status parse_one(const char *op, covey_parameters *parameters, covey_op_parameter *parameter)
 {
     declaration parts = {.count = 0};
     if (!split(parameter->declaration, parameter->declaration + parameter->declaration_length, &parts)) {
@@ -143,7 +143,7 @@ static covey_status parse_one(const char *op, covey_parameters *parameters, cove
     }
     memcpy(parameter->name, name.start, name.length);
     bool is_taken = is_word(name, "x") || is_word(name, "i");
-    for (const covey_parameter *earlier = parameters->each; earlier < parameter; earlier++) {
+    for (const covey_op_parameter *earlier = parameters->each; earlier < parameter; earlier++) {
         is_taken |= is_word(name, earlier->name);
     }
     if (is_taken) {
@@ -171,7 +171,7 @@ covey_status covey_parameters_parse(const char *op, const char *text, covey_para
             return covey_fail(COVEY_ERROR_ARGUMENT, "op %s has more than %d parameters; pass some of them in an array",
                               op, COVEY_OP_MAX_PARAMETERS);
         }
-        covey_parameter *parameter = &parameters->each[parameters->count++];
+        covey_op_parameter *parameter = &parameters->each[parameters->count++];
         at += strspn(at, SPACES);
         const size_t length = strcspn(at, ",");
         parameter->declaration = at;

@@ -68,17 +68,38 @@ static uint64_t sign_of(covey_type type)
     return covey_type_class_of(type) == COVEY_CLASS_SIGNED ? UINT64_C(1) << (8 * covey_type_size(type) - 1) : 0;
 }
 
+/* Through a variable of the element's own size, since a wide load of narrowly stored bytes stalls. */
+static inline uint64_t load_element(const char *source, size_t bytes)
+{
+    uint16_t two = 0;
+    uint32_t four = 0;
+    uint64_t eight = 0;
+    switch (bytes) {
+    case 2:
+        memcpy(&two, source, sizeof two);
+        return two;
+    case 4:
+        memcpy(&four, source, sizeof four);
+        return four;
+    case 8:
+        memcpy(&eight, source, sizeof eight);
+        return eight;
+    default:
+        return (uint8_t)*source;
+    }
+}
+
 /* Each copy has a constant size, and so is one move. */
-static inline void copy_element(void *target, const void *source, size_t bytes)
+static inline void store_element(char *target, uint64_t bits, size_t bytes)
 {
     if (bytes == 4) {
-        memcpy(target, source, 4);
+        memcpy(target, &bits, 4);
     } else if (bytes == 8) {
-        memcpy(target, source, 8);
+        memcpy(target, &bits, 8);
     } else if (bytes == 2) {
-        memcpy(target, source, 2);
+        memcpy(target, &bits, 2);
     } else {
-        memcpy(target, source, 1);
+        memcpy(target, &bits, 1);
     }
 }
 
@@ -98,15 +119,14 @@ ANY_SIGNATURE void covey_scalar_map_run(const covey_scalar_map *map, void *outpu
     const bool returns_float = is_float(map->to);
     for (size_t index = 0; index < count; index++) {
         word value = {0};
-        copy_element(&value, (const char *)input + index * input_bytes, input_bytes);
-        element->bits = (value.bits ^ sign) - sign;
+        element->bits = (load_element((const char *)input + index * input_bytes, input_bytes) ^ sign) - sign;
         position->bits = first + index;
         if (returns_float) {
             value.real = ((double (*)(PARAMETERS))map->function)(ARGUMENTS);
         } else {
             value.bits = ((uint64_t (*)(PARAMETERS))map->function)(ARGUMENTS);
         }
-        copy_element((char *)output + index * output_bytes, &value, output_bytes);
+        store_element((char *)output + index * output_bytes, value.bits, output_bytes);
     }
 }
 
