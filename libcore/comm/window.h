@@ -53,6 +53,9 @@ bool covey_window_is_allocated(const covey_window *window); /* whether this rank
 /* Whether that rank's part starts at a multiple of `bytes`, a power of two up to a page, even if it is out of reach. */
 bool covey_window_is_aligned(const covey_window *window, int rank, size_t bytes);
 
+/* Fails the communicator if that rank has left, and has taken its part with it: it registered memory of its own. */
+covey_status covey_window_check_part(const covey_window *window, int rank, const char *function);
+
 /* A rank's COVEY_WINDOW_SIGNALS 64-bit signals, in the window's kind of memory. NULL unless covey_window_reaches.
  * Those on the host are changed only through comm/signal.h. */
 void *covey_window_signals(const covey_window *window, int rank);

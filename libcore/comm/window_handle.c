@@ -5,7 +5,7 @@
  */
 #include <stdlib.h>
 
-#include "base/error.h"
+#include "comm/health.h"
 #include "comm/window_state.h"
 
 enum { QUARANTINE = 4096 };
@@ -240,6 +240,19 @@ bool covey_window_is_allocated(const covey_window *window)
 bool covey_window_is_aligned(const covey_window *window, int rank, size_t bytes)
 {
     return window->parts[rank].address % bytes == 0;
+}
+
+covey_status covey_window_check_part(const covey_window *window, int rank, const char *function)
+{
+    covey_comm *comm = window->comm;
+    if (window->parts[rank].view || !window->is_shared || !covey_health_has_closed(comm, rank)) {
+        return COVEY_OK;
+    }
+    return covey_health_fail(comm,
+                             covey_fail_ranks(COVEY_ERROR_PEER_LOST, &rank, 1,
+                                              "%s: rank %d needs the memory that rank %d registered, but that rank "
+                                              "%s; free the window first, which waits for all ranks",
+                                              function, window->rank, rank, covey_health_departure(comm, rank)));
 }
 
 void *covey_window_state(const covey_window *window, const covey_window_attachment *attachment)

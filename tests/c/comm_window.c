@@ -1,5 +1,6 @@
 /* Windows and registered buffers in host memory. */
 #include "comm/region.h"
+#include "comm/window.h"
 #include "comm_check.h"
 
 #define COUNT ((size_t)70001)
@@ -213,6 +214,61 @@ static void freeing_different_windows_is_a_mismatch(void)
     in_both_modes(2, free_in_another_order);
 }
 
+static _Thread_local int failing_rank, attached;
+
+static covey_status attach_or_fail(covey_window *window, void **state)
+{
+    *state = &attached;
+    attached++;
+    return covey_comm_rank(covey_window_comm(window)) == failing_rank ? covey_fail(COVEY_ERROR_MEMORY, "no room")
+                                                                      : COVEY_OK;
+}
+
+static covey_status attach_and_meet(covey_window *window, void **state)
+{
+    const int rank = covey_comm_rank(covey_window_comm(window));
+    int all[3];
+    *state = &attached;
+    attached++;
+    COVEY_TRY(covey_window_exchange(window, &rank, sizeof rank, all));
+    CHECK(all[0] == 0 && all[1] == 1 && all[2] == 2);
+    return COVEY_OK;
+}
+
+static void detach(covey_window *window, void *state)
+{
+    (void)window;
+    --*(int *)state;
+}
+
+static void fail_in_an_attachment(covey_comm *comm, void *context)
+{
+    (void)context;
+    static const covey_window_attachment failing = {.attach = attach_or_fail, .detach = detach};
+    static const covey_window_attachment meeting = {.attach = attach_and_meet, .detach = detach};
+    static const covey_window_attachment *const orders[2][3] = {{&failing, &meeting}, {&meeting, &failing}};
+    covey_window_plan plan = {.allocate = true, .bytes = 8, .kinds = COVEY_MEMORY_HOST};
+    covey_window *window = NULL;
+    for (int order = 0; order < 2; order++) {
+        plan.attachments = orders[order];
+        failing_rank = 1;
+        CHECK_ERROR(covey_window_create(comm, &plan, &window), COVEY_ERROR_MEMORY, "no room");
+        check_blames(1);
+        failing_rank = -1;
+        CHECK_OK(covey_window_create(comm, &plan, &window));
+        CHECK(attached == 2 && covey_window_state(window, &meeting) == &attached);
+        CHECK_OK(covey_window_free(window));
+        CHECK_EQUAL(attached, 0);
+    }
+    plan.tag = covey_comm_rank(comm) == 2;
+    CHECK_ERROR(covey_window_create(comm, &plan, &window), COVEY_ERROR_MISMATCH, "ranks 0 and 2");
+}
+
+static void an_attachment_that_fails_on_one_rank_fails_the_window_on_all(void)
+{
+    check_comms(CHECK_PROCESSES, 3, NULL, fail_in_an_attachment, NULL);
+}
+
 int main(void)
 {
     check_timeout(120);
@@ -224,4 +280,5 @@ int main(void)
     CHECK_RUN(a_full_table_falls_back_to_staging);
     CHECK_RUN(a_retained_window_outlives_close_on_all_ranks);
     CHECK_RUN(freeing_different_windows_is_a_mismatch);
+    CHECK_RUN(an_attachment_that_fails_on_one_rank_fails_the_window_on_all);
 }
