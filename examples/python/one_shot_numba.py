@@ -4,12 +4,10 @@ import sys
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 import covey
 from covey import numba as cv
-
-# isort: split
-from numba import cuda  # after covey.numba, which lets numba-cuda 0.30 load with NumPy 2.5
 
 COUNT = 10_000
 

@@ -11,6 +11,7 @@ import covey
 from covey.ffi import FUNCTIONS, check, ffi, handle, lib, new_config, new_options
 
 INT32, SUM, NULL = lib.COVEY_INT32, lib.COVEY_SUM, ffi.NULL
+REFUSED = lib.COVEY_ERROR_ARGUMENT
 
 
 class Recorder:
@@ -174,7 +175,69 @@ def kernels(c, folder):
     assert status == lib.COVEY_ERROR_UNAVAILABLE or ".entry" in (folder / "kernel.ptx").read_text()
 
 
+def one_sided(c, _):
+    def work(comm, rank):
+        window, other = made(c.window_allocate, "covey_window", comm, 12, lib.COVEY_DEVICE_HOST), 1 - rank
+        x, seen, value = ffi.new("int32_t *", rank + 5), ffi.new("int32_t[3]"), ffi.new("uint64_t *")
+        assert c.window_reaches(window, other)
+        check(c.window_put(window, other, 0, x, 4, NULL))
+        check(c.window_atomic_add(window, other, 4, x, NULL, 1, INT32, NULL))
+        check(c.window_put_signal(window, other, 8, x, 4, 1, 10, lib.COVEY_SIGNAL_SET, NULL))
+        check(c.window_signal(window, other, 1, 1, lib.COVEY_SIGNAL_ADD, NULL))
+        check(c.window_flush(window, NULL))
+        check(c.window_wait(window, 1, 11, NULL))
+        check(c.window_read_signal(window, 1, value))
+        check(c.window_get(window, rank, 0, seen, 12, NULL))
+        assert (value[0], list(seen)) == (11, [other + 5] * 3)
+        assert c.window_device_handle(window, ffi.new("void **")) == REFUSED
+        assert c.window_device_tables(window, NULL, NULL) == REFUSED
+        check(c.window_free(window))
+
+    on_two_ranks(c, work)
+
+
+def handles_for_gpu_code(c, _):
+    assert c.comm_device_handle(NULL, ffi.new("void **")) == REFUSED
+    assert c.flow_create(NULL, NULL, ffi.new("covey_flow **")) == REFUSED
+    assert c.flow_device_handle(NULL, ffi.new("void **")) == REFUSED
+    assert c.flow_protocol_in_use(NULL) == lib.COVEY_FLOW_BULK
+    assert c.flow_free(NULL) in (lib.COVEY_OK, REFUSED)
+
+
+def own_kernels(c, folder):
+    name, source = ffi.new("char[]", b"empty"), ffi.new("char[]", b'extern "C" __global__ void empty() {}')
+    code, size = ffi.new("covey_code *", {"bytes": source}), ffi.new("size_t *")
+    config = ffi.new("covey_kernel_config *", [ffi.sizeof("covey_kernel_config"), name, code, 1])
+    kernel = made(c.kernel_create, "covey_kernel", config)
+    status = c.kernel_compile(kernel, 90)
+    assert status in (lib.COVEY_OK, lib.COVEY_ERROR_UNAVAILABLE)
+    assert c.kernel_code(kernel, 90, lib.COVEY_CODE_CUBIN, ffi.new("const void **"), size) == status
+    assert bool(size[0]) == (status == lib.COVEY_OK)
+    assert c.kernel_load(NULL, 0) == c.kernel_launch(NULL, NULL, NULL, 0) == REFUSED
+    c.kernel_free(kernel)
+    check(c.device_library_write(90, lib.COVEY_CODE_SOURCE, 0, bytes(folder / "library.cu")))
+    assert "covey_device_barrier" in (folder / "library.cu").read_text()
+
+
+def custom_ops(c, _):
+    def work(comm, rank):
+        x = ffi.new("int32_t *", rank)
+        assert c.all_reduce(comm, x, x, 1, INT32, op[0], NULL) == lib.COVEY_ERROR_ABORTED
+        messages.append(text(c.error_message()))
+
+    combine = ffi.callback("covey_host_combine", lambda *_: c.op_fail(b"no answer"))
+    types = dict.fromkeys(("input_type", "output_type", "element_type"), lib.COVEY_TYPE_NONE)
+    config = ffi.new("covey_op_config *", {"size": ffi.sizeof("covey_op_config"), "host_combine": combine, **types})
+    op, messages = ffi.new("covey_op *"), []
+    check(c.op_create(config, op))
+    on_two_ranks(c, work)
+    assert any("no answer" in message for message in messages)
+    check(c.op_free(op[0]))
+    assert c.op_compile(op[0], INT32, 90) == REFUSED
+
+
 EXERCISES = [queries, creation, collectives, messages_and_requests, windows, kernels]
+EXERCISES += [one_sided, handles_for_gpu_code, own_kernels, custom_ops]
 
 
 @pytest.mark.parametrize("exercise", EXERCISES)
@@ -196,6 +259,8 @@ def test_handles_are_shared_with_the_package(pair):
     assert x.tolist() == request.wait().tolist() == [11, 22]
     with pytest.raises(ValueError, match="NULL"):
         check(lib.covey_all_reduce(handle(pair[0]), NULL, NULL, 2, INT32, SUM, NULL))
+    with covey.create_all(1)[0] as comm:
+        assert lib.covey_window_bytes(handle(comm.window(3, "int32")), 0) == 12
     with open("/proc/self/maps") as maps:
         assert len({line.split(maxsplit=5)[5] for line in maps if "libcovey" in line}) == 1
 
@@ -213,6 +278,7 @@ def test_each_status_has_its_exception():
         "MEMORY": covey.OutOfMemoryError,
         "SYSTEM": covey.Error,
         "CUDA": covey.CudaError,
+        "COMPILE": covey.CompileError,
     }.items():
         with pytest.raises(kind) as caught:
             check(getattr(lib, f"COVEY_ERROR_{name}"))

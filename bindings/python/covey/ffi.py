@@ -16,6 +16,7 @@ import cffi
 
 from covey import _errors, _library
 from covey._communicator import Communicator
+from covey._window import Window
 
 __all__ = ["FUNCTIONS", "check", "ffi", "handle", "lib", "new_config", "new_options"]
 
@@ -58,6 +59,6 @@ def new_options(**fields: Any) -> Any:
     return ffi.new("covey_options *", {"size": ffi.sizeof("covey_options"), **fields})
 
 
-def handle(comm: Communicator) -> Any:
-    """The covey_comm pointer of a communicator, which still owns it."""
-    return ffi.cast("covey_comm *", comm.handle_address)
+def handle(owner: Communicator | Window) -> Any:
+    """The covey_comm or covey_window pointer of an object, which still owns it."""
+    return ffi.cast("covey_window *" if isinstance(owner, Window) else "covey_comm *", owner.handle_address)

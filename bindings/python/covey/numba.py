@@ -27,14 +27,13 @@ from covey._window import Window
 
 
 def _import_numba_cuda() -> None:
-    """numba-cuda 0.30 names numpy.row_stack as it is imported, and NumPy 2.5 has none. It is lent one meanwhile."""
+    """numba-cuda 0.30 names numpy.row_stack in a module that every compile imports. NumPy 2.5 has none to give."""
     import numpy
 
     with contextlib.ExitStack() as undo:
         if "row_stack" not in vars(numpy):
             vars(numpy)["row_stack"] = lambda arrays: numpy.vstack(arrays)
             undo.callback(vars(numpy).pop, "row_stack")
-        importlib.import_module("numba.cuda")
         importlib.import_module("numba.cuda.np.arrayobj")
 
 
