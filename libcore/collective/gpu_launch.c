@@ -171,7 +171,7 @@ static covey_status start_call(passage *way)
     covey_gpu *gpu = order->caller;
     const uint64_t timeout = timeout_of(order, gpu);
     COVEY_TRY(covey_gpu_lane_enter(&gpu->lane, &way->turn, timeout));
-    order->call = covey_gpu_describe_call(gpu, &order->signature, &way->turn, timeout);
+    order->call.layout = covey_gpu_describe_call(gpu, &order->signature, &way->turn, timeout);
     COVEY_TRY(start_kernel(order, way->turn.stream));
     covey_call_note_gpu(gpu->comm, &order->signature, way->turn.captured);
     covey_gpu_meeting_log(gpu, &order->signature, way->turn.captured);

@@ -27,7 +27,10 @@ typedef struct covey_gpu_order {
     uint64_t timeout; /* 0 for each communicator's own */
     /* Set if it is a numbered call of that one among them. `call` is the parameter, which the launch fills in. */
     covey_gpu *caller;
-    covey_launch_layout call;
+    union {
+        covey_device_launch parameter;
+        covey_launch_layout layout;
+    } call;
     covey_signature signature;
     bool captured; /* set by the launch */
 } covey_gpu_order;
