@@ -84,15 +84,15 @@ def on_blocks(function: Callable[[Any, Any], Any], index: int, record: Any) -> C
     dtype = numpy.dtype(_as_seen(index)) if record is None else record
 
     def combine(accumulated: int, next: int, count: int) -> None:
-        # The function gets copies, since it may keep what it is given, or write to it.
-        mine, theirs = (
-            numpy.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
-            for address in (accumulated, next)
-        )
-        result = function(mine.copy(), theirs.copy())
-        if numpy.shape(result) != mine.shape:
+        # The function gets copies, since it may keep what it is given.
+        mine, theirs, combined = (numpy.empty(count, dtype) for _ in range(3))
+        ctypes.memmove(mine.ctypes.data, accumulated, mine.nbytes)
+        ctypes.memmove(theirs.ctypes.data, next, theirs.nbytes)
+        result = function(mine, theirs)
+        if numpy.shape(result) != (count,):
             raise TypeError(f"host must return an array of the shape of its two, not {type(result).__name__}")
-        numpy.copyto(mine, result)
+        numpy.copyto(combined, result)
+        ctypes.memmove(accumulated, combined.ctypes.data, combined.nbytes)
 
     return combine
 

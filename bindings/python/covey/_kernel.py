@@ -1,6 +1,5 @@
 """The caller's kernels: what their code may be, and what they compile to."""
 
-import copyreg
 import enum
 import os
 import re
@@ -37,6 +36,9 @@ class _Piece(NamedTuple):
     kind: Code
     file: str | None
     data: bytes
+
+
+_Recipe = tuple[str, list[_Piece], list[str], int]  # a name, code, options and flags
 
 
 def _read(source: Source) -> _Piece:
@@ -99,12 +101,12 @@ class Kernel(_core.Kernel):
         flags = (Build.CHECKED if checked else 0) | (Build.INLINE if inline else 0)
         self.__setstate__((name, pieces, [*options, *_include_options(pieces)], flags))
 
-    def __setstate__(self, recipe: tuple[str, list[_Piece], list[str], int]) -> None:
+    def __setstate__(self, recipe: _Recipe) -> None:
         self._create(*recipe)
         self._recipe = recipe
 
-    def __reduce__(self) -> Any:
-        return copyreg.__newobj__, (type(self),), self._recipe
+    def __getstate__(self) -> _Recipe:
+        return self._recipe
 
     def __repr__(self) -> str:
         return f"<covey.Kernel {self.name}>"

@@ -1,6 +1,5 @@
 """Custom ops: the caller's code inside the built-in reductions."""
 
-import copyreg
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,8 +77,8 @@ class Op(_core.Op):
         index = _types.parse("float32")
         self._create(index, index, index, None)  # so that the core refuses a bad one now
 
-    def __reduce__(self) -> Any:
-        return copyreg.__newobj__, (type(self),), self._recipe
+    def __getstate__(self) -> _Recipe:
+        return self._recipe
 
     def __repr__(self) -> str:
         return f"<covey.Op {self._recipe.name or self._recipe.texts[0] or self._recipe.base!r}>"

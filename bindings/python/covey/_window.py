@@ -58,12 +58,13 @@ class Window(_core.Window, Registration):
         key = os.urandom(16)
         if local is not None:
             _registered[key] = self
+        self._layouts: tuple[Layout, ...]
         self._layouts, keys = zip(*comm.all_gather_object((layout, key)), strict=True)
         # Ranks of this process are reached at their own addresses, so only their arrays keep that memory valid.
         self._owners = [region, *(window._region for window in map(_registered.get, keys) if window)]
         if local is not None:
             comm.barrier()  # no rank may drop its window before the others have found it
-        self._local = self._view(comm.rank) if local is None else local
+        self._local: Any = self._view(comm.rank) if local is None else local
         self._attach(comm, region, self._layouts, self._local)
 
     def __reduce__(self) -> Any:
