@@ -16,7 +16,7 @@ THREADS = 64
 
 # For each way of the kernel wait_in_vain: what its timeout says, and whom that blames.
 WAITS = [
-    ("signal_wait timed out after 0.2 s .* signal 5 of window #1 to reach 7", []),
+    ("signal_wait timed out after 1.5 s .* signal 5 of window #1 to reach 7", []),
     ("signal_wait timed out after 0.1 s", []),
     ("counter_wait .* counter 3 of window #1 to reach 2", []),
     ("barrier .* rank 1 at barrier 9", [1]),
@@ -43,17 +43,20 @@ def test_a_kernel_that_waits_in_vain_times_out_and_the_gpu_stays_usable(run):
     def work(me):
         (kernel,) = library_kernels(me, "wait_in_vain")
         trial(me).run()
-        # All are made first, so that the short timeouts need not cover a slow start.
-        cases = [prepare(me, ("line16", "bulk", "line128")[way % 3], timeout=0.2) for way in range(len(WAITS))]
-        for way, ((comm, window, flow, statuses), (words, ranks)) in enumerate(zip(cases, WAITS, strict=True)):
-            if me.rank == 0:
-                with within(5):
-                    kernel.launch(window, flow, statuses, way, block=THREADS, **me.on)
-                    assert me.get(statuses).all(), f"way {way}"
-            me.meet()
+        cases = [prepare(me, ("line16", "bulk", "line128")[way % 3], timeout=1.5) for way in range(len(WAITS))]
+        if me.rank == 0:
+            streams = [me.new_stream() for _ in cases]
+            with within(20):
+                for way, (_, window, flow, statuses) in enumerate(cases):
+                    kernel.launch(window, flow, statuses, way, block=THREADS, stream=streams[way])
+                for stream in streams:
+                    me.drain(stream)
+        me.meet()
+        for (comm, _, _, statuses), (words, ranks) in zip(cases, WAITS, strict=True):
             with pytest.raises(covey.TimeoutError, match=words) as caught:
                 comm.check()
             assert caught.value.ranks == ranks
+            assert me.rank != 0 or me.get(statuses).all(), words
         trial(me).run()
 
     run(2, work)

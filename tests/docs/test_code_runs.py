@@ -18,7 +18,7 @@ PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *)```(\S*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"^(?:#|//|/\*) (\w+\.(?:py|c))\b", re.MULTILINE)
 LANGUAGES = {"python", "c", "sh", "cmake"}
-OPTIONAL_MODULES = {"cupy", "jax", "mpi4py", "torch"}
+OPTIONAL_MODULES = {"cupy", "jax", "mpi4py", "numba", "torch", "triton"}
 OPTIONAL_PROGRAMS = {"mpirun", "pkg-config", "srun", "torchrun"}
 
 # The commands that set up a machine are run for real by .ci/run and tests/packaging, and here would call this test
