@@ -17,7 +17,7 @@ COUNT = 40_009
 
 by_every_route = placed(
     host="processes threads",
-    simulator="own turns threads unmapped-turns own-unlinked",
+    simulator="own turns threads unmapped-turns",
     gpu="mps turns threads unmapped-mps unmapped-threads",
 )
 in_graphs = placed(simulator="own threads unmapped-turns", gpu="mps threads unmapped-mps")
