@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/types.h"
 #include "collective/engine.h"
+#include "cuda/export.h"
 #include "kernels/collectives_arguments.h"
 
 #define TYPES (COVEY_FLOAT64 + 1)
@@ -152,11 +153,8 @@ covey_status covey_gpu_kernel_write_ptx(const char *name, int arch, const char *
     write_family_recipe(family, arch, &found);
     covey_jit_image image = {0};
     COVEY_TRY(covey_jit_build_ptx(&settings, &found.job, &image));
-    const size_t length = strnlen(image.bytes, image.size);
-    FILE *file = fopen(path, "we");
-    bool written = file != NULL && fwrite(image.bytes, 1, length, file) == length;
-    written = file != NULL && fclose(file) == 0 && written;
-    const covey_status status = written ? COVEY_OK : covey_fail_errno("cannot write %s", path);
+    image.size = strnlen(image.bytes, image.size);
+    const covey_status status = covey_export_image(&image, path);
     free(image.bytes);
     return status;
 }

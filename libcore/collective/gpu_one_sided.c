@@ -100,7 +100,8 @@ covey_status covey_gpu_one_sided(covey_comm *comm, const covey_one_sided *call)
 {
     covey_gpu *gpu = covey_gpu_of(comm);
     /* A relayed call waits too, for a thread that a load could hold up. */
-    const bool waits = call->verb == COVEY_ONE_SIDED_WAIT || !covey_window_reaches(call->window, call->peer);
+    const bool waits =
+        call->verb == COVEY_ONE_SIDED_WAIT || !gpu->team->direct || !covey_window_is_shared(call->window);
     COVEY_TRY(covey_gpu_launch_prepare(gpu, waits));
     COVEY_TRY(covey_gpu_kernels_prepare_one_sided(gpu));
     covey_one_sided_arguments arguments = {.window = covey_window_handle(call->window),

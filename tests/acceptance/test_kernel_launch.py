@@ -158,9 +158,9 @@ def test_bad_arguments_are_refused_and_cost_nothing(run):
                 plain.launch(**options)
         with pytest.raises(ValueError, match="takes 6 arguments, but was given 1"):
             plain.kernel.launch(plain.out, **me.on)
-        with pytest.raises(ValueError, match="argument 1 is a window.*pass a communicator"):
+        with pytest.raises(ValueError, match=r"argument 1 is a window.*pass a communicator"):
             ring.kernel.launch(ring.window, ring.window, ring.out, 0, True, **me.on)
-        with pytest.raises(ValueError, match="argument 2 is an array.*pass the window"):
+        with pytest.raises(ValueError, match=r"argument 2 is an array.*pass the window"):
             ring.kernel.launch(me.comm, ring.out, ring.out, 0, True, **me.on)
         with pytest.raises(covey.StateError, match="freed"):
             plain.launch({1: freed})
@@ -207,7 +207,7 @@ def test_a_failed_or_closed_communicator_is_refused(run):
 def test_an_entry_in_ptx_is_checked_by_size(run):
     def work(me):
         plain = Plain(me, covey.Kernel(covey.Kernel(PLAIN, "plain").ptx(75).encode(), "plain"))
-        with pytest.raises(ValueError, match="argument 4 is an array.*2 bytes"):
+        with pytest.raises(ValueError, match=r"argument 4 is an array.*2 bytes"):
             plain.launch({3: plain.out})
         plain.launch(grid=24, shared=1)
         plain.check()
@@ -277,7 +277,7 @@ def test_a_thread_cannot_queue_behind_the_kernel_that_waits_for_it(run):
             ring.launch()
         me.meet()
         if me.rank == 1:
-            with pytest.raises(covey.StateError, match="rank 0.*a stream of its own"):
+            with pytest.raises(covey.StateError, match=r"rank 0.*a stream of its own"):
                 ring.launch(stream=stream)
             ring.launch()
         me.comm.synchronize()
@@ -351,7 +351,7 @@ def test_a_kernel_that_waits_in_vain_times_out_and_the_gpu_stays_usable(run):
         plain.launch(grid=24, shared=1)
         me.finish()
         me.meet()
-        ring = Ring(me, me.connect(timeout=1))
+        ring = Ring(me, me.connect(timeout=1, device=me.device))
         with pytest.raises(covey.TimeoutError, match="signal"):
             ring.launch(sends=False)
             ring.comm.synchronize()
