@@ -33,8 +33,9 @@ def test_each_kind_of_source_links_and_pickles(compilers, tmp_path):
     assert kernel.cubin("sm_90").startswith(b"\x7fELF")
     ptx = pickle.loads(pickle.dumps(kernel)).ptx((9, 0))
     assert "4321" in ptx and "\0" not in ptx
-    ir = covey.Kernel(str(tmp_path / "mark.cu"), "mark", options=["-DMORE=5"]).ir(90)
-    assert "4005" in covey.Kernel([ir, HELPER], "mark").ptx(90)
+    (tmp_path / "whole.cu").write_text(SOURCE + HELPER)
+    ir = covey.Kernel(str(tmp_path / "whole.cu"), "mark", options=["-DMORE=5"]).ir(90)
+    assert "4005" in covey.Kernel(ir, "mark").ptx(90)
     for code in (ptx, ptx.encode()):
         assert covey.Kernel(code, "mark").cubin(90).startswith(b"\x7fELF")
     with pytest.raises(ValueError, match="cubin"):

@@ -22,6 +22,7 @@ def test_offsets_count_the_elements_of_the_peers_part(on_ranks):
         assert window.local.ravel()[3:6].tolist() == [0, 1 + other, 5 + other] and window.read_signal(5) == 2
         out = np.empty(2, dtype)
         assert window.get(out, other, offset=4) is out and out.tolist() == [1 + comm.rank, 5 + comm.rank]
+        comm.barrier()
         window.signal(other, 5, 2**64 - 1, "set")
         window.wait(5, 2**64 - 1)
         window.flush()

@@ -21,9 +21,6 @@ from posix.unistd cimport close as close_descriptor, getpid, write as write_desc
 from array_abi cimport *
 from covey_abi cimport *
 
-cdef extern from "pending.h":
-    pass
-
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()
     unsigned long PyThread_get_thread_ident()
