@@ -63,7 +63,7 @@ static char *slot_of(const covey_window *window, int rank)
 covey_status covey_window_take_slot(covey_window *window)
 {
     covey_slot_queue *queue = queue_of(window);
-    if (!queue->oldest) {
+    while (!queue->oldest) {
         COVEY_TRY(add_slab(window, queue));
     }
     covey_window_slot *slot = window->slot = queue->oldest;
