@@ -54,7 +54,7 @@ static covey_status read_output(int file, covey_jit_image *image)
 /* Tries `clang`, and then the numbered names of Linux distributions, newest first. Gives an errno. */
 static int spawn(const posix_spawn_file_actions_t *actions, int arch, pid_t *child)
 {
-    char name[16] = "clang";
+    char name[24] = "clang";
     char target[48];
     snprintf(target, sizeof target, "--cuda-gpu-arch=sm_%d", arch);
     /* Without a toolkit clang assumes an ancient PTX, and the bulk copies need 8.0. */

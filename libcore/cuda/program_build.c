@@ -385,7 +385,12 @@ static covey_status make_ptx(const covey_build *build, covey_jit_image *image)
 static covey_status make_ir(const covey_build *build, covey_jit_image *image)
 {
     attempt work = {.program = build->context, .build = build};
-    const covey_status status = compile_source(&work, work.program->code, COVEY_CODE_LTO_IR, image);
+    covey_status status = compile_source(&work, work.program->code, COVEY_CODE_LTO_IR, image);
+    if (status == COVEY_OK && !work.lowered) {
+        free(image->bytes);
+        *image = (covey_jit_image){0};
+        status = covey_error_restore(&work.probe_error);
+    }
     free(work.lowered);
     return status;
 }
@@ -412,7 +417,10 @@ covey_status covey_program_code(const covey_settings *settings, const covey_prog
 {
     *image = (covey_jit_image){0};
     COVEY_TRY(check_output(program, kind));
-    /* The whole build comes first, so that what is given is known to have the entry and to link. */
+    if (kind == COVEY_CODE_LTO_IR) {
+        return run(settings, program, (covey_build){.arch = arch, .make = make_ir}, image);
+    }
+    /* Only a cubin shows whether the entry is there. */
     covey_binary binary;
     COVEY_TRY(covey_program_build(settings, program, arch, &binary));
     if (kind == COVEY_CODE_CUBIN) {
@@ -421,6 +429,5 @@ covey_status covey_program_code(const covey_settings *settings, const covey_prog
         return COVEY_OK;
     }
     covey_binary_release(&binary);
-    return run(settings, program, (covey_build){.arch = arch, .make = kind == COVEY_CODE_PTX ? make_ptx : make_ir},
-               image);
+    return run(settings, program, (covey_build){.arch = arch, .make = make_ptx}, image);
 }

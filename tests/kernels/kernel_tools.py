@@ -1,4 +1,4 @@
-"""Drives the installed library's compiler from fresh processes. As a program, it makes the calls in its arguments."""
+"""Drives the installed library's compiler from fresh processes. As a program, it loads a library and makes calls."""
 
 import ast
 import ctypes
@@ -9,7 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-DRIVER_HEADER = Path(__file__).parents[2] / "libcore/cuda/driver.h"
+ROOT = Path(__file__).parents[2]
+DRIVER_HEADER = ROOT / "libcore/cuda/driver.h"
 TIMEOUT = 240
 
 
@@ -32,13 +33,17 @@ def function_table(macro):
     return rows
 
 
-def start(*calls, **environment):
-    """Each call is a function's name and its arguments."""
+def environment_with(**settings):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("COVEY_")}
     defaults = {"COVEY_LOG": "info", "COVEY_CUDA_LIBRARY_PATH": ":".join(compiler_folders())}
+    return inherited | defaults | {name: str(value) for name, value in settings.items()}
+
+
+def start(*calls, **environment):
+    """Each call is a function's name and its arguments."""
     return subprocess.Popen(
-        [sys.executable, __file__, *map(repr, calls)],
-        env=inherited | defaults | {name: str(value) for name, value in environment.items()},
+        [sys.executable, __file__, importlib.import_module("covey").library_path(), *map(repr, calls)],
+        env=environment_with(**environment),
         stderr=subprocess.PIPE,
         text=True,
     )
@@ -59,9 +64,9 @@ def run(*calls, succeeds=True, **environment):
 
 
 def main():
-    library = ctypes.CDLL(str(package_files("covey", "**/libcovey.so*")[0]))
+    library = ctypes.CDLL(sys.argv[1])
     library.covey_error_message.restype = ctypes.c_char_p
-    for name, *arguments in map(ast.literal_eval, sys.argv[1:]):
+    for name, *arguments in map(ast.literal_eval, sys.argv[2:]):
         if name == "covey_gpu_count":
             arguments = [ctypes.byref(ctypes.c_int())]
         if getattr(library, name)(*(os.fsencode(value) if isinstance(value, str) else value for value in arguments)):

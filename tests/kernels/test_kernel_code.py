@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from kernel_tools import DRIVER_HEADER, compiler_folders, run
+from kernel_tools import ROOT, compiler_folders, run
 
 pytestmark = pytest.mark.skipif(not compiler_folders(), reason="it needs the wheels of NVRTC and nvJitLink")
 
@@ -40,14 +40,13 @@ def instructions(ptx, *opcodes):
 
 
 def test_only_functions_marked_noinline_remain(ptx):
-    root = DRIVER_HEADER.parents[2]
-    sources = "".join(path.read_text() for folder in ("kernels", "bindings/ir") for path in root.glob(f"{folder}/*.*"))
+    sources = "".join(path.read_text() for folder in ("kernels", "bindings/ir") for path in ROOT.glob(f"{folder}/*.*"))
     marked = re.findall(r"__noinline__[^(;]*?(\w+)\(", sources)
     for function in re.findall(r"\.func\s+(?:\([^)]*\)\s*)?([\w$]+)", ptx):
         assert any(name in function for name in marked), function
 
 
-def test_synchronisation_has_system_scope(ptx):
+def check_scopes(ptx):
     fences = instructions(ptx, "fence", "membar")
     ordered = [parts for parts in instructions(ptx, "ld", "st") if parts & {"acquire", "release", "relaxed"}]
     assert any("ld" in parts for parts in ordered)
@@ -57,8 +56,27 @@ def test_synchronisation_has_system_scope(ptx):
     assert ".volatile" not in ptx
 
 
-def test_arithmetic_is_neither_contracted_nor_flushed(ptx):
+def check_arithmetic(ptx):
     floating = [
         parts for parts in instructions(ptx, "add", "sub", "mul", "div", "fma", "mad") if parts & {"f32", "f64"}
     ]
     assert [parts for parts in floating if "rn" not in parts or parts & {"ftz", "fma", "mad"}] == []
+
+
+def test_synchronisation_has_system_scope(ptx):
+    check_scopes(ptx)
+
+
+def test_arithmetic_is_neither_contracted_nor_flushed(ptx):
+    check_arithmetic(ptx)
+
+
+def test_the_same_holds_for_the_whole_device_library(tmp_path):
+    run(("covey_device_library_write", 90, 2, 0, str(tmp_path / "library.ptx")))
+    ptx = re.sub(r"//.*", "", (tmp_path / "library.ptx").read_text())
+    assert re.search(r"\.visible \.func .*covey_device_channel_receive_reduce", ptx)
+    check_scopes(ptx)
+    check_arithmetic(ptx)
+    signalling = [parts for parts in instructions(ptx, "red") if "release" in parts]
+    assert signalling
+    assert [parts for parts in signalling if "sys" not in parts] == []

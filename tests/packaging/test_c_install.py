@@ -39,9 +39,13 @@ def libraries(prefix):
 
 
 def test_the_tree_holds_the_library_and_nothing_else(prefix):
-    names = {re.sub(r"(?<=\.so\.).*|(?<=config-)(?!version).*", "*", path.name) for path in prefix.rglob("*.*")}
+    sources = set((prefix / "include/covey_device_library").iterdir())
+    assert {path.name for path in sources} == {path.name for path in ROOT.glob("bindings/ir/*")} | {"type_table.h"}
+    paths = set(prefix.rglob("*.*")) - sources
+    names = {re.sub(r"(?<=\.so\.).*|(?<=config-)(?!version).*", "*", path.name) for path in paths}
     assert names == {
         "covey.h",
+        "covey_device.h",
         "libcovey.a",
         "libcovey.so",
         "libcovey.so.*",
@@ -59,7 +63,8 @@ def test_the_header_stands_alone(prefix, tmp_path, language, standard):
         pytest.skip(f"{compiler} is not installed")
     source = tmp_path / "use.c"
     source.write_text(
-        "#include <covey.h>\ncovey_config a = COVEY_CONFIG_INIT;\ncovey_options b = COVEY_OPTIONS_INIT;\n"
+        "#include <covey.h>\n#include <covey_device.h>\n"
+        "covey_config a = COVEY_CONFIG_INIT;\ncovey_options b = COVEY_OPTIONS_INIT;\n"
     )
     flags = [f"-std={standard}", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only"]
     run(compiler, *flags, "-I", prefix / "include", "-x", language, source)
