@@ -21,6 +21,7 @@ namespace covey_library
 #include "covey_device_relay.cuh"
 #include "covey_device_window.cuh"
 #include "covey_device_flow.cuh"
+#include "covey_device_multicast.cuh"
 #endif
 // clang-format on
 

@@ -276,7 +276,12 @@ COVEY_DEVICE_API covey_device_status covey_device_channel_receive_packet(covey_d
 /* NULL unless the window has one: docs/multicast.md says when. */
 COVEY_DEVICE_API void *covey_device_window_multicast(const covey_device_window *window, unsigned long long offset);
 
+/* Whether load and reduce take them. With any others they trap. */
 COVEY_DEVICE_API int covey_device_multicast_supports(covey_device_type type, covey_device_op op);
+
+/* A barrier alone does not order a multicast access with a plain one to the same data, in either direction. Call this
+ * after the barrier, before the later access. */
+COVEY_DEVICE_API void covey_device_multicast_fence(covey_device_scope scope);
 
 /* The reduction of all ranks' packets. */
 COVEY_DEVICE_API void covey_device_multicast_load(covey_device_packet *packet, const void *address,

@@ -20,6 +20,7 @@ typedef struct covey_gpu {
     struct covey_gpu_kernels *kernels;
     covey_gpu_lane lane; /* of the collectives */
     struct covey_gpu_messages *messages;
+    struct covey_gpu_multicast *multicast;
     struct covey_gpu_side *side;
     void *kept_packets; /* GPU memory for custom ops, once one needs it */
     struct covey_gpu_marks *marks;

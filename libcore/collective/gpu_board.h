@@ -91,6 +91,16 @@ typedef struct covey_gpu_impasse {
     _Atomic uint64_t needs[2], bars[2]; /* a bit for each peer, for sends and then for receives */
 } covey_gpu_impasse;
 
+/* A rank's votes while multicast is set up; see gpu_multicast_setup.c. */
+typedef struct covey_gpu_ballot {
+    alignas(64) _Atomic uint64_t rounds;
+    covey_ticket ticket; /* rank 0's, for the object that is being made */
+    struct covey_gpu_vote {
+        covey_status status;
+        char reason[204];
+    } votes[2];
+} covey_gpu_ballot;
+
 typedef struct covey_gpu_board {
     /* Every rank pins this part. */
     alignas(128) covey_word failed;
@@ -101,6 +111,7 @@ typedef struct covey_gpu_board {
     covey_gpu_card cards[COVEY_GPU_MAX_RANKS];
     covey_gpu_seat seats[COVEY_GPU_MAX_RANKS];
     covey_gpu_impasse impasses[COVEY_GPU_MAX_RANKS];
+    covey_gpu_ballot ballots[COVEY_GPU_MAX_RANKS];
 } covey_gpu_board;
 
 #define COVEY_GPU_PINNED_BYTES covey_round_up(offsetof(covey_gpu_board, cards), COVEY_GPU_PAGE)

@@ -5,13 +5,14 @@
 #include "base/error.h"
 #include "collective/gpu_custom_op.h"
 #include "collective/gpu_meeting.h"
+#include "collective/gpu_multicast.h"
 #include "collective/gpu_plan.h"
 #include "collective/gpu_team.h"
 #include "comm/call.h"
 
 bool covey_gpu_collectives_may_block(const covey_gpu *gpu, const covey_operation *batch, int count)
 {
-    bool may = gpu->team == NULL || gpu->team->cohort != NULL;
+    bool may = gpu->team == NULL || gpu->team->cohort != NULL || !covey_gpu_multicast_is_ready(gpu);
     for (int i = 0; i < count && !may; i++) {
         const covey_builtin kernel = covey_gpu_plan_kernel(gpu, &batch[i]);
         /* A large stepped call may meet on the host, or have more launches than a stream takes without waiting. */
@@ -30,14 +31,16 @@ typedef struct call {
     covey_launch_layout launch;
     covey_gpu_turn turn;
     CUfunction function;
+    void *arguments; /* the plan's or `multicast`; both start with a covey_device_launch */
+    covey_multicast_arguments multicast;
 } call;
 
 static covey_status launch_stages(call *next, unsigned first, unsigned last, CUevent started)
 {
     next->launch.first_stage = first;
     next->launch.last_stage = last;
-    memcpy(&next->plan.arguments.launch, &next->launch, sizeof next->launch);
-    return covey_gpu_launch(next->gpu, next->function, next->plan.blocks, &next->turn, &next->plan.arguments, started);
+    memcpy(next->arguments, &next->launch, sizeof next->launch);
+    return covey_gpu_launch(next->gpu, next->function, next->plan.blocks, &next->turn, next->arguments, started);
 }
 
 /* An uneven all-to-all takes as many stages as its longest piece on any rank. */
@@ -122,10 +125,12 @@ static covey_status queue_kernel(covey_gpu *gpu, const covey_operation *batch, i
     next.turn = *start;
     covey_gpu_plan_make(gpu, batch, count, start->captured, &next.plan);
     next.signature = covey_operation_signature(batch, next.plan.operations, gpu->size);
+    next.function = covey_gpu_multicast_plan(gpu, batch, &next.plan, &next.multicast);
+    next.arguments = next.function != NULL ? (void *)&next.multicast : &next.plan.arguments;
     if (batch->custom != NULL) {
         const bool large = next.plan.kernel >= COVEY_KERNEL_LARGE;
         COVEY_TRY(covey_gpu_custom_op_get(gpu, batch, large, start->captured, &next.function));
-    } else {
+    } else if (next.function == NULL) {
         next.function = covey_gpu_kernel_get(gpu, next.plan.kernel);
     }
     *queued = next.plan.operations;
@@ -142,6 +147,7 @@ covey_status covey_gpu_collectives_queue(covey_gpu *gpu, const covey_operation *
                                          const covey_gpu_turn *start)
 {
     covey_status status = covey_gpu_team_form(gpu, batch->timeout);
+    status = status != COVEY_OK ? status : covey_gpu_multicast_prepare(gpu, batch->timeout);
     for (int at = 0, queued = 0; at < count && status == COVEY_OK; at += queued) {
         queued = 1;
         status = batch[at].copy_engine ? covey_gpu_copy_engine_queue(gpu, &batch[at], start)

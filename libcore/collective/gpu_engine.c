@@ -9,6 +9,7 @@
 #include "collective/gpu_launch.h"
 #include "collective/gpu_marks.h"
 #include "collective/gpu_messages.h"
+#include "collective/gpu_multicast.h"
 #include "collective/gpu_plan.h"
 #include "collective/gpu_side.h"
 #include "collective/gpu_team.h"
@@ -73,6 +74,7 @@ static void detach(covey_gpu *gpu)
     covey_gpu_marks_close(gpu);
     covey_gpu_side_close(gpu);
     covey_gpu_messages_close(gpu);
+    covey_gpu_multicast_close(gpu);
     covey_gpu_custom_op_close(gpu);
     covey_gpu_team_disband(gpu);
     covey_gpu_arenas_detach(gpu);
@@ -96,6 +98,7 @@ static covey_status attach(covey_gpu *gpu)
     COVEY_TRY(covey_gpu_lane_open(gpu, &gpu->board->slots[gpu->rank].done, &gpu->lane));
     COVEY_TRY(covey_gpu_side_open(gpu));
     COVEY_TRY(covey_gpu_messages_open(gpu));
+    COVEY_TRY(covey_gpu_multicast_open(gpu));
     COVEY_TRY(covey_gpu_marks_open(gpu));
     COVEY_TRY(covey_gpu_kernels_open(gpu));
     COVEY_TRY(covey_gpu_arenas_attach(gpu)); /* the last step that can fail, since peers then rely on this rank */

@@ -3,10 +3,12 @@
 #include "base/error.h"
 #include "collective/engine.h"
 #include "collective/gpu_arena.h"
+#include "collective/gpu_multicast.h"
 #include "collective/relay.h"
 
 static const covey_window_attachment *const attachments[COVEY_WINDOW_ATTACHMENT_LIMIT + 1] = {
     &covey_relay_attachment,
+    &covey_gpu_multicast_attachment,
     NULL,
 };
 
