@@ -21,6 +21,9 @@ typedef enum collective {
     COLLECTIVE_COUNT
 } collective;
 
+/* Whose code runs an all-reduce. Only Covey has the others. */
+typedef enum variant { BUILT_IN, CUSTOM_ADD, ONE_SHOT_LINKED, ONE_SHOT_INLINED } variant;
+
 #define ROOT 0
 
 /* Reductions are sums. Calls are out of place, except on a broadcast's root, which is the only form that MPI has. */
@@ -30,6 +33,7 @@ typedef struct call {
     size_t count; /* of one piece, as covey.h counts */
     void *input;
     void *output;
+    variant variant;
 } call;
 
 typedef struct job {
@@ -38,6 +42,7 @@ typedef struct job {
     int device; /* a CUDA ordinal, or COVEY_DEVICE_HOST */
     int max_blocks;
     bool copy_engine;
+    const char *one_shot_path; /* of the example kernel's source, or NULL */
 } job;
 
 typedef struct library {

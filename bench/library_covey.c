@@ -3,13 +3,16 @@
 #include "board.h"
 #include "device.h"
 #include "library.h"
+#include "library_covey.h"
+#include "one_shot.h"
 #include "report.h"
 
 static const job *own_job;
 static covey_config config = COVEY_CONFIG_INIT;
 static covey_options options = COVEY_OPTIONS_INIT;
+static covey_op custom_add = COVEY_SUM; /* until a call needs it */
 
-static void require(covey_status status)
+void require_covey(covey_status status)
 {
     if (status != COVEY_OK) {
         fail("%s", covey_error_message());
@@ -39,10 +42,10 @@ static void *create(void)
     covey_unique_id id = {{0}};
     covey_comm *comm = NULL;
     if (own_job->rank == 0) {
-        require(covey_unique_id_create(&id));
+        require_covey(covey_unique_id_create(&id));
     }
     board_broadcast(&id, sizeof id);
-    require(covey_comm_create(&id, own_job->rank, own_job->size, &config, &comm));
+    require_covey(covey_comm_create(&id, own_job->rank, own_job->size, &config, &comm));
     return comm;
 }
 
@@ -51,28 +54,35 @@ static void *split(void *comm)
     covey_config sharing = COVEY_CONFIG_INIT;
     covey_comm *child = NULL;
     sharing.flags = COVEY_CONFIG_SHARE;
-    require(covey_comm_split(comm, 0, own_job->rank, &sharing, &child));
+    require_covey(covey_comm_split(comm, 0, own_job->rank, &sharing, &child));
     return child;
 }
 
 static void *allocate_window(void *comm, size_t bytes)
 {
     covey_window *window = NULL;
-    require(covey_window_allocate(comm, bytes, own_job->device, &window));
+    require_covey(covey_window_allocate(comm, bytes, own_job->device, &window));
     return covey_window_local(window);
 }
 
 static const char *adapt(call *call)
 {
-    (void)call;
-    return NULL;
+    if (call->variant != BUILT_IN && own_job->device == COVEY_DEVICE_HOST) {
+        return "it needs GPU memory";
+    }
+    if (call->variant == CUSTOM_ADD && custom_add == COVEY_SUM) {
+        covey_op_config adding = COVEY_OP_CONFIG_INIT;
+        adding.combine = "a + b";
+        require_covey(covey_op_create(&adding, &custom_add));
+    }
+    return call->variant >= ONE_SHOT_LINKED ? one_shot_prepare(own_job, call) : NULL;
 }
 
 static covey_status shift(covey_comm *comm, const call *call)
 {
-    require(covey_group_begin());
-    require(covey_send(comm, call->input, call->count, call->type, job_next(own_job), 0, &options));
-    require(covey_recv(comm, call->output, call->count, call->type, job_previous(own_job), 0, &options));
+    require_covey(covey_group_begin());
+    require_covey(covey_send(comm, call->input, call->count, call->type, job_next(own_job), 0, &options));
+    require_covey(covey_recv(comm, call->output, call->count, call->type, job_previous(own_job), 0, &options));
     return covey_group_end(NULL);
 }
 
@@ -80,7 +90,11 @@ static covey_status start(covey_comm *comm, const call *call)
 {
     switch (call->collective) {
     case ALL_REDUCE:
-        return covey_all_reduce(comm, call->input, call->output, call->count, call->type, COVEY_SUM, &options);
+        if (call->variant >= ONE_SHOT_LINKED) {
+            return one_shot_launch(comm, call);
+        }
+        return covey_all_reduce(comm, call->input, call->output, call->count, call->type,
+                                call->variant == CUSTOM_ADD ? custom_add : COVEY_SUM, &options);
     case REDUCE:
         return covey_reduce(comm, call->input, call->output, call->count, call->type, COVEY_SUM, ROOT, &options);
     case BROADCAST:
@@ -104,12 +118,12 @@ static covey_status start(covey_comm *comm, const call *call)
 
 static void run(void *comm, const call *call)
 {
-    require(start(comm, call));
+    require_covey(start(comm, call));
 }
 
 static void check(void *comm)
 {
-    require(covey_comm_check(comm));
+    require_covey(covey_comm_check(comm));
 }
 
 static const char *algorithm(void *comm)
@@ -119,7 +133,7 @@ static const char *algorithm(void *comm)
 
 static void close_comm(void *comm)
 {
-    require(covey_comm_close(comm));
+    require_covey(covey_comm_close(comm));
 }
 
 const library library_covey = {

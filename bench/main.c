@@ -3,7 +3,8 @@
  *   covey-bench-harness --probe
  *   covey-bench-harness --board FILE --ranks N [--rank R] [OPTION...] [COLLECTIVE,TYPE,BYTES,MODE,BUFFERS...]
  *
- * Rank 0 writes a "start" record, and then either "creation", or "ready" and a "cell" for each cell, in order. */
+ * Rank 0 writes a "start" record, and then "creation", "compilation", or "ready" and a "cell" for each cell, in order.
+ */
 #include <errno.h>
 #include <getopt.h>
 #include <sched.h>
@@ -14,6 +15,7 @@
 #include <sys/prctl.h>
 
 #include "board.h"
+#include "compilation.h"
 #include "device.h"
 #include "measure.h"
 #include "report.h"
@@ -30,6 +32,7 @@ typedef struct arguments {
     bool gpu;
     bool probe;
     bool creation;
+    bool compilation;
 } arguments;
 
 static int choose(const char *word, const char *const *names, int count)
@@ -54,7 +57,7 @@ static long parse_number(const char *word, long least, long most, const char *wh
 
 static cell parse_cell(char *text)
 {
-    static const char *const collectives[COLLECTIVE_COUNT] = {
+    static const char *const collectives[] = {
         [ALL_REDUCE] = "all_reduce",
         [REDUCE] = "reduce",
         [BROADCAST] = "broadcast",
@@ -66,6 +69,9 @@ static cell parse_cell(char *text)
         [SEND_RECV] = "send_recv",
         [BARRIER] = "barrier",
         [COPY] = "copy",
+        [COPY + CUSTOM_ADD] = "custom_add",
+        [COPY + ONE_SHOT_LINKED] = "one_shot_linked",
+        [COPY + ONE_SHOT_INLINED] = "one_shot_inlined",
     };
     static const char *const modes[] = {"eager", "graph"};
     static const char *const buffer_kinds[] = {"plain", "window"};
@@ -74,7 +80,9 @@ static cell parse_cell(char *text)
         types[type] = covey_type_name((covey_type)type);
     }
     cell cell;
-    cell.collective = (collective)choose(strsep(&text, ","), collectives, COUNT(collectives));
+    int named = choose(strsep(&text, ","), collectives, COUNT(collectives));
+    cell.collective = named > COPY ? ALL_REDUCE : (collective)named;
+    cell.variant = named > COPY ? (variant)(named - COPY) : BUILT_IN;
     cell.type = (covey_type)choose(strsep(&text, ","), types, COUNT(types));
     cell.bytes = (size_t)parse_number(strsep(&text, ","), 0, MOST_BYTES, "a size");
     cell.graph = choose(strsep(&text, ","), modes, COUNT(modes));
@@ -99,6 +107,8 @@ static void parse_options(int count, char **words, arguments *arguments, bench *
         {"copy-engine", no_argument, NULL, 'e'},
         {"microseconds", required_argument, NULL, 't'},
         {"creation", no_argument, NULL, 'C'},
+        {"compilation", no_argument, NULL, 'K'},
+        {"one-shot", required_argument, NULL, 'o'},
         {NULL, 0, NULL, 0},
     };
     for (int option; (option = getopt_long(count, words, "", options, NULL)) != -1;) {
@@ -138,6 +148,12 @@ static void parse_options(int count, char **words, arguments *arguments, bench *
             break;
         case 'C':
             arguments->creation = true;
+            break;
+        case 'K':
+            arguments->compilation = true;
+            break;
+        case 'o':
+            bench->job.one_shot_path = optarg;
             break;
         default:
             fail("this program is started by `covey bench`");
@@ -196,7 +212,9 @@ static void run(const arguments *arguments, bench *bench, const cell *cells, int
     report_flag("mps", device_uses_mps());
     report_end();
 
-    if (arguments->creation) {
+    if (arguments->compilation) {
+        compilation_measure(bench->job.device, bench->plain.output);
+    } else if (arguments->creation) {
         measure_creation(bench, sharers, cells, cell_count);
     } else {
         bench->comm = bench->library->create();
@@ -208,7 +226,9 @@ static void run(const arguments *arguments, bench *bench, const cell *cells, int
     }
 
     board_barrier();
-    bench->library->close(bench->comm);
+    if (bench->comm) {
+        bench->library->close(bench->comm);
+    }
     device_free(bench->plain.input);
     device_free(bench->plain.output);
 }

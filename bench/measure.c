@@ -43,8 +43,12 @@ static call make_call(const bench *bench, const cell *cell, buffers buffers)
     }
     size_t count = bytes < element ? 1 : bytes / element;
     bool in_place = cell->collective == BROADCAST && bench->job.rank == ROOT;
-    return (call){cell->collective, cell->type, cell->collective == BARRIER ? 0 : count, buffers.input,
-                  in_place ? buffers.input : buffers.output};
+    return (call){cell->collective,
+                  cell->type,
+                  cell->collective == BARRIER ? 0 : count,
+                  buffers.input,
+                  in_place ? buffers.input : buffers.output,
+                  cell->variant};
 }
 
 /* The limit on a GPU is one copy with the GPU to itself. On the host all ranks copy at once. */
@@ -181,7 +185,7 @@ static void time_call(const bench *bench, const cell *cell, const call *call)
     report_number("calls", (double)timing.calls);
     report_number("batches", timing.batches);
     report_flag("correct", right);
-    if (bench->library->algorithm && cell->collective != COPY) {
+    if (bench->library->algorithm && cell->collective != COPY && cell->variant < ONE_SHOT_LINKED) {
         report_text("algorithm", bench->library->algorithm(bench->comm));
     }
     if (call->type != cell->type) {
@@ -199,6 +203,9 @@ void measure_cell(bench *bench, const cell *cell)
     }
     call call = make_call(bench, cell, cell->window ? bench->window : bench->plain);
     const char *reason = call.input ? library->adapt(&call) : "this library has no windows";
+    if (call.variant != BUILT_IN && library != &library_covey) {
+        reason = "only Covey runs the caller's code";
+    }
     if (reason) {
         report_begin("cell");
         report_text("skipped", reason);

@@ -11,6 +11,7 @@ typedef struct cell {
     size_t bytes;
     bool graph;
     bool window;
+    variant variant;
 } cell;
 
 typedef struct buffers {

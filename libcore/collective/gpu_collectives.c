@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "collective/gpu_custom_op.h"
+#include "collective/gpu_launch.h"
 #include "collective/gpu_meeting.h"
 #include "collective/gpu_multicast.h"
 #include "collective/gpu_plan.h"
@@ -93,13 +94,7 @@ static covey_status launch_call(call *next, const covey_operation *batch)
     covey_gpu *gpu = next->gpu;
     CUstream stream = next->turn.stream;
     COVEY_TRY(covey_gpu_team_enter(gpu, &next->turn, next->plan.timeout));
-    next->launch = (covey_launch_layout){.comm = covey_gpu_device_comm(gpu),
-                                         .hash = covey_signature_hash(&next->signature),
-                                         .timeout = next->plan.timeout,
-                                         .ticket = next->turn.ticket,
-                                         .flags = gpu->team->keeps_staging ? COVEY_LAUNCH_KEEPS_STAGING : 0,
-                                         .staging_lock = gpu->team->staging_lock};
-    memcpy(next->launch.signature, &next->signature, sizeof next->signature);
+    next->launch = covey_gpu_describe_call(gpu, &next->signature, &next->turn, next->plan.timeout);
 
     unsigned stage = 0;
     const covey_status early = covey_gpu_fail(gpu, launch_early_stages(next, batch, &stage));

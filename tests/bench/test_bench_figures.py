@@ -111,3 +111,24 @@ def test_nccl_gets_both_settings_and_every_cell_that_covey_gets(tmp_path, monkey
 def test_ranks_with_a_gpu_each_use_no_mps_and_leave_nccl_its_defaults(tmp_path):
     _, wide, _ = plan.Plan(on_gpu(gpus=4).machine, tmp_path, ["gpu"], list(plan.LIBRARIES), ranks=[4]).steps()
     assert not wide.use_mps and "NCCL_MAX_CTAS" not in wide.run.environment
+
+
+def test_a_custom_op_misses_its_target_by_its_worst_cell():
+    small, large = (cell._replace(collective="all_reduce") for cell in (SMALL, LARGE))
+    added = {small._replace(collective="custom_add"): 0.5, large._replace(collective="custom_add"): 11}
+    measured = run("covey", plan.DEFAULT, {small: 1, large: 10} | added)
+    measured.part = "own code"
+    found = target(on_gpu(measured), "A custom op")
+    assert found.met is False and found.measured.startswith("1.100x at worst (x4 float32 256 MiB graph window)")
+    assert "| x4 window float32 graph | 500000 / 1000000 | 11000000 / 10000000 |" in markdown.render(on_gpu(measured))
+
+
+@pytest.mark.parametrize("parts", [["one_shot"], ["gpu", "one_shot"]])
+def test_the_one_shot_kernel_meets_nccl_at_both_settings_in_every_cell(parts, tmp_path):
+    results = on_gpu(gpus=8)
+    for step in plan.Plan(results.machine, tmp_path, parts, list(plan.LIBRARIES)).steps():
+        seconds = {plan.DEFAULT: 1, plan.WIDE: 4, plan.BUDGETED: 2}[step.run.setting]
+        step.run.timings = run("", "", dict.fromkeys(step.cells, seconds)).timings
+        results.runs.append(step.run)
+    found = target(results, "One-shot all-reduce, linked, of NCCL")
+    assert found.met and found.measured.endswith("mean 0.500x; 0 over, of 18 cells")

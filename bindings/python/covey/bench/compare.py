@@ -17,6 +17,7 @@ from covey.bench.plan import LIBRARIES, PARTS, Plan, Step
 from covey.bench.results import BenchError, Results, Timing, load, merge, save
 
 PROGRAM = "covey.bench.compare"
+ONE_SHOT = Path("examples/kernels/one_shot.cu")
 
 
 def _setting(word: str) -> tuple[str, list[str]]:
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--copy-engine", action="store_true", help="also time Covey on the GPU's copy engines")
     parser.add_argument("--nccl", metavar="LIBRARY", help="by default from NCCL_HOME, NVIDIA's wheel or the system")
     parser.add_argument("--mpirun", metavar="PROGRAM", help="Open MPI's; by default from MPI_HOME or PATH")
+    parser.add_argument("--one-shot", type=Path, metavar="FILE", help=f"the example kernel; by default {ONE_SHOT}")
     parser.add_argument("--milliseconds", type=options.positive, default=20.0, help="of timing a cell (20)")
     parser.add_argument("--timeout", type=options.positive, default=15.0, help="seconds without progress (15)")
     parser.add_argument("--deadline", type=options.positive, default=math.inf, help="stop after this many seconds")
@@ -61,6 +63,9 @@ def _launcher(arguments: argparse.Namespace, results: Results) -> Launcher:
         raise BenchError(f"--nccl {arguments.nccl}: no such file")
     if arguments.mpirun and not shutil.which(arguments.mpirun):
         raise BenchError(f"--mpirun {arguments.mpirun}: no such program")
+    if arguments.one_shot and not arguments.one_shot.is_file():
+        raise BenchError(f"--one-shot {arguments.one_shot}: no such file")
+    one_shot = arguments.one_shot or ONE_SHOT
     return Launcher(
         results.machine,
         arguments.milliseconds,
@@ -68,6 +73,7 @@ def _launcher(arguments: argparse.Namespace, results: Results) -> Launcher:
         deadline=time.monotonic() + arguments.deadline,
         nccl=str(Path(arguments.nccl).resolve()) if arguments.nccl else machine.find_nccl(),
         mpirun=shutil.which(arguments.mpirun) if arguments.mpirun else machine.find_mpirun(),
+        one_shot=str(one_shot.resolve()) if one_shot.is_file() else None,
     )
 
 
@@ -108,6 +114,9 @@ def _measure(arguments: argparse.Namespace) -> Results:
         parts = ["gpu" if results.machine.gpus else "host"]
     libraries = arguments.libraries or (["covey"] if arguments.set else list(LIBRARIES))
     launcher = _launcher(arguments, results)
+    if "one_shot" in parts and results.machine.gpus and not launcher.one_shot:
+        parts.remove("one_shot")
+        results.notes.append(f"The one-shot all-reduce was skipped: there is no {ONE_SHOT} here. Pass --one-shot.")
     with tempfile.TemporaryDirectory(prefix="covey-bench-") as scratch:
         filters = {
             name: getattr(arguments, name) for name in ("ranks", "collectives", "types", "sizes", "modes", "buffers")

@@ -5,7 +5,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from covey.bench.plan import BUDGETED, DEFAULT, GPU_SIZES, NUMPY_CELL
-from covey.bench.results import Cell, Creation, Results, Timing, format_figure, limit_copies
+from covey.bench.results import (
+    CUSTOM_ADD,
+    INLINED,
+    LINKED,
+    Cell,
+    Compilation,
+    Creation,
+    Results,
+    Timing,
+    format_figure,
+    format_size,
+    limit_copies,
+)
 
 MIB = 1 << 20
 REDUCING = ("all_reduce", "all_gather", "reduce_scatter")
@@ -98,6 +110,62 @@ def numpy_calls(results: Results) -> dict[int, tuple[float, float]]:
     }
 
 
+def _beside(results: Results, name: str, others: dict[Point, float], other_name: str) -> dict[Point, Pair]:
+    return {
+        (ranks, cell): Pair(seconds, others.get((ranks, cell._replace(collective=other_name))))
+        for (ranks, cell), seconds in best_seconds(results, "own code", "covey").items()
+        if cell.collective == name
+    }
+
+
+def custom_add_and_sum(results: Results) -> dict[Point, Pair]:
+    return _beside(results, CUSTOM_ADD, best_seconds(results, "own code", "covey"), "all_reduce")
+
+
+def linked_and_inlined(results: Results) -> dict[Point, Pair]:
+    return _beside(results, LINKED, best_seconds(results, "own code", "covey"), INLINED)
+
+
+def linked_and_nccl(results: Results) -> dict[Point, Pair]:
+    nccl = best_seconds(results, "gpu", "nccl") | best_seconds(results, "own code", "nccl")
+    return _beside(results, LINKED, nccl, "all_reduce")
+
+
+def compilations(results: Results) -> dict[str, Compilation]:
+    """By whether the cache was cold or warm."""
+    return {run.setting: run.compilation for run in results.runs if run.compilation and run.compilation.correct}
+
+
+def _in_every_cell(name: str, goal: float, found: dict[Point, Pair], grid_cells: int) -> Target:
+    """Covey's time over the other's, where it is worst."""
+    shares = {point: pair.covey / pair.peer for point, pair in found.items() if pair.peer is not None}
+    if not shares:
+        return Target(name, f"at most {goal:g}x", "", None)
+    ranks, cell = worst = max(shares, key=shares.__getitem__)
+    where = f"x{ranks} {cell.type} {format_size(cell.bytes)} {cell.mode} {cell.buffers}"
+    cells = f"{len(shares)} cells" if len(shares) >= grid_cells else f"only {len(shares)} of {grid_cells} cells"
+    over = sum(share > goal for share in shares.values())
+    measured = f"{shares[worst]:.3f}x at worst ({where}); mean {statistics.geometric_mean(shares.values()):.3f}x"
+    return Target(name, f"at most {goal:g}x", f"{measured}; {over} over, of {cells}", over == 0)
+
+
+def _own_code_targets(results: Results) -> list[Target]:
+    def time_of(name: str, goal: float, unit: str, figure: float | None) -> Target:
+        if figure is None:
+            return Target(name, f"under {goal:g} {unit}", "", None)
+        return Target(name, f"under {goal:g} {unit}", f"{format_figure(figure)} {unit}", figure < goal)
+
+    cold, warm = (compilations(results).get(setting) for setting in ("cold", "warm"))
+    return [
+        _in_every_cell("A custom op that adds, of the built-in sum's time", 1.05, custom_add_and_sum(results), 80),
+        _in_every_cell("One-shot all-reduce, linked, of its time inlined", 1.05, linked_and_inlined(results), 18),
+        _in_every_cell("One-shot all-reduce, linked, of NCCL's time on windows", 1, linked_and_nccl(results), 18),
+        time_of("A small kernel, compiled with the device library", 1, "s", cold.first_seconds if cold else None),
+        time_of("A small kernel, compiled after that", 1, "s", cold.second_seconds if cold else None),
+        time_of("A small kernel, from the cache", 20, "ms", 1e3 * warm.first_seconds if warm else None),
+    ]
+
+
 def _at_least(name: str, goal: float, figures: list[float], grid_cells: int, unit: str) -> Target:
     """The geometric mean. It says how much of the grid it covers, so that a filtered run cannot pass for the whole."""
     if not figures:
@@ -145,4 +213,5 @@ def targets(results: Results) -> list[Target]:
             "GPU memory a rank, sharing split", 2, {n: made.split_bytes / MIB for n, made in warm.items()}, " MiB"
         ),
         _at_most("A NumPy call, over the C call", 1, overheads, " µs"),
+        *_own_code_targets(results),
     ]

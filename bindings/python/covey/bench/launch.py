@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.bench import machine, mps
-from covey.bench.results import BenchError, Cell, Creation, Machine, Run, Timing, known_fields
+from covey.bench.results import BenchError, Cell, Compilation, Creation, Machine, Run, Timing, known_fields
 
 MOST_LAUNCHES = 4  # for one run: the first, and then one after each failure
 POLL_SECONDS = 0.1
@@ -58,6 +58,7 @@ class Launcher:
     deadline: float = math.inf  # on the monotonic clock
     nccl: str | None = None
     mpirun: str | None = None
+    one_shot: str | None = None  # the source of the example kernel
 
     def measure(self, run: Run, cells: list[Cell], use_mps: bool, on_timing: Callable[[Timing], None]) -> None:
         """Fills `run` in. After a failure it goes on without the other cells of that collective and kind of buffer."""
@@ -80,7 +81,7 @@ class Launcher:
                 waiting = [c for c in waiting if (c.collective, c.buffers) != (failed.collective, failed.buffers)]
                 if not waiting:
                     break
-        if run.failures and run.part != "creation":
+        if run.failures and run.part not in ("creation", "compilation"):
             run.notes.append(f"{len(run.timings)} of {len(cells)} cells were timed")
         run.wall_seconds = time.monotonic() - start
 
@@ -98,8 +99,10 @@ class Launcher:
             command.append(f"--cores={cores}")
         if run.copy_engine:
             command.append("--copy-engine")
-        if run.part == "creation":
-            command.append("--creation")
+        if run.part in ("creation", "compilation"):
+            command.append(f"--{run.part}")
+        if self.one_shot:
+            command.append(f"--one-shot={self.one_shot}")
         if run.library == "nccl" and self.nccl:
             command.append(f"--library-path={self.nccl}")
         command += [",".join(map(str, cell)) for cell in cells]
@@ -179,6 +182,10 @@ def _take(run: Run, record: dict[str, Any], waiting: list[Cell], on_timing: Call
     elif record["kind"] == "creation":
         run.creation = Creation(**known_fields(Creation, record))
         if not run.creation.correct:
+            run.failures.append("wrong result")
+    elif record["kind"] == "compilation":
+        run.compilation = Compilation(**known_fields(Compilation, record))
+        if not run.compilation.correct:
             run.failures.append("wrong result")
     elif record["kind"] == "cell" and "skipped" in record:
         run.notes.append(f"{waiting.pop(0)}: skipped: {record['skipped']}")

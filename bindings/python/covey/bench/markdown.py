@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from covey.bench import figures
 from covey.bench.figures import MIB, Pair, Point
 from covey.bench.plan import BUDGET_BLOCKS, BUDGETED, DEFAULT
-from covey.bench.results import COLLECTIVES, Cell, Results, format_figure, format_size
+from covey.bench.results import COLLECTIVES, CUSTOM_ADD, LINKED, Cell, Results, format_figure, format_size
 
 SHOWN_FAILURES = 4
 NAMES = {"covey": "Covey", "nccl": "NCCL", "mpi": "Open MPI"}
@@ -40,7 +40,7 @@ def _mean(values: list[float], scale: float, unit: str) -> str:
 
 def _order(point: Point) -> tuple[int, str, int, bool, str, str, int]:
     ranks, cell = point
-    position = (*COLLECTIVES, "copy").index(cell.collective)
+    position = (*COLLECTIVES, "copy", CUSTOM_ADD, LINKED).index(cell.collective)
     return position, cell.buffers, ranks, cell.type != "float32", cell.type, cell.mode, cell.bytes
 
 
@@ -127,6 +127,33 @@ def _creation(results: Results) -> list[str]:
     return ["### Creating a communicator", _table(header, rows)] if rows else []
 
 
+def _own_code(title: str, first: dict[Point, Pair], *more: dict[Point, Pair]) -> list[str]:
+    """Each entry has Covey's time, and then the other time of each set of pairs."""
+    if not first:
+        return []
+    sizes = sorted({cell.bytes for _, cell in first})
+
+    def entry(point: Point) -> str:
+        times = [first[point].covey, *(pairs[point].peer for pairs in (first, *more))] if point in first else []
+        return " / ".join(map(_microseconds, times))
+
+    rows = [
+        [escape(f"x{ranks} {cell.buffers} {cell.type} {cell.mode}")]
+        + [entry((ranks, cell._replace(bytes=size))) for size in sizes]
+        for ranks, cell in dict.fromkeys((ranks, cell._replace(bytes=0)) for ranks, cell in sorted(first, key=_order))
+    ]
+    return [f"### {title}", "Microseconds a call.", _table(["", *map(format_size, sizes)], rows)]
+
+
+def _compilation(results: Results) -> list[str]:
+    rows = [
+        [f"{setting} cache", *(format_figure(1e3 * seconds) for seconds in (made.first_seconds, made.second_seconds))]
+        for setting, made in figures.compilations(results).items()
+    ]
+    header = ["", "a process's first (ms)", "its second (ms)"]
+    return ["### A small kernel, from its source to loaded", _table(header, rows)] if rows else []
+
+
 def _numpy(results: Results) -> list[str]:
     rows = [
         [f"all_reduce x{ranks}, 128 B", *map(_microseconds, (c, python, python - c))]
@@ -171,4 +198,11 @@ def render(results: Results, full: bool = False) -> str:
         blocks += _comparison(results, part, full)
         if set(figures.settings(results, part, "covey")) - {DEFAULT, BUDGETED}:
             blocks += _sweep(results, part)
+    blocks += _own_code("All-reduce: a custom op that adds / the built-in sum", figures.custom_add_and_sum(results))
+    blocks += _own_code(
+        "The example one-shot all-reduce: linked / inlined / NCCL at its faster setting",
+        figures.linked_and_inlined(results),
+        figures.linked_and_nccl(results),
+    )
+    blocks += _compilation(results)
     return "\n\n".join(blocks + _creation(results) + _numpy(results) + _remarks(results) + _targets(results)) + "\n"

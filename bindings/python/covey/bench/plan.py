@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from covey.bench import mps, options
-from covey.bench.results import BUFFERS, COLLECTIVES, MODES, Cell, Machine, Run
+from covey.bench.results import BUFFERS, COLLECTIVES, CUSTOM_ADD, INLINED, LINKED, MODES, Cell, Machine, Run
 
-PARTS = ("gpu", "blocks", "no_mps", "creation", "host", "numpy")
+PARTS = ("gpu", "blocks", "no_mps", "creation", "custom_op", "one_shot", "compilation", "host", "numpy")
 LIBRARIES = ("covey", "nccl", "mpi")
 
 DEFAULT = "default"
@@ -20,6 +20,7 @@ GRID_COLLECTIVES = COLLECTIVES[:5]
 GRID_TYPES = ("float32", "bfloat16")
 GPU_SIZES = (128, 64 << 10, 1 << 20, 16 << 20, 256 << 20)
 HOST_SIZES = (*GPU_SIZES[:-1], 128 << 20)
+ONE_SHOT_SIZES = (128, 4 << 10, 64 << 10)
 NUMPY_CELL = Cell("all_reduce", "float32", 128, "eager", "plain")
 
 # NCCL hangs unless the blocks of all the ranks on a GPU are resident together.
@@ -56,7 +57,7 @@ class Plan:
     def steps(self) -> list[Step]:
         steps: list[Step] = []
         if self.machine.gpus:
-            steps += [*self._gpu(), *self._no_mps(), *self._creation()]
+            steps += [*self._gpu(), *self._no_mps(), *self._creation(), *self._own_code(), *self._compilation()]
         elif set(self.parts) - {"host", "numpy"}:
             self.notes.append(f"The GPU parts were skipped: {self.machine.no_gpu_reason or 'there is no GPU'}")
         steps += [*self._host(), *self._numpy()]
@@ -84,6 +85,24 @@ class Plan:
             environment |= {"NCCL_MAX_CTAS": str(most), "NCCL_SYM_CTAS": str(most)}
         return Run(part, "nccl", setting, "gpu", ranks, environment)
 
+    def _side_by_side(self, counts: list[int]) -> Iterator[tuple[int, bool]]:
+        """The numbers of ranks whose kernels can run at once, and for each whether that takes MPS."""
+        for ranks in counts:
+            shared = self.machine.sharers(ranks) > 1
+            if shared and not mps.is_installed():
+                self.notes.append(f"{ranks} ranks side by side were skipped: {mps.CONTROL} is not on PATH")
+            else:
+                yield ranks, shared
+
+    def _one_shot_grid(self) -> list[Cell]:
+        sizes = self.sizes or ONE_SHOT_SIZES
+        return options.grid(["all_reduce"], ["float32"], sizes, self.modes or MODES, ["window"])
+
+    def _with_one_shot(self, cells: list[Cell]) -> list[Cell]:
+        """NCCL takes seconds to start, so its side of that part rides on the grid's runs."""
+        more = self._one_shot_grid() if "one_shot" in self.parts else []
+        return sorted(dict.fromkeys(cells + more), key=lambda cell: cell.mode)
+
     def _gpu(self) -> Iterator[Step]:
         collectives, types = self.collectives or GRID_COLLECTIVES, self.types or GRID_TYPES
         sizes, buffers = self.sizes or GPU_SIZES, self.buffers or BUFFERS
@@ -91,15 +110,12 @@ class Plan:
         # A budget of blocks concerns the kernels, which graphs time without the cost of launching.
         budgeted = options.grid(collectives, types, sizes, self.modes or ["graph"], buffers)
         copies = options.grid(["copy"], ["float32"], sizes, self.modes or MODES, ["plain"])
-        for ranks in self._ranks("gpu", [2, 4, 8]) or self._ranks("blocks", [2, 4, 8]):
-            shared = self.machine.sharers(ranks) > 1
-            if shared and not mps.is_installed():
-                self.notes.append(f"{ranks} ranks side by side were skipped: {mps.CONTROL} is not on PATH")
-                continue
+        for ranks, shared in self._side_by_side(self._ranks("gpu", [2, 4, 8]) or self._ranks("blocks", [2, 4, 8])):
             if "gpu" in self.parts:
                 yield from (Step(run, copies + cells, shared) for run in self._covey("gpu", "gpu", ranks))
-                yield Step(self._nccl("gpu", WIDE, ranks), cells, shared)
-            yield Step(self._nccl("gpu", BUDGETED, ranks), cells if "gpu" in self.parts else budgeted, shared)
+                yield Step(self._nccl("gpu", WIDE, ranks), self._with_one_shot(cells), shared)
+            nccl_cells = self._with_one_shot(cells) if "gpu" in self.parts else budgeted
+            yield Step(self._nccl("gpu", BUDGETED, ranks), nccl_cells, shared)
             if "blocks" in self.parts:
                 yield Step(Run("gpu", "covey", BUDGETED, "gpu", ranks, max_blocks=BUDGET_BLOCKS), budgeted, shared)
 
@@ -135,6 +151,26 @@ class Plan:
             nccl = self._nccl("creation", BUDGETED, ranks)
             nccl.environment["NCCL_COMM_SPLIT_SHARE_RESOURCES"] = "1"
             yield Step(nccl, cells, use_mps)
+
+    def _own_code(self) -> Iterator[Step]:
+        """Cells that are compared to within a few percent run one after the other, in the same processes."""
+        axes = (self.types or GRID_TYPES, self.sizes or GPU_SIZES, self.modes or MODES, self.buffers or BUFFERS)
+        sums = options.grid(["all_reduce"], *axes)
+        adds = [each for cell in sums for each in (cell, cell._replace(collective=CUSTOM_ADD))]
+        shots = [cell._replace(collective=name) for cell in self._one_shot_grid() for name in (LINKED, INLINED)]
+        adding, shooting = self._ranks("custom_op", [2, 8]), self._ranks("one_shot", [2, 4, 8])
+        for ranks, shared in self._side_by_side(sorted({*adding, *shooting})):
+            cells = sorted(adds * (ranks in adding) + shots * (ranks in shooting), key=lambda cell: cell.mode)
+            yield Step(Run("own code", "covey", DEFAULT, "gpu", ranks), cells, shared)
+            if ranks in shooting and "gpu" not in self.parts:
+                for setting in (WIDE, BUDGETED):
+                    yield Step(self._nccl("own code", setting, ranks), self._one_shot_grid(), shared)
+
+    def _compilation(self) -> Iterator[Step]:
+        if "compilation" in self.parts:
+            # The cold run finds this cache empty, and leaves it warm.
+            cache = {"COVEY_CACHE_DIR": str(self.scratch / "compilation"), "COVEY_CACHE_PATH": ""}
+            yield from (Step(Run("compilation", "covey", setting, "gpu", 1, cache), []) for setting in ("cold", "warm"))
 
     def _ranks_with_a_core_each(self, part: str, usual: list[int]) -> Iterator[int]:
         cores = len(self.machine.cores)

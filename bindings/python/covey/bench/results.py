@@ -34,6 +34,8 @@ TYPES = (
     "complex64",
     "complex128",
 )
+# All-reduces that run the caller's code. They stand where a cell's collective does.
+CUSTOM_ADD, LINKED, INLINED = "custom_add", "one_shot_linked", "one_shot_inlined"
 MODES = ("eager", "graph")
 BUFFERS = ("plain", "window")
 
@@ -44,7 +46,7 @@ class BenchError(Exception):
 
 def bus_factor(collective: str, ranks: int) -> float:
     """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
-    if collective == "all_reduce":
+    if collective in ("all_reduce", CUSTOM_ADD, LINKED, INLINED):
         return 2 * (ranks - 1) / ranks
     if collective in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
         return (ranks - 1) / ranks
@@ -105,6 +107,15 @@ class Creation:
 
 
 @dataclass
+class Compilation:
+    """Seconds from the source of a small kernel to its being loaded, for two different kernels in turn."""
+
+    first_seconds: float
+    second_seconds: float
+    correct: bool
+
+
+@dataclass
 class Run:
     """One library at one setting on one number of ranks: first what was asked, then what came of it."""
 
@@ -122,6 +133,7 @@ class Run:
     wall_seconds: float = 0.0
     timings: list[Timing] = field(default_factory=list)
     creation: Creation | None = None
+    compilation: Compilation | None = None
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
@@ -200,6 +212,7 @@ def _read_run(record: dict[str, Any]) -> Run:
         Timing(**known_fields(Timing, entry | {"cell": Cell(**entry["cell"])})) for entry in record["timings"]
     ]
     run.creation = Creation(**known_fields(Creation, record["creation"])) if record["creation"] else None
+    run.compilation = Compilation(**known_fields(Compilation, found)) if (found := record.get("compilation")) else None
     return run
 
 
