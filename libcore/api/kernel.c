@@ -117,7 +117,8 @@ covey_status covey_kernel_binary(covey_kernel *kernel, int arch, const covey_bin
     COVEY_TRY(covey_settings_read(&settings));
     build *added = calloc(1, sizeof *added);
     if (!added) {
-        return covey_fail_memory();
+        covey_fail_memory();
+        return COVEY_ERROR_MEMORY;
     }
     const covey_status status = covey_program_build(&settings, kernel->program, arch, &added->binary);
     if (status != COVEY_OK) {

@@ -24,8 +24,8 @@ typedef struct passage {
     covey_gpu_order *order;
     covey_gpu_turn turn;
     unsigned long long stream_id; /* of turn.stream, unless it is captured */
-    covey_gpu *threaded;          /* set if the kernel can wait for another thread of the context */
-    bool gathered, detoured;
+    covey_gpu_cohort *gathered;   /* set if the other threads of the context launch now too */
+    const covey_gpu *detoured;    /* set if it runs on that rank's own stream */
 } passage;
 
 static int count_rivals(const covey_gpu *gpu)
@@ -111,9 +111,8 @@ static bool is_busy(const covey_gpu *gpu, CUstream stream)
 }
 
 /* Gathers the cohort, and moves the launch off a stream that another of its threads uses. */
-static covey_status make_way(passage *way)
+static covey_status make_way(passage *way, const covey_gpu *gpu)
 {
-    covey_gpu *gpu = way->threaded;
     covey_gpu_cohort *cohort = gpu->team->cohort;
     const int occupant = covey_gpu_cohort_find(cohort, gpu->rank, way->stream_id, true);
     if (occupant >= 0 && is_busy(gpu, way->turn.stream)) {
@@ -123,14 +122,15 @@ static covey_status make_way(passage *way)
                           way->order->name, occupant, gpu->rank);
     }
     covey_gpu_cohort_choose(cohort, gpu->rank, way->stream_id, false);
-    way->gathered = !way->order->alone && covey_gpu_cohort_gather(cohort);
-    way->detoured = covey_gpu_launch_is_detoured(gpu, way->turn.stream) ||
-                    covey_gpu_cohort_find(cohort, gpu->rank, way->stream_id, false) >= 0;
-    covey_gpu_cohort_choose(cohort, gpu->rank, way->stream_id, !way->detoured);
-    if (!way->detoured) {
+    way->gathered = !way->order->alone && covey_gpu_cohort_gather(cohort) ? cohort : NULL;
+    const bool shared = covey_gpu_launch_is_detoured(gpu, way->turn.stream) ||
+                        covey_gpu_cohort_find(cohort, gpu->rank, way->stream_id, false) >= 0;
+    covey_gpu_cohort_choose(cohort, gpu->rank, way->stream_id, !shared);
+    if (!shared) {
         return COVEY_OK;
     }
     COVEY_TRY(covey_gpu_stream_follow(gpu->launcher->detour, way->turn.stream, gpu->launcher->handover));
+    way->detoured = gpu;
     way->turn.stream = gpu->launcher->detour;
     return COVEY_CUDA(cuStreamGetId, way->turn.stream, &way->stream_id);
 }
@@ -182,9 +182,9 @@ static covey_status start_and_mark(passage *way)
 {
     const covey_gpu_order *order = way->order;
     COVEY_TRY(order->caller != NULL ? start_call(way) : start_kernel(order, way->turn.stream));
-    if (way->gathered) {
+    if (way->gathered != NULL) {
         /* Streams can share a hardware queue, where a mark would keep a later thread's kernel from starting. */
-        covey_gpu_cohort_gather(way->threaded->team->cohort);
+        covey_gpu_cohort_gather(way->gathered);
     }
     covey_status status = COVEY_OK;
     for (int i = 0; i < order->gpu_count; i++) {
@@ -203,7 +203,7 @@ static covey_status start_and_mark(passage *way)
 
 static covey_status end_detour(const passage *way)
 {
-    const covey_gpu *gpu = way->threaded;
+    const covey_gpu *gpu = way->detoured;
     const covey_status status = covey_gpu_marks_drain(gpu, &way->stream_id);
     if (status != COVEY_OK) {
         const covey_error error = *covey_error_current(); /* the kernel may still run */
@@ -228,17 +228,17 @@ static covey_status launch(covey_gpu_order *order)
     }
     if (!way.turn.captured) {
         COVEY_TRY(COVEY_CUDA(cuStreamGetId, order->stream, &way.stream_id));
-        for (int i = 0; i < order->gpu_count && order->waits && way.threaded == NULL; i++) {
-            way.threaded = order->gpus[i]->team->cohort != NULL ? order->gpus[i] : NULL;
-        }
     }
-    if (way.threaded != NULL) {
-        COVEY_TRY(make_way(&way));
+    for (int i = 0; i < order->gpu_count && order->waits && !way.turn.captured; i++) {
+        if (order->gpus[i]->team->cohort != NULL) {
+            COVEY_TRY(make_way(&way, order->gpus[i]));
+            break;
+        }
     }
     covey_gpu_kernels_hold(order->gpus[0]);
     const covey_status status = start_and_mark(&way);
     covey_gpu_kernels_unhold(order->gpus[0]);
-    return status == COVEY_OK && way.detoured ? end_detour(&way) : status;
+    return status == COVEY_OK && way.detoured != NULL ? end_detour(&way) : status;
 }
 
 covey_status covey_gpu_launch_order(covey_gpu_order *order)

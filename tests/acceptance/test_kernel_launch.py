@@ -66,6 +66,24 @@ extern "C" __global__ void total(const __grid_constant__ covey_device_launch lau
 }
 """
 
+FOREIGN = b"""
+.version 7.0
+.target sm_75
+.address_size 64
+.visible .entry store(.param .u64 out, .param .u32 whole, .param .f32 real)
+{
+    .reg .u64 place;
+    .reg .u32 first;
+    .reg .f32 second;
+    ld.param.u64 place, [out];
+    ld.param.u32 first, [whole];
+    ld.param.f32 second, [real];
+    st.u32 [place], first;
+    st.f32 [place + 4], second;
+    ret;
+}
+"""
+
 
 class Pair(ctypes.Structure):
     _fields_ = (("low", ctypes.c_int), ("high", ctypes.c_float))
@@ -74,8 +92,8 @@ class Pair(ctypes.Structure):
 class Plain:
     """The plain kernel, with good arguments for up to 24 blocks."""
 
-    def __init__(self, me, kernel=None):
-        self.me, self.kernel = me, kernel or covey.Kernel(PLAIN, "plain")
+    def __init__(self, me):
+        self.me, self.kernel = me, covey.Kernel(PLAIN, "plain")
         self.given = np.arange(24, dtype=np.float32) + me.rank
         self.out, values = me.put(np.zeros(24)), me.put(self.given)
         self.arguments = [self.out, values, None, -7, 0.5, Pair(100, 0.25)]
@@ -206,11 +224,11 @@ def test_a_failed_or_closed_communicator_is_refused(run):
 @placed(gpu="turns")
 def test_an_entry_in_ptx_is_checked_by_size(run):
     def work(me):
-        plain = Plain(me, covey.Kernel(covey.Kernel(PLAIN, "plain").ptx(75).encode(), "plain"))
-        with pytest.raises(ValueError, match=r"argument 4 is an array.*2 bytes"):
-            plain.launch({3: plain.out})
-        plain.launch(grid=24, shared=1)
-        plain.check()
+        kernel, out = covey.Kernel(FOREIGN, "store"), me.put(np.zeros(2, np.int32))
+        with pytest.raises(ValueError, match=r"argument 2 is an array.*4 bytes"):
+            kernel.launch(out, out, 1.5, **me.on)
+        kernel.launch(out, -7, 1.5, **me.on)
+        assert list(me.get(out)) == [-7, np.float32(1.5).view(np.int32)]
 
     run(1, work)
 

@@ -1,4 +1,6 @@
 /* The C side of launching: what only a C caller can get wrong, and threads that share kernels. */
+#include "api/launch_arguments.h"
+#include "base/error.h"
 #include "collective/gpu_store.h"
 #include "tests/c/collective_gpu_messages_check.h"
 
@@ -63,6 +65,35 @@ static void test_handles_and_configs_are_checked(void)
                     mistakes[i].text);
     }
     covey_kernel_free(kernel);
+}
+
+/* Binds to a parameter of which only the size is known. */
+static covey_status bind_by_size(covey_type type, const void *value, uint32_t bytes, uint64_t *bits)
+{
+    static covey_binary binary = {.parameter_count = 1};
+    static covey_bound_arguments bound;
+    binary.parameters[0] = (covey_parameter){.bytes = bytes, .type = COVEY_TYPE_NONE};
+    covey_gpu_order order = {.name = "foreign"};
+    const covey_argument argument = {COVEY_ARGUMENT_SCALAR, type, value, 0};
+    COVEY_TRY(covey_launch_bind(&binary, &argument, 1, &bound, &order));
+    *bits = 0;
+    memcpy(bits, order.parameters[0], bytes);
+    return COVEY_OK;
+}
+
+static void test_a_number_takes_the_size_of_an_unknown_parameter(void)
+{
+    uint64_t bits = 0;
+    CHECK_OK(bind_by_size(COVEY_INT64, &(int64_t){-7}, 4, &bits));
+    CHECK_EQUAL(bits, 0xfffffff9);
+    CHECK_OK(bind_by_size(COVEY_INT64, &(int64_t){UINT32_MAX}, 4, &bits));
+    CHECK_EQUAL(bits, UINT32_MAX);
+    CHECK_OK(bind_by_size(COVEY_FLOAT64, &(double){1.5}, 4, &bits));
+    CHECK_EQUAL(bits, 0x3fc00000);
+    CHECK_OK(bind_by_size(COVEY_BOOL, &(bool){true}, 8, &bits));
+    CHECK_EQUAL(bits, 1);
+    CHECK_ERROR(bind_by_size(COVEY_INT64, &(int64_t){1 << 16}, 2, &bits), COVEY_ERROR_ARGUMENT, "foreign: argument 1");
+    CHECK_ERROR(bind_by_size(COVEY_FLOAT64, &(double){1.5}, 2, &bits), COVEY_ERROR_ARGUMENT, "2 bytes");
 }
 
 static covey_kernel *common; /* of all threads */
@@ -149,6 +180,7 @@ int main(int argc, char **argv)
                                        {"threads on a GPU each", CHECK_THREADS, 2, false, false, NULL, NULL}};
     check_timeout(240);
     CHECK_RUN(test_handles_and_configs_are_checked);
+    CHECK_RUN(test_a_number_takes_the_size_of_an_unknown_parameter);
     common = make_kernel();
     run_placements(places, sizeof places / sizeof *places, argc > 1 ? argv[1] : NULL, run, 64);
     covey_kernel_free(common);
