@@ -8,6 +8,7 @@ typedef struct machine {
     const char *value;
     int reachable; /* of its four GPUs, from the first */
     bool can_share;
+    bool lacks_atomics, lacks_nvlink;
 } machine;
 
 static void write_through_mapping(covey_cuda_device *owner, covey_cuda_device *peer)
@@ -48,6 +49,10 @@ static void inspect(int rank, int size, void *context)
     CHECK_EQUAL(first->identity.can_share, expected->can_share);
     const bool can_map = covey_cuda_can_map(&first->identity, &last->identity);
     CHECK_EQUAL(can_map, expected->reachable > 0 && expected->can_share);
+    CHECK_EQUAL(covey_cuda_has_atomics(&first->identity, &last->identity), !expected->lacks_atomics);
+    CHECK_EQUAL(covey_cuda_has_nvlink(&first->identity, &last->identity), !expected->lacks_nvlink);
+    CHECK(covey_cuda_has_atomics(&last->identity, &last->identity));
+    CHECK(covey_cuda_has_nvlink(&last->identity, &last->identity));
     write_through_mapping(first, can_map ? last : first);
     covey_cuda_device_release(first);
     covey_cuda_device_release(last);
@@ -57,10 +62,12 @@ int main(void)
 {
     check_timeout(30);
     check_gpu_select_simulator();
-    machine machines[] = {{"SIMULATOR_PEER_ACCESS", "1", 3, true},
-                          {"SIMULATOR_PEER_ACCESS", "0", 0, true},
-                          {"SIMULATOR_VMM", "0", 3, false},
-                          {"CUDA_VISIBLE_DEVICES", "2,0", 3, true}};
+    machine machines[] = {{"SIMULATOR_PEER_ACCESS", "1", 3, .can_share = true},
+                          {"SIMULATOR_PEER_ACCESS", "0", 0, true, .lacks_atomics = true, .lacks_nvlink = true},
+                          {"SIMULATOR_ATOMICS", "0", 3, true, .lacks_atomics = true},
+                          {"SIMULATOR_NVLINK", "0", 3, true, .lacks_nvlink = true},
+                          {"SIMULATOR_VMM", "0", 3, .can_share = false},
+                          {"CUDA_VISIBLE_DEVICES", "2,0", 3, .can_share = true}};
     /* NVML is skipped where the device files show that no GPU is hidden, as they may on a real machine. */
     const size_t count = sizeof machines / sizeof *machines - (access("/dev/nvidiactl", F_OK) == 0);
     for (size_t i = 0; i < count; i++) {
