@@ -80,6 +80,8 @@ def test_a_rank_that_misses_the_setup_is_named_within_the_timeout_of_the_call(ru
                 me.comm.all_reduce(me.put(values_of(me.rank, 0, COUNT)), timeout=0.5, **me.on)
             assert list(raised.value.ranks) == [2]
         me.meet()
+        with pytest.raises(covey.TimeoutError):
+            me.comm.check()
 
     run(3, work, ANY_ORDER, environment=SWITCH)
 
