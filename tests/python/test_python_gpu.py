@@ -132,6 +132,26 @@ def torch_graphs(comm, torch):
         assert total[-1] == 4 * turn + 2 and gathered[::1000].tolist() == [turn + 1, turn + 2]
 
 
+def torch_kernels_and_one_sided_calls(comm, torch):
+    """All of it follows the current stream, or it would overtake the sleep."""
+    source = "__global__ void scale(float *out, const float *x, float by) { out[threadIdx.x] = x[threadIdx.x] * by; }"
+    kernel, window = covey.Kernel(source, "scale"), comm.window(5, torch.float32, device="cuda")
+    kernel.load(comm.device)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, out = torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda")
+        torch.cuda._sleep(SLOW)
+        x.fill_(comm.rank + 1)
+        kernel.launch(out, x, 10, block=4)
+        window.put(out, 1 - comm.rank)
+        window.signal(1 - comm.rank)
+        window.wait()
+        kernel.launch(window, window, 0.5, block=4)
+        before = window.atomic_add(3, comm.rank, 0, fetch=True)
+        theirs = 5 * (2 - comm.rank)
+        assert before.tolist() == [theirs] and window.local.tolist() == [theirs + 3, theirs, theirs, theirs, 0]
+        assert window.pointers.tolist() == [window.peer(rank).data_ptr() for rank in range(2)]
+
+
 def test_torch():
     run_checks(
         "torch",
@@ -142,6 +162,7 @@ def test_torch():
             torch_messages_and_groups,
             torch_windows,
             torch_graphs,
+            torch_kernels_and_one_sided_calls,
         ],
     )
 
@@ -196,8 +217,18 @@ def cupy_graphs(comm, cupy):
             assert out[-1] == 2 * turn + 1
 
 
+def cupy_structured_elements(comm, cupy):
+    op = covey.Op("""struct pair { float value; int index; };
+                     __device__ pair combine(pair a, pair b) { return b.value > a.value ? b : a; }""")
+    dtype = np.dtype([("value", "f4"), ("index", "i4")])
+    mine = np.array([(comm.rank, comm.rank), (-comm.rank, comm.rank)], dtype)
+    x = cupy.asarray(mine.view(np.uint64)).view(dtype)
+    assert comm.all_reduce(x, op) is x
+    assert x.view(np.uint64).get().view(dtype).tolist() == [(1, 1), (0, 0)]
+
+
 def test_cupy():
-    run_checks("cupy", [cupy_arrays_and_streams, cupy_behind_the_protocols, cupy_graphs])
+    run_checks("cupy", [cupy_arrays_and_streams, cupy_behind_the_protocols, cupy_graphs, cupy_structured_elements])
 
 
 def own_arrays(comm, _):

@@ -83,6 +83,12 @@ def test_wrong_arguments_are_refused():
     def swapped(comm, window):
         cv.flush(comm, cv.BLOCK)
 
+    def raising(x):
+        if x:
+            raise ValueError
+
+    with pytest.raises(covey.CompileError, match="raise or assert"):
+        cv.jit(raising).compile((types.int32,), 90)
     with pytest.raises(Exception, match=r"flush takes covey_device_window \* as window, not covey_device_comm"):
         cv.jit(swapped).compile((cv.comm_type, cv.window_type("int32")), 90)
     with pytest.raises(TypeError, match="contiguous"):

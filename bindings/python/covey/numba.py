@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from covey import _core, _device_library, _devices, _driver, _frameworks, _kernel, _types
+from covey._errors import CompileError
 from covey._window import Window
 
 
@@ -39,6 +40,7 @@ def _import_numba_cuda() -> None:
 
 try:
     _import_numba_cuda()
+    from cuda.bindings.nvvm import nvvmError
     from numba import cuda
     from numba.cuda import types
     from numba.cuda.extending import typeof_impl
@@ -217,17 +219,23 @@ class Kernel:
     def _build(self, kinds: tuple[Any, ...], arch: int) -> _kernel.Kernel:
         name = "numba_" + re.sub(r"\W", "_", self._function.__name__, flags=re.ASCII)
         entry = _entry(name, kinds, self._max_threads)
-        codes, result = cuda.compile_all(
-            self._function,
-            kinds,
-            device=True,
-            abi="c",
-            abi_info={"abi_name": "covey_numba_body"},
-            cc=divmod(arch, 10),
-            output="ltoir",
-            forceinline=True,
-            fastmath=self._fastmath,
-        )
+        try:
+            codes, result = cuda.compile_all(
+                self._function,
+                kinds,
+                device=True,
+                abi="c",
+                abi_info={"abi_name": "covey_numba_body"},
+                cc=divmod(arch, 10),
+                output="ltoir",
+                forceinline=True,
+                fastmath=self._fastmath,
+            )
+        except nvvmError as error:
+            raise CompileError(
+                f"NVVM refused {self._function.__name__} ({error}); a kernel cannot use raise or assert, so if it does, "
+                "return instead"
+            ) from error
         if result != types.void:
             raise TypeError(f"a kernel returns nothing, but {self._function.__name__} returns {result}")
         kernel = _kernel.Kernel([entry, *map(_bytes_of, codes)], name, checked=self._checked)
