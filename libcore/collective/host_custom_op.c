@@ -55,8 +55,8 @@ static size_t widest(covey_type type, size_t bytes)
 static void enter(visit *run, covey_host_collective *self, const covey_host_member *member)
 {
     const covey_operation *operation = member->operation;
-    const size_t buffers =
-        widest(covey_operation_input_type(operation), widest(covey_operation_output_type(operation), 1));
+    const size_t buffers = widest(covey_custom_op_input_type(operation->custom, operation->type),
+                                  widest(covey_custom_op_output_type(operation->custom, operation->type), 1));
     *run = (visit){
         .collective = self,
         .operation = operation,
@@ -146,7 +146,7 @@ static void map_block(visit *run, covey_stage stage, void *output, covey_type to
 static void run_prologue(visit *run, void *target, uint64_t start, size_t count)
 {
     const covey_operation *operation = run->operation;
-    const covey_type from = covey_operation_input_type(operation);
+    const covey_type from = covey_custom_op_input_type(operation->custom, operation->type);
     const uint64_t first = start / run->element;
     map_block(run, COVEY_STAGE_PROLOGUE, target, operation->type,
               (const char *)operation->input + first * covey_type_size(from), from, first, count);
@@ -155,7 +155,7 @@ static void run_prologue(visit *run, void *target, uint64_t start, size_t count)
 static void run_epilogue(visit *run, const void *source, uint64_t start, size_t count)
 {
     const covey_operation *operation = run->operation;
-    const covey_type to = covey_operation_output_type(operation);
+    const covey_type to = covey_custom_op_output_type(operation->custom, operation->type);
     const uint64_t first = start / run->element;
     map_block(run, COVEY_STAGE_EPILOGUE, (char *)operation->output + first * covey_type_size(to), to, source,
               operation->type, first, count);
@@ -241,7 +241,7 @@ static void combine_block(visit *run, size_t count, int output_count, uint32_t s
         if (streams_to(self, output, streamed)) {
             covey_cpu_copy_streaming(self->simd, self->outputs[output], result, bytes);
         } else if (self->outputs[output] != result) {
-            memcpy(self->outputs[output], result, bytes);
+            memcpy(self->outputs[output], result, bytes); /* NOLINT(clang-analyzer-unix.cstring.UninitializedRead) */
         }
     }
 }

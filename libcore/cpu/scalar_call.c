@@ -40,11 +40,17 @@ typedef struct frame {
 
 #define INTEGER_TYPE(index) uint64_t
 #define FLOAT_TYPE(index) double
-#define PARAMETERS EACH_INTEGER_REGISTER(INTEGER_TYPE), EACH_FLOAT_REGISTER(FLOAT_TYPE), EACH_STACK_WORD(INTEGER_TYPE)
+#define REGISTER_TYPES EACH_INTEGER_REGISTER(INTEGER_TYPE), EACH_FLOAT_REGISTER(FLOAT_TYPE)
 #define INTEGER_OF(index) call.integers[index].bits
 #define FLOAT_OF(index) call.floats[index].real
 #define STACK_OF(index) call.stack[index].bits
-#define ARGUMENTS EACH_INTEGER_REGISTER(INTEGER_OF), EACH_FLOAT_REGISTER(FLOAT_OF), EACH_STACK_WORD(STACK_OF)
+#define REGISTERS EACH_INTEGER_REGISTER(INTEGER_OF), EACH_FLOAT_REGISTER(FLOAT_OF)
+
+/* Most functions need no stack, and filling it would cost more than they do. */
+#define CALL(result, function)                                                                        \
+    (call.stack_count == 0 ? ((result (*)(REGISTER_TYPES))(function))(REGISTERS)                      \
+                           : ((result (*)(REGISTER_TYPES, EACH_STACK_WORD(INTEGER_TYPE)))(function))( \
+                                 REGISTERS, EACH_STACK_WORD(STACK_OF)))
 
 static bool is_float(covey_type type)
 {
@@ -122,9 +128,9 @@ ANY_SIGNATURE void covey_scalar_map_run(const covey_scalar_map *map, void *outpu
         element->bits = (load_element((const char *)input + index * input_bytes, input_bytes) ^ sign) - sign;
         position->bits = first + index;
         if (returns_float) {
-            value.real = ((double (*)(PARAMETERS))map->function)(ARGUMENTS);
+            value.real = CALL(double, map->function);
         } else {
-            value.bits = ((uint64_t (*)(PARAMETERS))map->function)(ARGUMENTS);
+            value.bits = CALL(uint64_t, map->function);
         }
         store_element((char *)output + index * output_bytes, value.bits, output_bytes);
     }

@@ -28,13 +28,65 @@ NORMALS = np.random.default_rng(0).standard_normal(reference.PERIOD, F32)
 HOST_EDGES = [0, 16, 256, 2 << 10, 4 << 10, 8 << 10, 12 << 10, 16 << 10, 96 << 10, 256 << 10]
 GPU_EDGES = [0, 16, 512, 2 << 10, 4 << 10, 16 << 10, 64 << 10]
 
+HOST_FUNCTIONS = """
+#include <stdint.h>
+
+void decay(float *accumulated, const float *next, uint64_t count, int type, void *context)
+{
+    for (uint64_t index = 0; index < count; index++) {
+        accumulated[index] = accumulated[index] * 0.75f - next[index];
+    }
+}
+
+float decay_one(float a, float b) { return a * 0.75f - b; }
+
+typedef struct candidate {
+    double score;
+    int64_t token;
+} candidate;
+
+void arg_max(candidate *accumulated, const candidate *next, uint64_t count, int type, void *context)
+{
+    for (uint64_t index = 0; index < count; index++) {
+        accumulated[index] = next[index].score > accumulated[index].score ? next[index] : accumulated[index];
+    }
+}
+
+float scale(float x, uint64_t i, float factor)
+{
+    return x * factor;
+}
+
+void add_bias(float *output, const float *input, uint64_t first, uint64_t count, const void *const *arguments,
+              void *context)
+{
+    const float *bias = *(const float *const *)arguments[1] + first;
+    for (uint64_t index = 0; index < count; index++) {
+        output[index] = input[index] + bias[index];
+    }
+}
+
+float feed_back(float x, uint64_t i, float rate, float *error)
+{
+    error[i] = error[i] * rate + x;
+    return error[i];
+}
+
+float step(float x, uint64_t i, float rate, const float *error, float *momentum)
+{
+    momentum[i] = momentum[i] * 0.5f + x;
+    return momentum[i] * rate;
+}
+"""
+
 everywhere = placed(host="processes threads", simulator="own threads", gpu="mps threads")
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("custom_ops") / "functions.so"
-    source = Path(__file__).with_name("custom_ops.c")
+    source = path.with_suffix(".c")
+    source.write_text(HOST_FUNCTIONS)
     subprocess.run(["cc", "-O2", "-ffp-contract=off", "-shared", "-fPIC", "-o", path, source], check=True)
     return str(path)
 

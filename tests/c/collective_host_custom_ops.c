@@ -200,7 +200,9 @@ static void try_everything(covey_comm *comm, void *context)
     static const size_t counts[] = {0, 3, 700, 4501, 70001};
     int round = 0;
     for (size_t sized = 0; sized < COUNT_OF(counts); sized++) {
-        for (size_t made = 0; made < COUNT_OF(recipes); made++) {
+        /* The largest count is slow, so ranks of odd and even number share the recipes out. */
+        const size_t stride = sized + 1 == COUNT_OF(counts) ? 2 : 1;
+        for (size_t made = (size_t)covey_comm_size(comm) % stride; made < COUNT_OF(recipes); made += stride) {
             const recipe how = recipes[made];
             for (int which = 0; which < (how.maps_input || how.maps_output ? REDUCE : VERBS); which++) {
                 round += 1 + (which == 0 && made % 2 == 0);

@@ -38,7 +38,8 @@ static void check_arrays(covey_simd simd, const type_row *row, size_t count)
     covey_cpu_widen(simd, row->type, wide, stored, count);
     for (size_t index = 0; index < count; index++) {
         const uint32_t expected = bits_of((float)decode(row, element_get(row, stored, index)));
-        CHECK_THAT(memcmp(&wide[index], &expected, sizeof expected) == 0, "widening %s at %zu", row->name, index);
+        CHECK_THAT(element_get(&type_rows[COVEY_FLOAT32], wide, index) == expected, "widening %s at %zu", row->name,
+                   index);
         wide[index] = awkward((uint32_t)index);
     }
     covey_cpu_narrow(simd, row->type, stored, wide, count);
