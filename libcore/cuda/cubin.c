@@ -207,7 +207,8 @@ static bool follow_calls(const elf *file, const Elf64_Shdr *graph, bool *reached
     return true;
 }
 
-/* A function that was compiled with its caller has no edge in the graph: a copy lies in the caller's section. */
+/* A function that was compiled with its caller has no edge in the graph: a copy, $caller$function, lies in the
+ * caller's section. */
 static bool lies_with_reached(const elf *file, const Elf64_Sym *function, const bool *reached)
 {
     for (size_t index = 1; index < file->symbol_count; index++) {
@@ -219,22 +220,35 @@ static bool lies_with_reached(const elf *file, const Elf64_Sym *function, const 
     return false;
 }
 
+/* What may be reached when the graph does not tell: all but the other kernels, and what lies with them. */
+static void assume_calls(const elf *file, bool *reached)
+{
+    for (size_t index = 1; index < file->symbol_count; index++) {
+        Elf64_Sym symbol;
+        const bool is_copy = symbol_at(file, index, &symbol)[0] == '$';
+        const bool is_other_kernel = file->header.e_machine == EM_CUDA && is_kernel(file, &symbol);
+        reached[index] |= ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && !is_copy && !is_other_kernel;
+    }
+}
+
 bool covey_cubin_reaches(const covey_jit_image *cubin, const char *kernel, const char *part)
 {
     const elf file = open_elf(cubin);
+    bool *reached = calloc(file.symbol_count + 1, sizeof *reached);
+    if (!reached) {
+        return true;
+    }
     Elf64_Sym symbol;
     Elf64_Shdr graph;
-    bool *reached = calloc(file.symbol_count + 1, sizeof *reached);
-    if (reached) {
-        reached[find_symbol(&file, kernel, &symbol)] = true;
+    reached[find_symbol(&file, kernel, &symbol)] = true;
+    const bool exact = find_section(&file, ".nv.callgraph", "", &graph) && follow_calls(&file, &graph, reached);
+    if (!exact) {
+        assume_calls(&file, reached);
     }
-    /* Without a graph, whatever the linker kept counts. */
-    const bool exact =
-        reached && find_section(&file, ".nv.callgraph", "", &graph) && follow_calls(&file, &graph, reached);
     bool found = false;
     for (size_t index = 1; !found && index < file.symbol_count; index++) {
         found = strstr(symbol_at(&file, index, &symbol), part) && ELF64_ST_TYPE(symbol.st_info) == STT_FUNC &&
-                (!exact || lies_with_reached(&file, &symbol, reached));
+                lies_with_reached(&file, &symbol, reached);
     }
     free(reached);
     return found;

@@ -267,7 +267,7 @@ static covey_status fail_for_entry(const attempt *work, const covey_jit_image *c
 
 static covey_status append_symbol(const attempt *work, const covey_jit_image *cubin, covey_jit_image *payload)
 {
-    const char *symbol = covey_cubin_find_kernel(cubin, wanted_symbol(work));
+    const char *symbol = cubin->bytes ? covey_cubin_find_kernel(cubin, wanted_symbol(work)) : NULL;
     if (!symbol) {
         return fail_for_entry(work, cubin);
     }
@@ -304,7 +304,7 @@ static covey_status make_payload(const covey_build *build, covey_jit_image *payl
 static covey_status unpack(const covey_program *program, covey_binary *binary)
 {
     const char *bytes = binary->cubin.bytes;
-    const char *end = memrchr(bytes, 0, binary->cubin.size - 1);
+    const char *end = bytes ? memrchr(bytes, 0, binary->cubin.size - 1) : NULL;
     if (!end) {
         return covey_fail(COVEY_ERROR_SYSTEM, "the kernel cache's file for %.200s is damaged", program->name);
     }
