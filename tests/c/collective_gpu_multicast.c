@@ -242,6 +242,26 @@ static void only_so_many_equal_windows_get_an_address(covey_comm *comm, void *co
     end(&self);
 }
 
+static void a_waiting_call_puts_the_check_off(covey_comm *comm, void *context)
+{
+    (void)context;
+    const rank_state self = begin(comm);
+    void *word = NULL;
+    CHECK_CUDA(covey_cuda.cuMemAlloc((CUdeviceptr *)&word, 4));
+    run(&self, (call){ALL_REDUCE, COVEY_FLOAT32, COVEY_SUM, .count = 5}, false);
+    if (self.rank == 1) {
+        CHECK_OK(covey_recv(comm, word, 1, COVEY_INT32, 0, 0, &self.options));
+    }
+    allocate_window(&self, 4096, false);
+    if (self.rank == 0) {
+        CHECK_OK(covey_send(comm, word, 1, COVEY_INT32, 1, 0, &self.options));
+    }
+    CHECK_OK(covey_comm_synchronize(comm));
+    allocate_window(&self, 4096, true);
+    CHECK_CUDA(covey_cuda.cuMemFree((CUdeviceptr)word));
+    end(&self);
+}
+
 static void use_machine(covey_comm *comm, void *context)
 {
     const machine *it = context;
@@ -323,6 +343,7 @@ int main(void)
     puts("the default order");
     check_machine((machine){"SIMULATOR_MULTICAST", "1", -1, .has_windows = true});
     check_leaves_nothing(CHECK_PROCESSES, only_so_many_equal_windows_get_an_address, NULL);
+    check_leaves_nothing(CHECK_PROCESSES, a_waiting_call_puts_the_check_off, NULL);
 
     puts("any order");
     setenv("COVEY_ORDER", "any", 1);

@@ -31,6 +31,7 @@ struct Options {
     bool names_gpu = false, is_linked_later = false;
 };
 
+constexpr char builtins[] = SIMULATOR_DEVICE_DIRECTORY "/builtins.h";
 constexpr int architectures[] = {75, 80, 86, 87, 89, 90, 100, 103, 120};
 
 /* Whether words[at] is the option, in either spelling. If its value is the next word, `at` moves on to that. */
@@ -133,9 +134,9 @@ std::string compile(const Program &program, const Options &options)
     workshop.write(".unit/unit.cu", unit.str());
 
     Words arguments = {"-E", "-nostdinc", "-xc++", options.standard, ".unit/unit.cu", "-o.unit/cuda.ii", "-I.headers"};
-    arguments.insert(arguments.end(), {"-include", SIMULATOR_DEVICE_DIRECTORY "/builtins.h", "-D__CUDACC__",
-                                       "-D__CUDACC_RTC__", "-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0",
-                                       "-D__CUDA_ARCH__=" + std::to_string(options.arch * 10)});
+    arguments.insert(arguments.end(),
+                     {"-include", builtins, "-D__CUDACC__", "-D__CUDACC_RTC__", "-D__CUDACC_VER_MAJOR__=13",
+                      "-D__CUDACC_VER_MINOR__=0", "-D__CUDA_ARCH__=" + std::to_string(options.arch * 10)});
     if (name.has_parent_path()) {
         arguments.push_back("-I" + fs::absolute(name).parent_path().string());
     }
@@ -165,10 +166,11 @@ std::string in_nvrtc_form(const std::string &log)
     std::string result;
     for (std::string line; getline(lines, line); result += line + "\n") {
         size_t colon = line.find(':');
-        unsigned number, column;
+        char number[16];
         int length = 0;
-        if (colon != std::string::npos && sscanf(&line[colon], ":%u:%u:%n", &number, &column, &length) == 2 && length) {
-            line.replace(colon, length, "(" + std::to_string(number) + "):");
+        if (colon != std::string::npos && sscanf(&line[colon], ":%15[0-9]:%*[0-9]:%n", number, &length) == 1 &&
+            length) {
+            line.replace(colon, length, "(" + std::string(number) + "):");
         }
     }
     return result;
