@@ -61,6 +61,7 @@ template <class A, class B> COVEY_BUILT_IN auto max(A a, B b)
 
 /* ---- Warps and blocks ------------------------------------------------------------------------------------------ */
 
+#define __trap __builtin_trap
 #define __all_sync __nvvm_vote_all_sync
 #define __any_sync __nvvm_vote_any_sync
 #define __syncthreads_and __nvvm_bar0_and

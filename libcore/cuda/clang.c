@@ -14,7 +14,7 @@
 #include "base/os.h"
 #include "cuda/diagnostics.h"
 
-#define OLDEST_CLANG 16 /* the first that knows sm_90 */
+#define OLDEST_CLANG 17 /* the first that knows PTX 8.1 */
 #define NEWEST_CLANG 40
 #define PATIENCE (120 * COVEY_SECOND)
 #define POLL_INTERVAL (10 * COVEY_MILLISECOND)
@@ -57,14 +57,14 @@ static int spawn(const posix_spawn_file_actions_t *actions, int arch, pid_t *chi
     char name[24] = "clang";
     char target[48];
     snprintf(target, sizeof target, "--cuda-gpu-arch=sm_%d", arch);
-    /* Without a toolkit clang assumes an ancient PTX, and the bulk copies need 8.0. */
+    /* Without a toolkit clang assumes an ancient PTX, and multicast needs 8.1. */
     const char *const words[] = {name,
                                  "-xcuda",
                                  "--cuda-device-only",
                                  target,
                                  "-nocudainc",
                                  "-nocudalib",
-                                 arch >= 100 ? "--cuda-feature=+ptx87" : "--cuda-feature=+ptx80",
+                                 arch >= 100 ? "--cuda-feature=+ptx87" : "--cuda-feature=+ptx81",
                                  "-std=c++17",
                                  "-O2",
                                  "-ffp-contract=off",
