@@ -233,8 +233,8 @@ class Kernel:
             )
         except nvvmError as error:
             raise CompileError(
-                f"NVVM refused {self._function.__name__} ({error}); a kernel cannot use raise or assert, so if it does, "
-                "return instead"
+                f"NVVM refused {self._function.__name__} ({error}); a kernel cannot use raise or assert, "
+                "so if it does, return instead"
             ) from error
         if result != types.void:
             raise TypeError(f"a kernel returns nothing, but {self._function.__name__} returns {result}")

@@ -1,6 +1,7 @@
 # A Call gathers the options and arrays of one collective or message, and keeps them alive while the core needs them.
 
 cdef dict OPS = {"prod": 1}
+cdef str SUM = "sum"  # interned, as the callers' literals are
 cdef int op_index = 0
 while covey_op_name(op_index) != NULL:
     OPS[text(covey_op_name(op_index))] = op_index
@@ -144,7 +145,7 @@ cdef class Call:
     cdef covey_op reduction(self, op, scalar, args) except -1:
         if self.custom is not None:
             return self.custom_reduction(scalar, args)
-        cdef covey_op code = built_in_op(op)
+        cdef covey_op code = COVEY_SUM if op is SUM else built_in_op(op)
         self.type = self.first.type
         if args is not None:
             raise ValueError("only a covey.Op takes args=")
