@@ -85,8 +85,8 @@ static covey_status measure_uneven(const covey_operation *operation, const uint6
     return COVEY_OK;
 }
 
-static covey_status measure(const covey_operation *operation, bool uneven, uint64_t element, int rank, int size,
-                            sizes *bytes)
+static inline covey_status measure(const covey_operation *operation, bool uneven, uint64_t element, int rank, int size,
+                                   sizes *bytes)
 {
     const shape *form = &shapes[operation->verb];
     return uneven ? measure_uneven(operation, operation->counts, element, rank, size, bytes)
@@ -94,8 +94,8 @@ static covey_status measure(const covey_operation *operation, bool uneven, uint6
                                  bytes);
 }
 
-static covey_status check_buffer(const covey_operation *operation, const char *role, const void *buffer, uint64_t bytes,
-                                 covey_type type)
+static inline covey_status check_buffer(const covey_operation *operation, const char *role, const void *buffer,
+                                        uint64_t bytes, covey_type type)
 {
     const uintptr_t address = (uintptr_t)buffer;
     if (bytes == 0) {
@@ -105,8 +105,7 @@ static covey_status check_buffer(const covey_operation *operation, const char *r
         return COVEY_REFUSE("%s: %s is NULL, but must hold %" PRIu64 " bytes on this rank", name_of(operation), role,
                             bytes);
     }
-    /* As in C, a complex number is aligned as its parts are. */
-    const uint64_t alignment = covey_type_size(covey_type_real(type));
+    const uint64_t alignment = covey_type_alignment(type);
     if (address & (alignment - 1)) {
         return COVEY_REFUSE("%s: %s %p is not aligned to the %" PRIu64
                             " bytes that %s needs; copy it to aligned memory",

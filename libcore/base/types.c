@@ -53,6 +53,12 @@ covey_type covey_type_real(covey_type type)
     return covey_type_class_of(type) == COVEY_CLASS_COMPLEX ? facts_of(type)->real : type;
 }
 
+size_t covey_type_alignment(covey_type type)
+{
+    const type_facts *facts = facts_of(type);
+    return facts->type_class == COVEY_CLASS_COMPLEX ? facts->bytes / 2 : facts->bytes;
+}
+
 covey_type covey_type_widened(covey_type type)
 {
     return covey_type_class_of(type) == COVEY_CLASS_FLOAT && covey_type_size(type) < 4 ? COVEY_FLOAT32 : type;

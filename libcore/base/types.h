@@ -12,6 +12,9 @@ enum covey_type_class covey_type_class_of(covey_type type);
 /* The type of a complex type's parts; any other type is its own. */
 covey_type covey_type_real(covey_type type);
 
+/* As in C, a complex number is aligned as its parts are. */
+size_t covey_type_alignment(covey_type type);
+
 /* What a custom op's functions see for a type: float32 for the narrower floats, and else the type itself. */
 covey_type covey_type_widened(covey_type type);
 
