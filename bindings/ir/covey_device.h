@@ -87,7 +87,7 @@ typedef struct covey_device_patience {
 
 /* A block's end of one channel of a flow. It must be __shared__. */
 typedef struct covey_device_channel {
-    unsigned long long opaque[272];
+    unsigned long long opaque[448];
 } covey_device_channel;
 
 /* What the host tells one launch about its call. It is passed as a kernel argument. */
@@ -216,7 +216,7 @@ COVEY_DEVICE_API unsigned long long covey_device_counter_read(const covey_device
  * too, and are fastest when aligned to 16 bytes.
  *
  * `scratch` is NULL, or shared memory of the scope's own, aligned to 16 bytes. With it, GPUs that have TMA (sm_90 and
- * later) move aligned global data through there, which few threads can do at full speed; 32 KiB is plenty.
+ * later) move aligned global data through there, so that few threads can keep much of it under way.
  */
 
 COVEY_DEVICE_API void covey_device_copy(void *output, const void *input, unsigned long long bytes,
@@ -267,6 +267,14 @@ COVEY_DEVICE_API covey_device_status covey_device_channel_send_packet(covey_devi
                                                                       const covey_device_packet *packet);
 COVEY_DEVICE_API covey_device_status covey_device_channel_receive_packet(covey_device_channel *channel, int peer,
                                                                          covey_device_packet *packet);
+
+/* The same with several ranks at once, which is quicker than one after another. A broadcast goes to all other ranks.
+ * A gather receives packets[i] from rank first + i, and skips this rank and those past the last. Its `count` should be
+ * a small constant. */
+COVEY_DEVICE_API covey_device_status covey_device_channel_broadcast_packet(covey_device_channel *channel,
+                                                                           const covey_device_packet *packet);
+COVEY_DEVICE_API covey_device_status covey_device_channel_gather_packets(covey_device_channel *channel, int first,
+                                                                         int count, covey_device_packet *packets);
 
 /* ---- Multicast (NVLS) ------------------------------------------------------------------------------------------
  * One access to a multicast address goes to every rank's part of a window, and the switch does the reducing, in an

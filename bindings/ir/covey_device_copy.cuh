@@ -126,10 +126,12 @@ COVEY_INLINE void copy_by_threads(void *output, const void *input, u64 bytes, Sc
 }
 
 /* The size of each of `tiles` buffers in the scratch, or 0 if they would not be worth having. */
-COVEY_INLINE unsigned tile_in(const void *scratch, unsigned scratch_bytes, unsigned tiles, u64 bytes)
+COVEY_INLINE unsigned tile_in(const void *scratch, unsigned scratch_bytes, unsigned tiles, u64 bytes, Scope scope)
 {
     constexpr unsigned MOST = 256 << 10; /* more than any GPU's shared memory, and less than a turnstile counts */
-    if (scratch == nullptr || scratch_bytes < SCRATCH_HEADER + tiles * LEAST_TILE || bytes < LEAST_TILE) {
+    /* Threads keep 64 bytes each under way by themselves, and TMA at least half of the scratch. */
+    if (scratch == nullptr || scratch_bytes < 128 * scope.threads ||
+        scratch_bytes < SCRATCH_HEADER + tiles * LEAST_TILE || bytes < LEAST_TILE) {
         return 0;
     }
     return (min(scratch_bytes, MOST) - SCRATCH_HEADER) / tiles / 128 * 128;
@@ -172,7 +174,7 @@ COVEY_DEVICE_FOLDED void covey_device_copy(void *output, const void *input, unsi
                                            covey_device_scope kind, void *scratch, unsigned scratch_bytes)
 {
     const Scope scope(kind);
-    const unsigned tile = tile_in(scratch, scratch_bytes, COPY_TILES, bytes);
+    const unsigned tile = tile_in(scratch, scratch_bytes, COPY_TILES, bytes, scope);
     const u64 bulk = tile != 0 && tma_reaches(output) && tma_reaches(input) ? bytes / PACKET_BYTES * PACKET_BYTES : 0;
     char *to = static_cast<char *>(output);
     const char *from = static_cast<const char *>(input);

@@ -61,21 +61,36 @@ template <class Source>
 COVEY_INLINE void reduce_by_threads(void *const *outputs, int output_count, u64 offset, Source source, int input_count,
                                     u64 bytes, int type, int op, Scope scope)
 {
+    constexpr unsigned ROWS = 2; /* packets that a thread has under way from each input */
+    const u64 row_bytes = scope.threads * PACKET_BYTES;
 #pragma unroll 1
-    for (u64 i = scope.thread * PACKET_BYTES; i < bytes; i += scope.threads * PACKET_BYTES) {
-        Sums sums = {};
-        /* Each load is under way while the one before it is combined. */
-        Packet next = fetch(source(0) + i, bytes - i);
-        for (int input = 0; input < input_count; input++) {
-            const Packet packet = next;
-            if (input + 1 < input_count) {
-                next = fetch(source(input + 1) + i, bytes - i);
+    for (u64 start = scope.thread * PACKET_BYTES; start < bytes; start += ROWS * row_bytes) {
+        Sums sums[ROWS] = {};
+        Packet next[ROWS] = {};
+        /* Each input's loads are under way while the one before it is combined. */
+        for (int input = 0; input <= input_count; input++) {
+            const Packet packets[ROWS] = {next[0], next[1]};
+#pragma unroll
+            for (unsigned row = 0; row < ROWS; row++) {
+                const u64 i = start + row * row_bytes;
+                if (input < input_count && i < bytes) {
+                    next[row] = fetch(source(input) + i, bytes - i);
+                }
             }
-            sums.add(type, op, input == 0, packet);
+#pragma unroll
+            for (unsigned row = 0; row < ROWS; row++) {
+                if (input > 0) {
+                    sums[row].add(type, op, input == 1, packets[row]);
+                }
+            }
         }
-        const Packet result = sums.result(type, op, input_count);
-        for (int output = 0; output < output_count; output++) {
-            place(static_cast<char *>(outputs[output]) + offset + i, result, bytes - i);
+#pragma unroll
+        for (unsigned row = 0; row < ROWS; row++) {
+            const u64 i = start + row * row_bytes;
+            const Packet result = sums[row].result(type, op, input_count);
+            for (int output = 0; output < output_count && i < bytes; output++) {
+                place(static_cast<char *>(outputs[output]) + offset + i, result, bytes - i);
+            }
         }
     }
 }
@@ -88,7 +103,7 @@ COVEY_DEVICE_FOLDED void covey_device_reduce_copy(void *const *outputs, int outp
 {
     const Scope scope(kind);
     const u64 bytes = input_count > 0 ? count * bytes_of(type) : 0;
-    unsigned tile = tile_in(scratch, scratch_bytes, 2 * input_count, bytes);
+    unsigned tile = tile_in(scratch, scratch_bytes, 2 * input_count, bytes, scope);
     for (int input = 0; input < input_count && tile != 0; input++) {
         tile = tma_reaches(inputs[input]) ? tile : 0;
     }

@@ -15,6 +15,11 @@ constexpr unsigned WIDE_ROW_PACKETS = 30;
 /* The 32-bit flags repeat after twice this many steps, so each slot is written whole this often. */
 constexpr covey_word SCRUB_PERIOD = 1ull << 30;
 
+/* What one lane holds of two rows. */
+struct Lines {
+    ulonglong2 lower, upper;
+};
+
 struct Slot {
     char *memory;
     covey_word step;
@@ -76,15 +81,20 @@ struct Slot {
         }
     }
 
-    __device__ __forceinline__ bool poll_packets(unsigned warp, Packet &packet) const
+    __device__ __forceinline__ Lines load_packets(unsigned warp) const
     {
+        return {load_wide_line(line(2 * warp)), load_wide_line(line(2 * warp + 1))};
+    }
+
+    /* Returns whether this lane sees the flags that it should. */
+    __device__ __forceinline__ bool unpack(const Lines &seen, Packet &packet) const
+    {
+        const ulonglong2 lower = seen.lower, upper = seen.upper;
         if (protocol == COVEY_PROTOCOL_LINE16) {
-            const ulonglong2 lower = load_pair_relaxed(line(2 * warp)), upper = load_pair_relaxed(line(2 * warp + 1));
             packet = {{static_cast<unsigned>(lower.x), static_cast<unsigned>(lower.y), static_cast<unsigned>(upper.x),
                        static_cast<unsigned>(upper.y)}};
             return has_flag(lower.x) & has_flag(lower.y) & has_flag(upper.x) & has_flag(upper.y);
         }
-        const ulonglong2 lower = load_wide_line(line(2 * warp)), upper = load_wide_line(line(2 * warp + 1));
         packet = packet_of(lower.x, upper.x);
         return !is_flag_lane() | (lower.y == wide_flag() && upper.y == wide_flag());
     }

@@ -8,26 +8,22 @@ extern "C" __global__ void one_shot(covey_device_flow *flow, const float *input,
     const int first = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
     covey_device_follow_stream();
 
-    covey_device_packet own, packet;
+    covey_device_packet own;
     for (int i = 0; i < 4; i++) {
         own.words[i] = first + i < count ? __float_as_uint(input[first + i]) : 0;
     }
     covey_device_channel_open(&channel, flow, blockIdx.x);
-    const int rank = covey_device_channel_rank(&channel), size = covey_device_channel_size(&channel);
-    for (int peer = 0; peer < size; peer++) {
-        if (peer != rank) {
-            covey_device_channel_send_packet(&channel, peer, &own);
-        }
-    }
+    covey_device_channel_broadcast_packet(&channel, &own);
 
     float sums[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
-    for (int peer = 0; peer < size; peer++) {
-        packet = own;
-        if (peer != rank) {
-            covey_device_channel_receive_packet(&channel, peer, &packet); /* NaN if the communicator has failed */
-        }
-        for (int i = 0; i < 4; i++) {
-            sums[i] += __uint_as_float(packet.words[i]);
+    const int size = covey_device_channel_size(&channel);
+    for (int peer = 0; peer < size; peer += 4) {
+        covey_device_packet packets[4] = {own, own, own, own};
+        covey_device_channel_gather_packets(&channel, peer, 4, packets); /* NaN if the communicator has failed */
+        for (int j = 0; j < 4; j++) {
+            for (int i = 0; i < 4; i++) {
+                sums[i] += peer + j < size ? __uint_as_float(packets[j].words[i]) : -0.0f;
+            }
         }
     }
     for (int i = 0; i < 4 && first + i < count; i++) {

@@ -131,7 +131,7 @@ def test_copies_of_any_size_and_alignment_with_and_without_tma(run):
         random = np.random.default_rng(1)
         skews = [(0, 0), (0, 0), (0, 0), (3, 3), (4, 8), (1, 2)]
         for seed, (size, scope) in enumerate(itertools.product([0, 1, 15, 512, 4096, 4099, 20_000, 70_007], SHAPES)):
-            for scratch in 0, 2200, 8192:
+            for scratch in 0, 4224, 16384:
                 into, out_of = skews[random.integers(len(skews))]
                 values = noise(seed, scratch, size)
                 outputs = [guarded(me, ~values, into) for _ in range(2)]
@@ -207,7 +207,9 @@ def test_flows_carry_messages_of_any_size_in_order_across_kernels_and_the_wrap(r
                 context = f"{protocol}, {size} bytes"
                 reference.assert_same_bits(me.get(kept), theirs, context)
                 reference.assert_same_bits(me.get(added), sums, context)
-                reference.assert_same_bits(me.get(packets), noise(seed + 50, previous, packets.nbytes), context)
+                words = [noise(seed + 50, rank, packets.nbytes).view(np.uint32) for rank in range(3)]
+                mixed = words[previous] + 2 * words[0] + 4 * words[1] + 8 * words[2]
+                reference.assert_same_bits(me.get(packets), mixed, context)
             flow.free()
 
     run(3, work, {"COVEY_FIRST_SEQUENCE": str(first_step)})

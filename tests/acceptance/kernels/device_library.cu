@@ -101,7 +101,7 @@ extern "C" __global__ void add_up(covey_device_window *window, u64 *before, u64 
 /* One scope copies twice in a row, the second time by way of shared memory if the data fits. */
 extern "C" __global__ void copy(char *first, char *second, const char *input, int bytes, int scope, int scratch_bytes)
 {
-    __shared__ __align__(16) char scratch[8192];
+    __shared__ __align__(16) char scratch[16384];
     const Group group(scope);
     covey_device_copy(first, input, bytes, group.scope, scratch_bytes != 0 ? scratch : nullptr, scratch_bytes);
     if (bytes <= 4096) {
@@ -130,7 +130,8 @@ extern "C" __global__ void reduce(char *output, char *input, int stride, int inp
                              static_cast<covey_device_op>(op), Group(scope).scope, scratch, scratch_bytes);
 }
 
-/* Each block passes its piece round the ring twice, to be kept and to be added, and then a packet from each thread. */
+/* Each block passes its piece round the ring twice, to be kept and to be added, with a packet from each thread
+ * in between. Then all three ranks exchange those packets. */
 extern "C" __global__ void stream(covey_device_flow *flow, const char *input, char *kept, char *added,
                                   unsigned *packets, int bytes)
 {
@@ -153,8 +154,12 @@ extern "C" __global__ void stream(covey_device_flow *flow, const char *input, ch
                                                 COVEY_DEVICE_UINT8, COVEY_DEVICE_SUM);
         }
     }
+    covey_device_packet all[3] = {packet, packet, packet};
+    covey_device_channel_broadcast_packet(&channel, &packet);
+    covey_device_channel_gather_packets(&channel, 0, 2, all);
+    covey_device_channel_gather_packets(&channel, 2, 1, all + 2);
     for (int i = 0; i < 4; i++) {
-        own[i] = received.words[i];
+        own[i] = received.words[i] + 2 * all[0].words[i] + 4 * all[1].words[i] + 8 * all[2].words[i];
     }
     covey_device_channel_close(&channel);
 }
