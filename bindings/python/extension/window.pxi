@@ -85,7 +85,8 @@ cdef class Window:
             raise TypeError(f"{what} is {_types.TYPES[view.type].name}, but rank {peer}'s part of the window is "
                             f"{_types.TYPES[self.parts[peer].type].name}")
         if (view.device == COVEY_DEVICE_HOST) != (self.framework is None):
-            raise ValueError(f"{what} must be in {'host' if self.framework is None else 'GPU'} memory, as the window is")
+            place = "host" if self.framework is None else "GPU"
+            raise ValueError(f"{what} must be in {place} memory, as the window is")
         return 0
 
     cdef int64_t byte_offset(self, int peer, offset, uint64_t count) except -1:
@@ -150,7 +151,7 @@ cdef class Window:
         self.finish(status)
 
     def wait(self, index=0, value=1, *, stream=None, timeout=None):
-        """Waits until this rank's signal is at least `value`, and resets nothing. On a GPU it is the stream that waits."""
+        """Waits until this rank's signal is at least `value`, and resets nothing. On a GPU the stream waits."""
         cdef Call call = self.begin(stream, timeout)
         cdef int which = signal_index_of(index, "index")
         cdef uint64_t amount = signal_value_of(value)
@@ -211,7 +212,8 @@ cdef class Window:
         self.settle_stream(call)
         cdef covey_window *handle = self.claim()
         with nogil:
-            status = covey_window_atomic_add(handle, chosen, start, call.source, call.target, count, type, &call.options)
+            status = covey_window_atomic_add(handle, chosen, start, call.source, call.target, count, type,
+                                             &call.options)
         self.finish(status)
         return call.result()
 
