@@ -109,6 +109,10 @@ static __device__ void use_flow(covey_device_flow *flow, int *local, int rank, i
     SUCCEEDS(covey_device_channel_receive_reduce(&channel, peer, local + REDUCED, local + OWN, THREADS,
                                                  COVEY_DEVICE_INT32, COVEY_DEVICE_MAX));
     SUCCEEDS(covey_device_channel_receive_packet(&channel, peer, &packet));
+    covey_device_packet all[2] = {};
+    SUCCEEDS(covey_device_channel_broadcast_packet(&channel, &packet));
+    SUCCEEDS(covey_device_channel_gather_packets(&channel, 0, 2, all));
+    EXPECT(all[peer].words[0] == (unsigned)value_of(rank));
     SUCCEEDS(covey_device_channel_close(&channel));
     EXPECT(local[RECEIVED + threadIdx.x] == value_of(peer) && local[REDUCED + threadIdx.x] == value_of(1));
     EXPECT(packet.words[0] == (unsigned)value_of(peer));
