@@ -1,4 +1,5 @@
 /* The built-ins of CUDA that the device library uses, for clang without a toolkit. The bitcode then needs no libdevice.
+ * A built-in that the library comes to use must be added here.
  */
 #ifndef COVEY_CLANG_CUH
 #define COVEY_CLANG_CUH
@@ -52,6 +53,7 @@ template <class A, class B> COVEY_BUILT_IN auto max(A a, B b)
 #define __double_as_longlong(value) __builtin_bit_cast(long long, static_cast<double>(value))
 #define __longlong_as_double(value) __builtin_bit_cast(double, static_cast<long long>(value))
 
+#define __ffs __builtin_ffs
 #define __fadd_rn __nvvm_add_rn_f
 #define __fmul_rn __nvvm_mul_rn_f
 #define __fdiv_rn __nvvm_div_rn_f
@@ -64,6 +66,7 @@ template <class A, class B> COVEY_BUILT_IN auto max(A a, B b)
 #define __trap __builtin_trap
 #define __all_sync __nvvm_vote_all_sync
 #define __any_sync __nvvm_vote_any_sync
+#define __ballot_sync __nvvm_vote_ballot_sync
 #define __syncthreads_and __nvvm_bar0_and
 #define __syncthreads_or __nvvm_bar0_or
 
