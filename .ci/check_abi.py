@@ -1,4 +1,4 @@
-"""Checks libcovey.so against covey.h, and both against the recorded ABI.
+"""Checks libcovey.so against covey.h, and both, with covey_device.h, against the recorded ABI.
 
 The record has one fact to a line: a function's version and type, a field's offset, a constant's value. Lines that go
 or change break programs built against an earlier release. Lines that come do not.
@@ -15,6 +15,7 @@ import cffi
 
 ROOT = Path(__file__).resolve().parents[1]
 HEADER = ROOT / "libcore/include/covey.h"
+DEVICE_HEADER = ROOT / "bindings/ir/covey_device.h"
 RECORD = ROOT / ".ci/abi.txt"
 SYSTEM_LIBRARY = re.compile(r"(libc|libm|libdl|libpthread|ld-linux-[\w-]+)\.so\.\d+")
 
@@ -23,8 +24,8 @@ def output_of(*command: str | Path, text: str | None = None) -> str:
     return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def preprocess(*options: str) -> str:
-    return output_of("cc", "-E", "-P", *options, "-", text=re.sub(r"#include .*", "", HEADER.read_text()))
+def preprocess(header: Path, *options: str) -> str:
+    return output_of("cc", "-E", "-P", *options, "-", text=re.sub(r"#include .*", "", header.read_text()))
 
 
 def exported_versions(library: Path) -> dict[str, str]:
@@ -45,15 +46,24 @@ def type_facts(ffi: cffi.FFI) -> list[str]:
     return facts
 
 
-def macro_facts() -> list[str]:
-    macros = re.findall(r"#define (COVEY_\w+) (.+)", preprocess("-dM"))
+def macro_facts(header: Path) -> list[str]:
+    macros = re.findall(r"#define (COVEY_\w+) (.+)", preprocess(header, "-dM"))
     return [f"constant {name} = {value}" for name, value in macros if not name.startswith("COVEY_VERSION_")]
+
+
+def device_facts() -> list[str]:
+    text = preprocess(DEVICE_HEADER, "-D__CUDACC__")
+    function = re.compile(r'extern "C" __device__ ([^;(]*?)(\w+)\(')
+    ffi = cffi.FFI()
+    ffi.cdef(function.sub(r"typedef \1(*\2)(", text))
+    facts = [f"device function {name}: {ffi.typeof(name).cname}" for _, name in function.findall(text)]
+    return facts + type_facts(ffi) + macro_facts(DEVICE_HEADER)
 
 
 def inspect(library: Path) -> tuple[list[str], list[str]]:
     """Returns the facts of the ABI, and the ways in which the library departs from its header."""
     ffi = cffi.FFI()
-    ffi.cdef(preprocess())
+    ffi.cdef(preprocess(HEADER))
     loaded = ffi.dlopen(str(library.resolve()))
     declared = {name for name in dir(loaded) if not name.isupper()}
     versions = exported_versions(library)
@@ -69,7 +79,7 @@ def inspect(library: Path) -> tuple[list[str], list[str]]:
     facts = [f"soname {name}" for name in re.findall(r"\(SONAME\).*\[(.+)\]", dynamic)]
     for name in declared & versions.keys():
         facts.append(f"function {name}@{versions[name]}: {ffi.typeof(getattr(loaded, name)).cname}")
-    return sorted(facts + type_facts(ffi) + macro_facts()), sorted(faults)
+    return sorted(facts + type_facts(ffi) + macro_facts(HEADER) + device_facts()), sorted(faults)
 
 
 def main() -> None:

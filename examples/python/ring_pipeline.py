@@ -30,6 +30,6 @@ def work(comm: covey.Communicator) -> None:
 
 
 if __name__ == "__main__":
-    for ranks in map(int, sys.argv[1:] or [4]):
+    for ranks in map(int, sys.argv[1:] or ["4"]):
         covey.spawn(work, ranks, device="cuda", timeout=60)
         print(f"{ranks} ranks got the right sums in each protocol, twice")
