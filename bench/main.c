@@ -220,9 +220,7 @@ static void run(const arguments *arguments, bench *bench, const cell *cells, int
         bench->comm = bench->library->create();
         report_begin("ready");
         report_end();
-        for (int index = 0; index < cell_count; index++) {
-            measure_cell(bench, &cells[index]);
-        }
+        measure_cells(bench, cells, cell_count);
     }
 
     board_barrier();

@@ -9,6 +9,8 @@
 #include "report.h"
 
 #define BATCHES 5
+#define TURNS 31 /* batches of each of two cells that take turns */
+#define MOST_BYTES_IN_TURNS (1 << 20)
 #define SLOW_BATCHES 3      /* for calls that outlast a batch's share of the budget */
 #define GLACIAL_SECONDS 1.0 /* a call that is slower than this is timed once */
 #define CLOCK_TICK 1e-9
@@ -165,6 +167,26 @@ static timing time_batches(const bench *bench, const call *call, bool graph, dou
     return (timing){times[batches / 2], times[0], times[batches - 1], calls, batches, right};
 }
 
+static void report_timing(const bench *bench, const cell *cell, const call *call, timing timing)
+{
+    size_t pieces = data_is_in_pieces(cell->collective) ? (size_t)bench->job.size : 1;
+    report_begin("cell");
+    report_number("used_bytes", (double)(pieces * call->count * covey_type_size(call->type)));
+    report_number("seconds", timing.median);
+    report_number("fastest", timing.fastest);
+    report_number("slowest", timing.slowest);
+    report_number("calls", (double)timing.calls);
+    report_number("batches", timing.batches);
+    report_flag("correct", timing.right);
+    if (bench->library->algorithm && cell->collective != COPY && cell->variant < ONE_SHOT_LINKED) {
+        report_text("algorithm", bench->library->algorithm(bench->comm));
+    }
+    if (call->type != cell->type) {
+        report_text("stand_in", covey_type_name(call->type));
+    }
+    report_end();
+}
+
 static void time_call(const bench *bench, const cell *cell, const call *call)
 {
     double goal = bench->budget / BATCHES;
@@ -176,43 +198,79 @@ static void time_call(const bench *bench, const cell *cell, const call *call)
         right = right && timing.right;
     }
 
-    size_t pieces = data_is_in_pieces(cell->collective) ? (size_t)bench->job.size : 1;
-    report_begin("cell");
-    report_number("used_bytes", (double)(pieces * call->count * covey_type_size(call->type)));
-    report_number("seconds", timing.median);
-    report_number("fastest", timing.fastest);
-    report_number("slowest", timing.slowest);
-    report_number("calls", (double)timing.calls);
-    report_number("batches", timing.batches);
-    report_flag("correct", right);
-    if (bench->library->algorithm && cell->collective != COPY && cell->variant < ONE_SHOT_LINKED) {
-        report_text("algorithm", bench->library->algorithm(bench->comm));
-    }
-    if (call->type != cell->type) {
-        report_text("stand_in", covey_type_name(call->type));
-    }
-    report_end();
+    timing.right = right;
+    report_timing(bench, cell, call, timing);
 }
 
-void measure_cell(bench *bench, const cell *cell)
+/* Small eager calls go at the host's pace, which drifts by tens of percent, so two that are compared take turns. */
+static void time_in_turns(const bench *bench, const cell cells[2], const call calls[2])
+{
+    double goal = bench->budget / BATCHES / 2;
+    bool right[] = {one_call_is_right(bench, &calls[0]), one_call_is_right(bench, &calls[1])};
+    warm_up(bench, &calls[1], goal);
+    batch batch = {(long)(goal / (warm_up(bench, &calls[0], goal) + CLOCK_TICK)) + 1, 0};
+    double times[2][TURNS];
+    for (int turn = 0; turn < TURNS; turn++) {
+        for (int place = 0; place < 2; place++) {
+            int which = place ^ turn % 2;
+            if (turn == 0) {
+                data_prepare(&bench->job, &calls[which]);
+            }
+            times[which][turn] = time_batch(bench, &calls[which], batch) / (double)batch.repeats;
+            if (turn == 0) {
+                right[which] = all_are_right(bench, &calls[which]) && right[which];
+            }
+        }
+    }
+    for (int which = 0; which < 2; which++) {
+        double *own = times[which];
+        qsort(own, TURNS, sizeof *own, compare_times);
+        report_timing(bench, &cells[which], &calls[which],
+                      (timing){own[TURNS / 2], own[0], own[TURNS - 1], batch.repeats, TURNS, right[which]});
+    }
+}
+
+/* Returns why the cell cannot be measured, or NULL. */
+static const char *prepare(bench *bench, const cell *cell, call *call)
 {
     const library *library = bench->library;
     if (cell->window && !bench->window.input && library->allocate_window) {
         bench->window.input = library->allocate_window(bench->comm, bench->capacity);
         bench->window.output = library->allocate_window(bench->comm, bench->capacity);
     }
-    call call = make_call(bench, cell, cell->window ? bench->window : bench->plain);
-    const char *reason = call.input ? library->adapt(&call) : "this library has no windows";
-    if (call.variant != BUILT_IN && library != &library_covey) {
-        reason = "only Covey runs the caller's code";
+    *call = make_call(bench, cell, cell->window ? bench->window : bench->plain);
+    if (call->variant != BUILT_IN && library != &library_covey) {
+        return "only Covey runs the caller's code";
     }
-    if (reason) {
-        report_begin("cell");
-        report_text("skipped", reason);
-        report_end();
-        return;
+    return call->input ? library->adapt(call) : "this library has no windows";
+}
+
+static bool take_turns(const cell *one, const cell *other)
+{
+    bool are_rivals = (one->variant == BUILT_IN && other->variant == CUSTOM_ADD) ||
+                      (one->variant == ONE_SHOT_LINKED && other->variant == ONE_SHOT_INLINED);
+    return are_rivals && !one->graph && !other->graph && one->collective == other->collective &&
+           one->type == other->type && one->window == other->window && one->bytes == other->bytes &&
+           one->bytes <= MOST_BYTES_IN_TURNS;
+}
+
+void measure_cells(bench *bench, const cell *cells, int cell_count)
+{
+    for (int index = 0; index < cell_count; index++) {
+        const cell *next = &cells[index];
+        call calls[2];
+        const char *reason = prepare(bench, next, &calls[0]);
+        if (reason) {
+            report_begin("cell");
+            report_text("skipped", reason);
+            report_end();
+        } else if (index + 1 < cell_count && take_turns(next, next + 1) && !prepare(bench, next + 1, &calls[1])) {
+            time_in_turns(bench, next, calls);
+            index++;
+        } else {
+            time_call(bench, next, &calls[0]);
+        }
     }
-    time_call(bench, cell, &call);
 }
 
 /* Free memory is the whole GPU's, so it is read while no rank changes it. */

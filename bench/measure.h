@@ -29,7 +29,7 @@ typedef struct bench {
     buffers window; /* allocated by the first cell that needs them */
 } bench;
 
-void measure_cell(bench *bench, const cell *cell);
+void measure_cells(bench *bench, const cell *cells, int cell_count);
 
 /* Creates bench->comm, and measures the time to its first result. A library may allocate on first use, so GPU memory is
  * read after each cell's call has run once. `sharers` is how many ranks use this rank's GPU. */

@@ -268,9 +268,9 @@ COVEY_DEVICE_API covey_device_status covey_device_channel_send_packet(covey_devi
 COVEY_DEVICE_API covey_device_status covey_device_channel_receive_packet(covey_device_channel *channel, int peer,
                                                                          covey_device_packet *packet);
 
-/* The same with several ranks at once, which is quicker than one after another. A broadcast goes to all other ranks.
- * A gather receives packets[i] from rank first + i, and skips this rank and those past the last. Its `count` should be
- * a small constant. */
+/* The same with several ranks at once, which with lines of 16 bytes is quicker than one after another. A broadcast goes
+ * to all other ranks. A gather receives packets[i] from rank first + i, and skips this rank and those past the last.
+ * Its `count` should be a small constant. */
 COVEY_DEVICE_API covey_device_status covey_device_channel_broadcast_packet(covey_device_channel *channel,
                                                                            const covey_device_packet *packet);
 COVEY_DEVICE_API covey_device_status covey_device_channel_gather_packets(covey_device_channel *channel, int first,

@@ -17,6 +17,7 @@ struct Channel {
     covey_flow_link *links; /* this rank's, in this channel */
     int index;
     bool failed;
+    bool quick; /* nothing has failed, and packets may take the short way; see covey_device_packets.cuh */
     struct Peer {
         /* The next step each way, and where its slot lies. */
         covey_word sent, outbox, received, inbox;
@@ -74,6 +75,7 @@ struct Channel {
             for_own(some, block, count);
         } else if (block.leads()) {
             failed = true;
+            quick = false;
         }
         block.meet();
         return ok;
@@ -114,6 +116,16 @@ COVEY_INLINE covey_word next_slot(const covey_flow_shape &shape, covey_word addr
     return wraps ? address - static_cast<covey_word>(shape.slots - 1) * shape.slot_stride : address + shape.slot_stride;
 }
 
+static __device__ __noinline__ void refuse_to_open(const Channel &channel, unsigned threads)
+{
+    if (threads % WARP != 0) {
+        complain(channel.comm(), COVEY_COMPLAINT_MISUSE, COVEY_FUNCTION_CHANNEL_OPEN, COVEY_MISUSE_BLOCK, threads);
+    } else {
+        complain(channel.comm(), COVEY_COMPLAINT_INDEX, COVEY_FUNCTION_CHANNEL_OPEN, channel.index,
+                 channel.shape.channels);
+    }
+}
+
 /* All of its loads are at fixed offsets from the handle, so together they cost one trip to memory. */
 COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_open(covey_device_channel *handle, covey_device_flow *flow,
                                                                   int index)
@@ -139,11 +151,10 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_open(covey_device_c
         channel.links = links;
         channel.index = index;
         channel.failed = !fits || !is_whole;
-        if (!fits) {
-            complain(channel.comm(), COVEY_COMPLAINT_INDEX, COVEY_FUNCTION_CHANNEL_OPEN, index, shape.channels);
-        } else if (!is_whole) {
-            complain(channel.comm(), COVEY_COMPLAINT_MISUSE, COVEY_FUNCTION_CHANNEL_OPEN, COVEY_MISUSE_BLOCK,
-                     block.threads);
+        channel.quick = fits & is_whole & (shape.protocol == COVEY_PROTOCOL_LINE16) & (shape.size <= block.threads) &
+                        (block.threads * PACKET_BYTES <= shape.slot_bytes);
+        if (!fits || !is_whole) {
+            refuse_to_open(channel, block.threads);
         }
     }
     block.meet();
@@ -179,6 +190,27 @@ COVEY_DEVICE_API unsigned covey_device_channel_slot_bytes(const covey_device_cha
     return channel_of(channel).shape.slot_bytes;
 }
 
+/* The thread that looks after the peer ends a step with it, once the block has written or read the slot. */
+COVEY_INLINE void end_sending(Channel &channel, int peer, const Slot &slot, u64 left)
+{
+    if (slot.protocol == COVEY_PROTOCOL_BULK) {
+        store_release(slot.label(), slot.flagged(static_cast<unsigned>(left))); /* pairs with await_label */
+    } else {
+        store_relaxed(slot.label(), slot.flagged(static_cast<unsigned>(left)));
+    }
+    channel.peers[peer].sent = slot.step + 1;
+    channel.peers[peer].outbox = next_slot(channel.shape, reinterpret_cast<covey_word>(slot.memory), slot.step + 1);
+}
+
+COVEY_INLINE void end_receiving(Channel &channel, int peer)
+{
+    const Channel::Peer state = channel.peers[peer];
+    const covey_word inbox = next_slot(channel.shape, state.inbox, state.received + 1);
+    store_relaxed(&links_of(state.part, channel.index)[channel.shape.rank].credit, state.received + 1);
+    channel.peers[peer].received = state.received + 1;
+    channel.peers[peer].inbox = inbox;
+}
+
 /* One step to each of the peers. fill(slot) writes the data, and returns how many rows of lines that took. */
 template <class Fill> COVEY_INLINE bool send_step(Channel &channel, Peers peers, u64 left, Scope block, Fill fill)
 {
@@ -204,26 +236,13 @@ template <class Fill> COVEY_INLINE bool send_step(Channel &channel, Peers peers,
                   (shape.slot_stride - COVEY_FLOW_LABEL_BYTES) / (WARP * COVEY_LINE_BYTES), block.threads / WARP);
         }
     }
-    return channel.settle(ok, peers, block, [&](int peer) {
-        const Slot slot = channel.outgoing(peer, block);
-        if (slot.protocol == COVEY_PROTOCOL_BULK) {
-            store_release(slot.label(), slot.flagged(static_cast<unsigned>(left))); /* pairs with await_label */
-        } else {
-            store_relaxed(slot.label(), slot.flagged(static_cast<unsigned>(left)));
-        }
-        Channel::Peer &state = channel.peers[peer];
-        state.outbox = next_slot(shape, state.outbox, ++state.sent);
-    });
+    return channel.settle(ok, peers, block,
+                          [&](int peer) { end_sending(channel, peer, channel.outgoing(peer, block), left); });
 }
 
-/* Ends a step from each of the peers, once the block has read it. */
 COVEY_INLINE bool give_credit(Channel &channel, bool ok, Peers peers, Scope block)
 {
-    return channel.settle(ok, peers, block, [&](int peer) {
-        Channel::Peer &state = channel.peers[peer];
-        store_relaxed(&links_of(state.part, channel.index)[channel.shape.rank].credit, ++state.received);
-        state.inbox = next_slot(channel.shape, state.inbox, state.received);
-    });
+    return channel.settle(ok, peers, block, [&](int peer) { end_receiving(channel, peer); });
 }
 
 /* One thread. */

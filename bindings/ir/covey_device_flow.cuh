@@ -1,8 +1,9 @@
-/* Messages on a flow, from memory and from registers. */
+/* Messages on a flow, from memory. */
 #ifndef COVEY_DEVICE_FLOW_CUH
 #define COVEY_DEVICE_FLOW_CUH
 
 #include "covey_device_channel.cuh"
+#include "covey_device_packets.cuh"
 
 /* Calls visit(number, offset) for this warp's share of a slot's lines, and returns how many shares there are. `offset`
  * is that of the lane's packet, and may be past the end. */
@@ -117,105 +118,6 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_receive_reduce(cove
             sums.add(type, op, false, fetch(own + i, bytes - i));
             place(static_cast<char *>(output) + i, sums.result(type, op, 2), bytes - i);
         });
-}
-
-COVEY_INLINE covey_device_status send_packets(Channel &channel, bool ok, Peers peers, const Packet &packet)
-{
-    const Scope block(COVEY_DEVICE_BLOCK);
-    return status_of(channel.admits(ok && channel.holds_packets(COVEY_FUNCTION_CHANNEL_SEND, block), block) &&
-                     send_step(channel, peers, block.threads * PACKET_BYTES, block, [&](const Slot &slot) {
-                         if (slot.protocol == COVEY_PROTOCOL_BULK) {
-                             store_aligned(slot.data() + block.thread * PACKET_BYTES, packet, false);
-                         } else {
-                             slot.write_packets(block.thread / WARP, packet);
-                         }
-                         return 2 * block.threads / WARP;
-                     }));
-}
-
-constexpr int GATHER_BATCH = 4;
-
-/* Waits for the packets of up to GATHER_BATCH of the peers, with all their loads under way at once. */
-COVEY_INLINE bool await_packets(const Channel &channel, Peers peers, int count, Packet *packets, Scope block)
-{
-    const int rank = channel.shape.rank;
-    const auto sends = [&](int i) { return i < count && peers.first + i < peers.end && peers.first + i != rank; };
-    return await_lines(channel, block, [&] {
-        Lines seen[GATHER_BATCH];
-#pragma unroll
-        for (int i = 0; i < GATHER_BATCH; i++) {
-            if (sends(i)) {
-                seen[i] = channel.incoming(peers.first + i, block).load_packets(block.thread / WARP);
-            }
-        }
-        int missing = -1;
-#pragma unroll
-        for (int i = 0; i < GATHER_BATCH; i++) {
-            if (sends(i) && !channel.incoming(peers.first + i, block).unpack(seen[i], packets[i])) {
-                missing = peers.first + i;
-            }
-        }
-        return missing;
-    });
-}
-
-COVEY_INLINE covey_device_status receive_packets(Channel &channel, bool ok, int first, int count, Packet *packets)
-{
-    const Scope block(COVEY_DEVICE_BLOCK);
-    const Peers peers = {first, min(first + count, channel.shape.size)};
-    if (!channel.admits(ok && channel.holds_packets(COVEY_FUNCTION_CHANNEL_RECEIVE, block), block)) {
-        ok = false;
-    } else if (channel.shape.protocol == COVEY_PROTOCOL_BULK) {
-        channel.for_own(peers, block, [&](int peer) {
-            ok = ok && await_label(channel, peer, channel.incoming(peer, block), block.threads * PACKET_BYTES);
-        });
-        block.meet();
-        for (int i = 0; i < count; i++) {
-            if (first + i < peers.end && first + i != channel.shape.rank) {
-                packets[i] =
-                    load_aligned(channel.incoming(first + i, block).data() + block.thread * PACKET_BYTES, false);
-            }
-        }
-        ok = give_credit(channel, ok, peers, block);
-    } else {
-        for (int i = 0; i < count; i += GATHER_BATCH) {
-            ok = ok && await_packets(channel, {first + i, peers.end}, count - i, packets + i, block);
-        }
-        ok = give_credit(channel, ok, peers, block);
-    }
-    for (int i = 0; i < count; i++) {
-        packets[i] = ok ? packets[i] : Packet{{~0u, ~0u, ~0u, ~0u}};
-    }
-    return status_of(ok);
-}
-
-COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_send_packet(covey_device_channel *handle, int peer,
-                                                                         const covey_device_packet *packet)
-{
-    Channel &channel = channel_of(handle);
-    return send_packets(channel, channel.leads_to(COVEY_FUNCTION_CHANNEL_SEND, peer), {peer, peer + 1}, *packet);
-}
-
-COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_broadcast_packet(covey_device_channel *handle,
-                                                                              const covey_device_packet *packet)
-{
-    Channel &channel = channel_of(handle);
-    return send_packets(channel, true, {0, channel.shape.size}, *packet);
-}
-
-COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_receive_packet(covey_device_channel *handle, int peer,
-                                                                            covey_device_packet *packet)
-{
-    Channel &channel = channel_of(handle);
-    return receive_packets(channel, channel.leads_to(COVEY_FUNCTION_CHANNEL_RECEIVE, peer), peer, 1, packet);
-}
-
-COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_gather_packets(covey_device_channel *handle, int first,
-                                                                            int count, covey_device_packet *packets)
-{
-    Channel &channel = channel_of(handle);
-    const bool ok = check_rank(channel.comm(), COVEY_FUNCTION_CHANNEL_RECEIVE, first, channel.shape.size);
-    return receive_packets(channel, ok, first, count, packets);
 }
 
 #endif

@@ -49,7 +49,7 @@ struct Slot {
 
     __device__ __forceinline__ bool has_flag(covey_word word) const
     {
-        return (word ^ flagged(0)) >> 32 == 0;
+        return static_cast<unsigned>(word >> 32) == (static_cast<unsigned>(step) | 0x80000000u);
     }
 
     /* This lane's 16 bytes of the 512 that a warp moves at once. */
@@ -83,6 +83,9 @@ struct Slot {
 
     __device__ __forceinline__ Lines load_packets(unsigned warp) const
     {
+        if (protocol == COVEY_PROTOCOL_LINE16) {
+            return {load_pair_relaxed(line(2 * warp)), load_pair_relaxed(line(2 * warp + 1))};
+        }
         return {load_wide_line(line(2 * warp)), load_wide_line(line(2 * warp + 1))};
     }
 
