@@ -1,6 +1,5 @@
-/* Between the bits of an element and what a custom op's functions take and return. Floats of 8 and 16 bits are
- * converted as the built-in ops do it. Wider numbers, and structs of the caller's own, are the element's bits as they
- * are. */
+/* Between the bits of an element and what a custom op's functions take and return. Real numbers are converted as the
+ * built-in ops do it. Complex ones, and structs of the caller's own, are the element's bits as they are. */
 #ifndef COVEY_KERNELS_CUSTOM_ELEMENT_CUH
 #define COVEY_KERNELS_CUSTOM_ELEMENT_CUH
 
@@ -83,7 +82,7 @@ template <int Real, unsigned Parts, class Value> struct Element {
     template <class Given>
     static __device__ __forceinline__ void write(Packet *packets, unsigned lane, const Given &value)
     {
-        if constexpr (IS_OWN_STRUCT<Given> || BYTES >= 4) {
+        if constexpr (IS_OWN_STRUCT<Given> || IS_COMPLEX<Given>) {
             u64 bits[2] = {};
             memcpy(bits, &value, BYTES);
 #pragma unroll

@@ -33,6 +33,7 @@ typedef struct setting {
 static const char *const simd_choices[] = {"auto", "portable", "avx2", "avx512", NULL};
 static const char *const gpu_wait_choices[] = {"auto", "spin", "yield", NULL};
 static const char *const order_choices[] = {"fixed", "any", NULL};
+static const char *const multicast_choices[] = {"auto", "on", "off", NULL};
 
 #define FIELD(name) offsetof(covey_settings, name)
 
@@ -54,8 +55,8 @@ static const setting table[] = {
      FIELD(peer_access), .kind = KIND_SWITCH, .is_agreed = true},
     {"COVEY_ORDER", "fixed", "The order in which reductions combine the ranks: fixed, or any, which allows multicast",
      FIELD(order), .kind = KIND_CHOICE, .choices = order_choices, .is_agreed = true},
-    {"COVEY_MULTICAST", "on", "Whether windows and collectives may use multicast (NVLS)", FIELD(multicast),
-     .kind = KIND_SWITCH, .is_agreed = true},
+    {"COVEY_MULTICAST", "auto", "Whether multicast (NVLS) may be used: on, off, or auto for only when the order is any",
+     FIELD(multicast), .kind = KIND_CHOICE, .choices = multicast_choices, .is_agreed = true},
     {"COVEY_GPU_STAGING", "0",
      "Bytes of staging that the ranks of one GPU keep in use together; 0 follows its L2 cache", FIELD(gpu_staging),
      .kind = KIND_BYTES, .is_agreed = true},

@@ -8,6 +8,7 @@
 
 typedef enum covey_gpu_wait { COVEY_GPU_WAIT_AUTO, COVEY_GPU_WAIT_SPIN, COVEY_GPU_WAIT_YIELD } covey_gpu_wait;
 typedef enum covey_order { COVEY_ORDER_FIXED, COVEY_ORDER_ANY } covey_order;
+typedef enum covey_multicast_use { COVEY_MULTICAST_AUTO, COVEY_MULTICAST_ON, COVEY_MULTICAST_OFF } covey_multicast_use;
 typedef enum covey_simd { COVEY_SIMD_AUTO, COVEY_SIMD_PORTABLE, COVEY_SIMD_AVX2, COVEY_SIMD_AVX512 } covey_simd;
 
 #define COVEY_SETTING_TEXT 1024
@@ -22,7 +23,7 @@ typedef struct covey_settings {
     int gpu_wait;             /* agreed; a covey_gpu_wait */
     bool peer_access;         /* agreed; off stages GPU data through pinned host memory */
     int order;                /* agreed; a covey_order */
-    bool multicast;           /* agreed */
+    int multicast;            /* agreed; a covey_multicast_use */
     uint64_t gpu_staging;     /* agreed; bytes of staging that a GPU's ranks keep in use together, 0 to follow its L2 */
     uint64_t gpu_small_limit; /* agreed; the most bytes a rank sends with flags in the data, 0 to let Covey choose */
     uint64_t first_sequence;  /* agreed; where sequence counters start, to test their wrap */

@@ -11,7 +11,7 @@
 #define BACK_IN_COVEY "\n\n#line 1 \"<generated>\"\n" /* the blank line ends one that the text continues */
 
 /* What an op with no function does where the types differ, which is only among float32 and the narrower floats. */
-#define PLAIN_CONVERSION "x != x ? __int_as_float(0x7fc00000) : x"
+#define PLAIN_CONVERSION "x"
 
 typedef struct stage_form {
     const char *name, *macro, *result, *operands;

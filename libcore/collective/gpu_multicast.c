@@ -57,9 +57,16 @@ void covey_gpu_multicast_close(covey_gpu *gpu)
     }
 }
 
+/* An instruction that faults would cost the caller its context, so even the self-check waits to be asked for. */
+static bool is_wanted(const covey_settings *settings)
+{
+    return settings->multicast == COVEY_MULTICAST_ON ||
+           (settings->multicast == COVEY_MULTICAST_AUTO && settings->order == COVEY_ORDER_ANY);
+}
+
 static bool is_possible(const covey_gpu *gpu)
 {
-    bool possible = covey_comm_settings(gpu->comm)->multicast && gpu->size > 1 && gpu->team->direct &&
+    bool possible = is_wanted(covey_comm_settings(gpu->comm)) && gpu->size > 1 && gpu->team->direct &&
                     gpu->multicast->passed_check != COVEY_GPU_NO;
     const covey_gpu_card *cards = gpu->board->cards;
     for (int rank = 0; rank < gpu->size && possible; rank++) {

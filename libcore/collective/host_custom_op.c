@@ -100,6 +100,19 @@ static const void *present(const visit *run, covey_type type, const void *stored
     return room;
 }
 
+/* Copies to each output, and makes a real float's NaN the canonical one. A sum of one term does just that. */
+static void settle(const visit *run, covey_type type, const void *source, size_t count, covey_reduction outputs)
+{
+    const bool is_float = covey_type_class_of(type) == COVEY_CLASS_FLOAT && !is_converted(type);
+    if (!is_float && outputs.output_count == 1 && outputs.outputs[0] == source) {
+        return;
+    }
+    outputs.inputs = &source;
+    outputs.input_count = 1;
+    outputs.count = is_float ? count : count * covey_type_size(type);
+    covey_cpu_reducer(run->collective->simd, is_float ? type : COVEY_UINT8, COVEY_SUM)(&outputs);
+}
+
 static void call_map(visit *run, covey_stage stage, covey_scalar_map *map, void *output, const void *input,
                      uint64_t first, size_t count)
 {
@@ -139,6 +152,8 @@ static void map_block(visit *run, covey_stage stage, void *output, covey_type to
     }
     if (is_converted(to)) {
         covey_cpu_narrow(run->collective->simd, to, output, input, count);
+    } else {
+        settle(run, to, input, count, (covey_reduction){.outputs = &output, .output_count = 1});
     }
 }
 
@@ -194,9 +209,14 @@ static bool is_input_from(const covey_host_collective *self, int first_rank, con
 }
 
 /* An output that is an input is in the cache already. */
-static bool streams_to(const covey_host_collective *self, int output, uint32_t streamed)
+static uint32_t still_streamed(const covey_host_collective *self, int output_count, uint32_t streamed)
 {
-    return (streamed >> (output < 31 ? output : 31) & 1) != 0 && !is_input_from(self, 0, self->outputs[output]);
+    for (int output = 0; output < output_count && streamed != 0; output++) {
+        if (is_input_from(self, 0, self->outputs[output])) {
+            streamed &= ~(1U << (output < 31 ? output : 31));
+        }
+    }
+    return streamed & (output_count < 32 ? (1U << output_count) - 1 : UINT32_MAX);
 }
 
 /* An output can gather the result itself, which saves a copy, unless a later term lies in it. */
@@ -237,13 +257,8 @@ static void combine_block(visit *run, size_t count, int output_count, uint32_t s
         result = streamed == 0 && output_count == 1 ? self->outputs[0] : term.bytes;
         covey_cpu_narrow(self->simd, type, result, sum.bytes, count);
     }
-    for (int output = 0; output < output_count; output++) {
-        if (streams_to(self, output, streamed)) {
-            covey_cpu_copy_streaming(self->simd, self->outputs[output], result, bytes);
-        } else if (self->outputs[output] != result) {
-            memcpy(self->outputs[output], result, bytes); /* NOLINT(clang-analyzer-unix.cstring.UninitializedRead) */
-        }
-    }
+    settle(run, type, result, count,
+           (covey_reduction){.outputs = self->outputs, .output_count = output_count, .streamed = streamed});
 }
 
 /* Reduces a block, and moves the inputs and outputs on to the next. */
@@ -252,7 +267,7 @@ static void reduce_block(visit *run, const covey_host_member *member, size_t cou
     covey_host_collective *self = run->collective;
     const size_t bytes = count * run->element;
     if (run->op->has[COVEY_STAGE_COMBINE]) {
-        combine_block(run, count, output_count, streamed);
+        combine_block(run, count, output_count, still_streamed(self, output_count, streamed));
     } else {
         covey_host_reduce(self, member, bytes, output_count, streamed);
     }

@@ -24,10 +24,16 @@ FOLDED vector widen_lanes(element type, const char *source)
     return widen(type, __builtin_convertvector(stored, vector), 0);
 }
 
+/* Unlike bfloat16_narrow, it needs no second part, and finds a NaN that shows only in its low bits. */
+FOLDED vector bfloat16_round(uint64_t nan, vector wide)
+{
+    return vector_select(float32_is_nan(wide), vector_splat(nan, 4), (wide + 0x7fff + (wide >> 16 & 1)) >> 16);
+}
+
 FOLDED void narrow_lanes(element type, char *target, vector wide)
 {
-    const vector parts[4] = {float32_canonical(wide)}; /* a caller's NaN may show only in its low bits */
-    const vector packed = narrow(type, parts);
+    const vector parts[4] = {wide};
+    const vector packed = type.type == COVEY_BFLOAT16 ? bfloat16_round(type.nan, wide) : narrow(type, parts);
     if (type.size == 1) {
         const byte_lanes stored = __builtin_convertvector(packed, byte_lanes);
         memcpy(target, &stored, sizeof stored);
@@ -42,7 +48,9 @@ FOLDED void narrow_lanes(element type, char *target, vector wide)
 FOLDED void convert_lanes(element type, bool widens, char *target, const char *source)
 {
     if (widens) {
-        vector_store(target, float32_canonical(widen_lanes(type, source)));
+        /* As on the GPU, a bfloat16 keeps its bits, and the other NaNs lose their sign. */
+        const vector wide = widen_lanes(type, source);
+        vector_store(target, type.type == COVEY_BFLOAT16 ? wide : float32_canonical(wide));
     } else {
         narrow_lanes(type, target, vector_load(source));
     }

@@ -29,7 +29,8 @@ covey_simd covey_cpu_simd(covey_simd limit);
 covey_reducer covey_cpu_reducer(covey_simd simd, covey_type type, covey_op op);
 
 /* Between stored elements and what a custom op's functions see. `type` is a float of fewer than 32 bits, seen as
- * float32, or bool, seen as 0 or 1. Either way a NaN becomes the canonical one. The float mode must be IEEE's. */
+ * float32, or bool, seen as 0 or 1. A NaN becomes the canonical one, unless it is a bfloat16 that is widened. The float
+ * mode must be IEEE's. */
 void covey_cpu_widen(covey_simd simd, covey_type type, void *output, const void *input, size_t count);
 void covey_cpu_narrow(covey_simd simd, covey_type type, void *output, const void *input, size_t count);
 

@@ -186,8 +186,6 @@ class Case:
             pairs["score"] = self.finite(0, rank, count).round()
             pairs["token"] = -1 - rank - 16 * np.arange(count)  # NaNs, if taken for doubles
             return pairs.view(name)
-        if self.types[1] == "float32" and self.op != "cast":  # which NaN a function gives is the processor's choice
-            return self.finite(0, rank, count).astype(dtype_of(name))
         return reference.data(name, self.seed, rank, count)
 
     def arguments(self, rank):

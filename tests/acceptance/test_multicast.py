@@ -100,7 +100,7 @@ def test_a_kernel_reduces_through_a_multicast_address_if_its_window_has_one(run,
             np.testing.assert_array_equal(me.get(local), inputs[me.rank] + me.size * inputs.sum(0))
         return int(me.get(used)[0])
 
-    used = run(2, work, **switch_of(placement))
+    used = run(2, work, {"COVEY_MULTICAST": "on"}, **switch_of(placement))
     assert used[0] == used[1]
     if placement.backend == "simulator":
         assert used[0] == 1

@@ -340,12 +340,17 @@ int main(void)
     setenv("COVEY_LOG", "warn", 1);
     setenv("SIMULATOR_MULTICAST", "1", 1);
 
+    puts("the default settings"); /* a self-check would warn of the fault */
+    check_machine((machine){"SIMULATOR_MULTICAST_FAULT", "1", .rank = -1});
+
     puts("the default order");
+    setenv("COVEY_MULTICAST", "on", 1);
     check_machine((machine){"SIMULATOR_MULTICAST", "1", -1, .has_windows = true});
     check_leaves_nothing(CHECK_PROCESSES, only_so_many_equal_windows_get_an_address, NULL);
     check_leaves_nothing(CHECK_PROCESSES, a_waiting_call_puts_the_check_off, NULL);
 
     puts("any order");
+    unsetenv("COVEY_MULTICAST");
     setenv("COVEY_ORDER", "any", 1);
     check_leaves_nothing(CHECK_PROCESSES, collectives_use_it, &(bool){true});
     check_leaves_nothing(CHECK_THREADS, collectives_use_it, NULL);

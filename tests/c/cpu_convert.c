@@ -37,7 +37,9 @@ static void check_arrays(covey_simd simd, const type_row *row, size_t count)
     }
     covey_cpu_widen(simd, row->type, wide, stored, count);
     for (size_t index = 0; index < count; index++) {
-        const uint32_t expected = bits_of((float)decode(row, element_get(row, stored, index)));
+        const uint64_t bits = element_get(row, stored, index);
+        const uint32_t expected =
+            row->type == COVEY_BFLOAT16 ? (uint32_t)bits << 16 : bits_of((float)decode(row, bits));
         CHECK_THAT(element_get(&type_rows[COVEY_FLOAT32], wide, index) == expected, "widening %s at %zu", row->name,
                    index);
         wide[index] = awkward((uint32_t)index);
