@@ -222,11 +222,19 @@ static void time_in_turns(const bench *bench, const cell cells[2], const call ca
             }
         }
     }
+    /* Only times of one turn saw the same pace, so the second cell's is the first's times the median of their ratios.
+     */
+    double ratios[TURNS];
+    for (int turn = 0; turn < TURNS; turn++) {
+        ratios[turn] = times[1][turn] / times[0][turn];
+    }
+    qsort(ratios, TURNS, sizeof *ratios, compare_times);
     for (int which = 0; which < 2; which++) {
         double *own = times[which];
         qsort(own, TURNS, sizeof *own, compare_times);
+        double median = times[0][TURNS / 2] * (which == 0 ? 1 : ratios[TURNS / 2]);
         report_timing(bench, &cells[which], &calls[which],
-                      (timing){own[TURNS / 2], own[0], own[TURNS - 1], batch.repeats, TURNS, right[which]});
+                      (timing){median, own[0], own[TURNS - 1], batch.repeats, TURNS, right[which]});
     }
 }
 
