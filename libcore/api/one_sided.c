@@ -220,10 +220,8 @@ static covey_status route(covey_comm *comm, const covey_one_sided *call)
         (verb == COVEY_ONE_SIDED_PUT || verb == COVEY_ONE_SIDED_GET || verb == COVEY_ONE_SIDED_ATOMIC_ADD)) {
         return COVEY_OK;
     }
-    if (call->bytes > 0) {
-        COVEY_TRY(covey_window_check_part(call->window, call->peer, call->name));
-    }
     if (is_on_gpu(call->window)) {
+        COVEY_TRY(call->bytes > 0 ? covey_window_check_part(call->window, call->peer, call->name) : COVEY_OK);
         return covey_gpu_one_sided(comm, call);
     }
     if (verb == COVEY_ONE_SIDED_FLUSH && !covey_window_is_shared(call->window)) {

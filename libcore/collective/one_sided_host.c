@@ -1,9 +1,11 @@
 /* One-sided calls by the host's own loads and stores. */
 #include <string.h>
 
+#include "base/error.h"
 #include "collective/host_plan.h"
 #include "collective/one_sided.h"
 #include "comm/signal.h"
+#include "comm/window.h"
 #include "cpu/float_mode.h"
 #include "cpu/reduce.h"
 #include "transport/bell.h"
@@ -73,30 +75,32 @@ static void copy(const covey_comm *comm, void *output, const void *input, size_t
     }
 }
 
+static covey_status move_data(const covey_comm *comm, const covey_one_sided *call)
+{
+    COVEY_TRY(covey_window_begin_visit(call->window, call->peer, call->name));
+    if (call->verb == COVEY_ONE_SIDED_ATOMIC_ADD) {
+        covey_host_atomic_add(target_of(call), call->input, call->output, call->bytes, call->type);
+    } else if (call->verb == COVEY_ONE_SIDED_GET) {
+        copy(comm, call->output, target_of(call), call->bytes);
+    } else {
+        copy(comm, target_of(call), call->input, call->bytes);
+    }
+    covey_window_end_visit(call->window, call->peer);
+    return COVEY_OK;
+}
+
 covey_status covey_host_one_sided(covey_comm *comm, const covey_one_sided *call)
 {
-    switch (call->verb) {
-    case COVEY_ONE_SIDED_PUT:
-        copy(comm, target_of(call), call->input, call->bytes);
-        break;
-    case COVEY_ONE_SIDED_GET:
-        copy(comm, call->output, target_of(call), call->bytes);
-        break;
-    case COVEY_ONE_SIDED_PUT_SIGNAL:
-    case COVEY_ONE_SIDED_SIGNAL:
-        if (call->bytes > 0) {
-            copy(comm, target_of(call), call->input, call->bytes);
-        }
-        covey_signal_send(call->window, call->peer, call->index, call->value, call->op);
-        break;
-    case COVEY_ONE_SIDED_WAIT:
+    if (call->verb == COVEY_ONE_SIDED_WAIT) {
         return covey_signal_wait(call->window, call->index, call->value, call->timeout);
-    case COVEY_ONE_SIDED_ATOMIC_ADD:
-        covey_host_atomic_add(target_of(call), call->input, call->output, call->bytes, call->type);
-        break;
-    case COVEY_ONE_SIDED_FLUSH:
+    }
+    if (call->bytes > 0) {
+        COVEY_TRY(move_data(comm, call));
+    }
+    if (call->verb == COVEY_ONE_SIDED_SIGNAL || call->verb == COVEY_ONE_SIDED_PUT_SIGNAL) {
+        covey_signal_send(call->window, call->peer, call->index, call->value, call->op);
+    } else if (call->verb == COVEY_ONE_SIDED_FLUSH) {
         covey_fence(); /* pairs with whatever this rank next tells a peer by */
-        break;
     }
     return COVEY_OK;
 }

@@ -28,7 +28,7 @@ static void withdraw(covey_regions *regions, uint32_t index)
 
 static covey_status share(covey_regions *regions, void *memory, size_t bytes, covey_memory kind, uint32_t *index)
 {
-    COVEY_TRY(covey_regions_offer(regions, memory, bytes, kind, index));
+    COVEY_TRY(covey_regions_offer(regions, memory, bytes, kind, false, index));
     const covey_status status = covey_regions_await_mapping(regions, *index);
     if (status != COVEY_OK) {
         withdraw(regions, *index);

@@ -33,6 +33,7 @@ const char *covey_health_departure(const covey_comm *comm, int rank);
 /* Names the communicator from inside whose work this thread is about to call the user back, and returns the previous
  * one, to be named again afterwards. Closing that communicator is refused meanwhile. */
 const covey_comm *covey_health_swap_callback(const covey_comm *comm);
+bool covey_health_is_in_callback(const covey_comm *comm);
 
 /* Polls covey_config.interrupt, if this is not one of Covey's threads, and then checks. */
 covey_status covey_health_poll(covey_comm *comm);

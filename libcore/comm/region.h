@@ -11,6 +11,7 @@ extern const covey_module_ops covey_regions_module;
  * rank's own and run from 1 to COVEY_REGION_LIMIT - 1, so 0 is no reference. */
 #define COVEY_REGION_OFFSET_BITS 52
 #define COVEY_REGION_LIMIT 1024
+#define COVEY_REGION_USER_COUNT 1000 /* the other indices are kept for the slabs of windows' signals */
 
 /* The reference to `memory` if one region of that kind holds all `bytes`, or else 0. Takes nanoseconds, on any thread.
  */

@@ -95,7 +95,8 @@ static covey_status describe(covey_regions *regions, uint32_t index, covey_expor
 }
 
 /* The region with just this range, or else the first free index, or else 0. */
-static uint32_t choose_index(const covey_regions *regions, const void *memory, size_t bytes, covey_memory kind)
+static uint32_t choose_index(const covey_regions *regions, const void *memory, size_t bytes, covey_memory kind,
+                             uint32_t last)
 {
     uint32_t unused = 0;
     const uint32_t limit = regions->range_limit > 1 ? regions->range_limit : 1;
@@ -106,7 +107,8 @@ static uint32_t choose_index(const covey_regions *regions, const void *memory, s
         }
         unused = unused == 0 && !regions->exports[index] ? index : unused;
     }
-    return unused == 0 && limit < COVEY_REGION_LIMIT ? limit : unused;
+    unused = unused == 0 ? limit : unused;
+    return unused <= last ? unused : 0;
 }
 
 static void publish(covey_regions *regions, uint32_t index, const covey_slot *slot)
@@ -125,14 +127,16 @@ static void publish(covey_regions *regions, uint32_t index, const covey_slot *sl
     }
 }
 
-covey_status covey_regions_offer(covey_regions *regions, void *memory, size_t bytes, covey_memory kind, uint32_t *index)
+covey_status covey_regions_offer(covey_regions *regions, void *memory, size_t bytes, covey_memory kind, bool is_slab,
+                                 uint32_t *index)
 {
     *index = 0;
-    const uint32_t chosen = choose_index(regions, memory, bytes, kind);
+    const uint32_t chosen =
+        choose_index(regions, memory, bytes, kind, is_slab ? COVEY_REGION_LIMIT - 1 : COVEY_REGION_USER_COUNT);
     if (chosen == 0) {
         return covey_fail(COVEY_ERROR_UNAVAILABLE,
                           "this rank already shares %d ranges, which is the most it can; register fewer, larger ones",
-                          COVEY_REGION_LIMIT - 1);
+                          COVEY_REGION_USER_COUNT);
     }
     if (regions->exports[chosen]) {
         regions->exports[chosen]->references++;

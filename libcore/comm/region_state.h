@@ -7,6 +7,9 @@
  *     Sweeps run inside the collective window calls, and on a helper thread when an owner rings the doorbell.
  *   - The owner gives out references only once every peer has answered that it has mapped the region.
  *   - After a failure nothing is unmapped before close, because a call that is giving up may still touch it.
+ *   - Threads hold a mere pointer to host memory that is not durable. A one-sided call counts itself among the owner's
+ *     visitors, and then looks for a failure and at `has_unmapped_all`. An owner that leaves a window without meeting
+ * its peers has seen one of those, and then reads the count. So either the copy does not start, or its end is awaited.
  * All atomics here are sequentially consistent.
  */
 #ifndef COVEY_COMM_REGION_STATE_H
@@ -43,6 +46,7 @@ typedef struct covey_board {
     _Atomic uint32_t index_limit;           /* above every index ever offered */
     atomic_bool has_gpu;
     atomic_bool has_unmapped_all; /* for good: it is closing */
+    _Atomic uint32_t visitors;
     _Atomic uint64_t generations[COVEY_REGION_LIMIT];
     covey_slot slots[COVEY_REGION_LIMIT];
     _Atomic uint64_t answers[]; /* by index, and then by the peer's rank */
@@ -87,8 +91,6 @@ typedef struct covey_region_user {
     void (*drop)(struct covey_region_user *user);
 } covey_region_user;
 
-#define COVEY_WINDOW_BUCKETS 256
-
 /* The free slots of the slabs of one kind of memory; see window_slot.c. */
 typedef struct covey_slot_queue {
     struct covey_window_slot *oldest, *newest;
@@ -103,8 +105,7 @@ typedef struct covey_regions {
     covey_export *exports[COVEY_REGION_LIMIT];
     covey_region_user users; /* the head of a ring */
     uint64_t window_count;
-    covey_window *live_windows[COVEY_WINDOW_BUCKETS]; /* by number; window_handle.c has the lock */
-    covey_slot_queue free_slots[2];                   /* on the host, and on the GPU */
+    covey_slot_queue free_slots[2]; /* on the host, and on the GPU */
     bool has_waited_for_gpus;
     bool warned_of_window, warned_of_buffer;
 
@@ -143,7 +144,7 @@ static inline _Atomic uint64_t *covey_regions_answer(const covey_regions *region
 }
 
 /* region_export.c. A failure to offer or to be mapped only means that the memory is not shared, and says why. */
-covey_status covey_regions_offer(covey_regions *regions, void *memory, size_t bytes, covey_memory kind,
+covey_status covey_regions_offer(covey_regions *regions, void *memory, size_t bytes, covey_memory kind, bool is_slab,
                                  uint32_t *index);
 covey_status covey_regions_await_mapping(covey_regions *regions, uint32_t index);
 void covey_regions_activate(covey_regions *regions, uint32_t index);

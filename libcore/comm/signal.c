@@ -12,6 +12,7 @@
 
 #define INTERRUPT_PERIOD (40 * COVEY_MILLISECOND)
 #define LOSS_DELAY (500 * COVEY_MILLISECOND) /* a shorter wait may just be finishing after a worker's _exit() */
+#define RELAY_DELAY (500 * COVEY_MILLISECOND)
 
 enum { ANY_SIGNAL = 1 }; /* the only interest in these bells */
 
@@ -21,6 +22,7 @@ typedef struct waiter {
     int index;
     uint64_t wanted, timeout;
     uint64_t since, next_interrupt_poll;
+    uint64_t alone_since; /* when it first found all peers gone, or 0 */
 } waiter;
 
 static _Atomic uint64_t *signal_of(const covey_window *window, int rank, int index)
@@ -66,13 +68,22 @@ static int list_if_all_gone(const waiter *self, int *ranks)
     return count;
 }
 
+/* A peer that ends without closing has not flushed, so its last signal may still be on its way through the relay. */
+static bool has_outlasted_the_relay(waiter *self)
+{
+    const uint64_t now = covey_now();
+    self->alone_since = self->alone_since != 0 ? self->alone_since : now;
+    return self->window->is_shared || now - self->alone_since >= RELAY_DELAY;
+}
+
 /* COVEY_IN_PROGRESS if the signal may still come. What ends a wait is read first and the signal second, so that one
  * which a peer sent before it failed or closed counts. */
-static covey_status judge(const waiter *self, uint64_t waited)
+static covey_status judge(waiter *self, uint64_t waited)
 {
     const covey_window *window = self->window;
     int gone[COVEY_ERROR_MAX_RANKS];
     const int gone_count = list_if_all_gone(self, gone);
+    const bool is_alone = gone_count > 0 && has_outlasted_the_relay(self);
     const bool had_failed = *covey_health_word(self->comm) != 0;
     const uint64_t value = covey_signal_read(window, self->index);
     if (value >= self->wanted) {
@@ -81,7 +92,7 @@ static covey_status judge(const waiter *self, uint64_t waited)
     if (had_failed || waited >= LOSS_DELAY) {
         COVEY_TRY(covey_comm_inspect(self->comm));
     }
-    if (gone_count > 0) {
+    if (is_alone) {
         return covey_health_fail(
             self->comm, covey_fail_ranks(COVEY_ERROR_PEER_LOST, gone, gone_count,
                                          "window_wait: rank %d waits for signal %d of window %" PRIu64
@@ -101,7 +112,7 @@ static covey_status judge(const waiter *self, uint64_t waited)
     return COVEY_IN_PROGRESS;
 }
 
-/* The interrupt's callback may free the window, and another thread may close the communicator after an abort. */
+/* Another thread may close the communicator after an abort. */
 static covey_status poll_caller(waiter *self, uint64_t now)
 {
     if (now >= self->next_interrupt_poll) {
@@ -114,7 +125,7 @@ static covey_status poll_caller(waiter *self, uint64_t now)
         COVEY_TRY(covey_health_check(self->comm));
         return covey_fail(COVEY_ERROR_STATE, "window_wait: another thread closed the communicator");
     }
-    return covey_window_validate(self->window, "window_wait");
+    return COVEY_OK;
 }
 
 static covey_status sleep_until_signalled(waiter *self, covey_backoff *backoff)

@@ -135,7 +135,6 @@ const covey_error *covey_health_failure(covey_comm *comm);
 /* COVEY_OK, or COVEY_ERROR_INTERRUPTED after failing the communicator. */
 covey_status covey_health_poll_interrupt(covey_comm *comm);
 covey_status covey_health_fail_interrupted(covey_comm *comm);
-bool covey_health_is_in_callback(const covey_comm *comm);
 
 /* liveness.c */
 void covey_liveness_describe_self(covey_seat *seat);

@@ -134,7 +134,9 @@ static verdict make_own_part(covey_window *window, const covey_window_plan *plan
         }
         part->memory = window->allocation->memory;
     }
-    verdict mine = verdict_of(COVEY_OK, covey_regions_offer(regions, part->memory, plan->bytes, kind, &window->index));
+    const bool is_slab = window->number == 0;
+    verdict mine =
+        verdict_of(COVEY_OK, covey_regions_offer(regions, part->memory, plan->bytes, kind, is_slab, &window->index));
     mine.index = window->index;
     mine.address = (uintptr_t)part->memory;
     mine.bytes = plan->bytes;
@@ -233,9 +235,6 @@ static covey_status build(covey_window *window, const covey_window_plan *plan)
     if (window->has_failed_together || status == COVEY_ERROR_INTERRUPTED) {
         return status;
     }
-    if (status == COVEY_OK) {
-        covey_window_list(window);
-    }
     const verdict mine = verdict_of(status, COVEY_OK);
     return exchange(window, &mine);
 }
@@ -243,7 +242,6 @@ static covey_status build(covey_window *window, const covey_window_plan *plan)
 /* It may be called twice. */
 static void detach_all(covey_window *window)
 {
-    covey_window_unlist(window);
     const covey_error earlier = *covey_error_current();
     for (; window->attached > 0; window->attached--) {
         const int index = window->attached - 1;
@@ -259,6 +257,7 @@ static void drop_handle(covey_region_user *user)
 {
     covey_window *window = (covey_window *)user;
     detach_all(window);
+    covey_window_await_visitors(window);
     window->comm = NULL;
     covey_window_release(window);
 }
@@ -363,6 +362,10 @@ static covey_status withdraw_together(covey_regions *regions, covey_window *wind
 covey_status covey_window_destroy(covey_window *window)
 {
     covey_comm *comm = window->comm;
+    if (covey_health_is_in_callback(comm)) {
+        return covey_fail(COVEY_ERROR_STATE, "a callback cannot free a window of the communicator whose work it "
+                                             "interrupted; free it after the callback has returned");
+    }
     covey_regions *regions = covey_regions_of(comm);
     covey_status status = covey_comm_drain(comm);
     if (status == COVEY_OK) {

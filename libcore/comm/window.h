@@ -16,9 +16,8 @@ typedef struct covey_window_attachment {
     /* In a collective free, before the ranks meet: waits for what this rank has sent. A failure is the communicator's.
      */
     covey_status (*settle)(covey_window *window, void *state);
-    /* After every attach that was called, failed ones too, while the parts are still mapped and when no thread has the
-     * window pinned. It must not wait for a peer. When the communicator closes, the higher modules have closed first.
-     */
+    /* After every attach that was called, failed ones too, while the parts are still mapped. It must not wait for a
+     * peer. When the communicator closes, the higher modules have closed first. */
     void (*detach)(covey_window *window, void *state);
 } covey_window_attachment;
 
@@ -56,6 +55,10 @@ bool covey_window_is_aligned(const covey_window *window, int rank, size_t bytes)
 /* Fails the communicator if that rank has left, and has taken its part with it: it registered memory of its own. */
 covey_status covey_window_check_part(const covey_window *window, int rank, const char *function);
 
+/* Around the host's loads and stores in that rank's part, which then cannot end. The first checks as above. */
+covey_status covey_window_begin_visit(const covey_window *window, int rank, const char *function);
+void covey_window_end_visit(const covey_window *window, int rank);
+
 /* A rank's COVEY_WINDOW_SIGNALS 64-bit signals, in the window's kind of memory. NULL unless covey_window_reaches.
  * Those on the host are changed only through comm/signal.h. */
 void *covey_window_signals(const covey_window *window, int rank);
@@ -64,11 +67,6 @@ void *covey_window_signals(const covey_window *window, int rank);
 uint64_t covey_window_descriptor(const covey_window *window);
 uint64_t covey_window_handle(const covey_window *window);
 covey_cuda_device *covey_window_gpu(const covey_window *window); /* NULL for a host window */
-
-/* The live window with that number, or NULL, from any thread. A window is live here before its creation returns on any
- * rank. Freeing it waits until it is unpinned, so hold it briefly, and never while waiting for a peer. */
-covey_window *covey_window_pin(covey_comm *comm, uint64_t number);
-void covey_window_unpin(covey_window *window);
 
 /* What that attachment's attach stored, or NULL. */
 void *covey_window_state(const covey_window *window, const covey_window_attachment *attachment);

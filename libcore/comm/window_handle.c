@@ -1,16 +1,16 @@
-/* A window's handle: its queries, the list of live ones, and its end.
+/* A window's handle: its queries, and its end.
  *
  * A handle never goes back to malloc, so a call on a freed window reads valid memory and is refused. It stands for a
  * new window only after QUARANTINE later ones have been freed.
  */
 #include <stdlib.h>
 
-#include "comm/health.h"
+#include "base/error.h"
 #include "comm/window_state.h"
 
 enum { QUARANTINE = 4096 };
 
-/* Guards the queue of spent handles, and every communicator's list of live windows. */
+/* Guards the queue of spent handles. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static covey_window *oldest_spent, *newest_spent;
 static int spent_count;
@@ -84,15 +84,18 @@ void covey_window_forget_peers(covey_window *window)
     }
 }
 
-/* Returns the count before. A spent handle has none, and stays so. */
+/* Returns the count before, or 0 if it left it: a spent handle stays so, and a live one keeps its own reference. */
 static int count_reference(covey_window *window, int change)
 {
     if (!window || covey_window_is_inherited(window)) {
         return 0;
     }
     int before = window->references;
-    while (before != 0 && !atomic_compare_exchange_weak(&window->references, &before, before + change)) {
-    }
+    do {
+        if (before == 0 || (before + change == 0 && window->comm)) {
+            return 0;
+        }
+    } while (!atomic_compare_exchange_weak(&window->references, &before, before + change));
     return before;
 }
 
@@ -115,52 +118,6 @@ void covey_window_release(covey_window *window)
     window->parts = NULL;
     window->size = 0;
     spend_handle(window);
-}
-
-/* With the lock held: the link that leads to that window, or else the one that ends its bucket. */
-static covey_window **find_link(const covey_comm *comm, uint64_t number)
-{
-    covey_window **link = &covey_regions_of(comm)->live_windows[number % COVEY_WINDOW_BUCKETS];
-    while (*link && (*link)->number != number) {
-        link = &(*link)->next;
-    }
-    return link;
-}
-
-void covey_window_list(covey_window *window)
-{
-    take_lock();
-    *find_link(window->comm, window->number) = window;
-    drop_lock();
-}
-
-void covey_window_unlist(covey_window *window)
-{
-    take_lock();
-    covey_window **link = find_link(window->comm, window->number);
-    if (*link) {
-        *link = window->next;
-    }
-    drop_lock();
-    while (window->pins != 0) {
-        covey_sleep(COVEY_MILLISECOND / 10);
-    }
-}
-
-covey_window *covey_window_pin(covey_comm *comm, uint64_t number)
-{
-    take_lock();
-    covey_window *window = *find_link(comm, number);
-    if (window) {
-        window->pins++;
-    }
-    drop_lock();
-    return window;
-}
-
-void covey_window_unpin(covey_window *window)
-{
-    window->pins--;
 }
 
 bool covey_window_is_inherited(const covey_window *window)
@@ -240,19 +197,6 @@ bool covey_window_is_allocated(const covey_window *window)
 bool covey_window_is_aligned(const covey_window *window, int rank, size_t bytes)
 {
     return window->parts[rank].address % bytes == 0;
-}
-
-covey_status covey_window_check_part(const covey_window *window, int rank, const char *function)
-{
-    covey_comm *comm = window->comm;
-    if (window->parts[rank].view || !window->is_shared || !covey_health_has_closed(comm, rank)) {
-        return COVEY_OK;
-    }
-    return covey_health_fail(comm,
-                             covey_fail_ranks(COVEY_ERROR_PEER_LOST, &rank, 1,
-                                              "%s: rank %d needs the memory that rank %d registered, but that rank "
-                                              "%s; free the window first, which waits for all ranks",
-                                              function, window->rank, rank, covey_health_departure(comm, rank)));
 }
 
 void *covey_window_state(const covey_window *window, const covey_window_attachment *attachment)

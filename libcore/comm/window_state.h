@@ -44,17 +44,15 @@ struct covey_window {
     struct covey_window_verdict *verdicts;
     bool has_failed_together; /* every rank knows, so none will come to another exchange */
 
-    covey_window *next; /* among the live ones of its bucket, or among the spent handles */
-    _Atomic int pins;
+    covey_window *next; /* among the spent handles */
 };
 
 /* window_handle.c. A new handle has one reference, and its parts are zeroes. NULL if memory ran out. */
 covey_window *covey_window_handle_create(covey_comm *comm);
 void covey_window_forget_peers(covey_window *window);
 
-/* Between these, covey_window_pin finds it. The second waits for the pins, and accepts a window that is not listed. */
-void covey_window_list(covey_window *window);
-void covey_window_unlist(covey_window *window);
+/* window_visit.c. After a failure or in a close: returns once no peer copies to or from this rank's own memory. */
+void covey_window_await_visitors(const covey_window *window);
 
 /* window.c. Collective: an allocated window with no signals, which lasts until the communicator closes. */
 covey_status covey_window_create_slab(covey_comm *comm, size_t bytes, int device, covey_window **slab);

@@ -1,5 +1,4 @@
 /* One-sided calls on host windows that are refused, and waits that end without their signal. */
-#include "comm/window.h"
 #include "comm_check.h"
 
 #define REFUSED(call, part) CHECK_ERROR(call, COVEY_ERROR_ARGUMENT, part)
@@ -145,35 +144,51 @@ static void a_freed_window_is_refused(void)
     check_is_refused_as_freed(closed);
 }
 
-typedef struct pinner {
-    covey_window *window;
-    atomic_bool has_let_go;
-} pinner;
-
-static void *unpin_later(void *context)
-{
-    pinner *self = context;
-    check_sleep(0.02);
-    *(char *)covey_window_local(self->window) = 1;
-    self->has_let_go = true;
-    covey_window_unpin(self->window);
-    return NULL;
-}
-
-static void freeing_waits_for_a_thread_that_found_the_window_by_number(void)
+static void a_release_without_a_retain_does_nothing(void)
 {
     covey_comm *comm = NULL;
     CHECK_OK(covey_comm_create_all(1, NULL, NULL, &comm));
     covey_window *window = make_window(comm);
-    const uint64_t number = covey_window_number(window);
-    pinner other = {.window = covey_window_pin(comm, number)};
-    CHECK(other.window == window && !covey_window_pin(comm, number + 1));
-    pthread_t thread;
-    CHECK_EQUAL(pthread_create(&thread, NULL, unpin_later, &other), 0);
-    CHECK_OK(covey_window_free(window));
-    CHECK(other.has_let_go && !covey_window_pin(comm, number));
-    CHECK_EQUAL(pthread_join(thread, NULL), 0);
+    covey_window_release(window);
+    CHECK_OK(covey_window_put(window, 0, 0, "x", 1, NULL));
     CHECK_OK(covey_comm_close(comm));
+}
+
+static _Thread_local covey_comm *interrupted;
+static _Thread_local covey_window *being_freed;
+
+static int free_and_interrupt(void *context)
+{
+    (void)context;
+    covey_window *window = being_freed;
+    being_freed = NULL;
+    if (window) {
+        CHECK_OK(covey_comm_abort(interrupted));
+        CHECK_ERROR(covey_window_free(window), COVEY_ERROR_STATE, "a callback cannot free");
+    }
+    return window != NULL;
+}
+
+static void free_alone(covey_comm *comm, void *context)
+{
+    (void)context;
+    covey_window *window = make_window(comm);
+    if (covey_comm_rank(comm) == 0) {
+        CHECK_OK(covey_window_wait(window, 0, 1, NULL));
+        interrupted = comm;
+        being_freed = window;
+        CHECK_STATUS(covey_window_free(window), COVEY_ERROR_INTERRUPTED);
+        return;
+    }
+    CHECK_OK(covey_window_signal(window, 0, 0, 1, COVEY_SIGNAL_ADD, NULL));
+    CHECK_STATUS(check_until_not(comm, COVEY_OK), COVEY_ERROR_ABORTED);
+}
+
+static void a_callback_cannot_free_a_window_under_its_call(void)
+{
+    covey_config config = COVEY_CONFIG_INIT;
+    config.interrupt = free_and_interrupt;
+    check_comms(CHECK_THREADS, 2, &config, free_alone, NULL);
 }
 
 static void time_out(covey_comm *comm, void *context)
@@ -280,6 +295,41 @@ static void the_own_memory_of_a_closed_peer_is_left_alone(void)
     check_comms(CHECK_THREADS, 2, NULL, put_to_a_closed_peer, NULL);
 }
 
+/* Rank 1 takes away its memory as soon as it may, while rank 0 is all but certain to be in the middle of a copy. */
+static void leave_under_a_put(covey_comm *parent, void *aborts)
+{
+    enum { BYTES = 8 << 20 };
+    covey_comm *comm = NULL;
+    covey_window *window = NULL;
+    char *memory = check_shared(BYTES);
+    CHECK_OK(covey_comm_split(parent, 0, 0, NULL, &comm));
+    CHECK_OK(covey_window_register(comm, memory, BYTES, &window));
+    if (covey_comm_rank(comm) == 0) {
+        covey_status status = covey_window_signal(window, 1, 0, 1, COVEY_SIGNAL_ADD, NULL);
+        while (status == COVEY_OK) {
+            status = covey_window_put(window, 1, 0, memory, BYTES, NULL);
+        }
+        CHECK_STATUS(status, aborts ? COVEY_ERROR_ABORTED : COVEY_ERROR_PEER_LOST);
+    } else {
+        CHECK_OK(covey_window_wait(window, 0, 1, NULL));
+    }
+    if (aborts) {
+        CHECK_OK(covey_comm_abort(comm));
+        CHECK_STATUS(covey_window_free(window), COVEY_ERROR_ABORTED);
+    }
+    CHECK_OK(covey_comm_close(aborts ? NULL : comm));
+    CHECK_EQUAL(mprotect(memory, BYTES, PROT_NONE), 0);
+    CHECK_OK(covey_barrier(parent, NULL));
+    CHECK_OK(covey_comm_close(aborts ? comm : NULL));
+    munmap(memory, BYTES);
+}
+
+static void closing_or_freeing_after_a_failure_waits_for_a_copy_in_flight(void)
+{
+    check_comms(CHECK_THREADS, 2, NULL, leave_under_a_put, NULL);
+    check_comms(CHECK_THREADS, 2, NULL, leave_under_a_put, "aborts");
+}
+
 static void die_under_a_wait(covey_comm *comm, void *context)
 {
     (void)context;
@@ -302,11 +352,13 @@ int main(void)
     check_timeout(120);
     CHECK_RUN(mistakes_are_refused_and_cost_nothing);
     CHECK_RUN(a_freed_window_is_refused);
-    CHECK_RUN(freeing_waits_for_a_thread_that_found_the_window_by_number);
+    CHECK_RUN(a_release_without_a_retain_does_nothing);
+    CHECK_RUN(a_callback_cannot_free_a_window_under_its_call);
     CHECK_RUN(a_deadline_names_the_signal_and_fails_every_rank);
     CHECK_RUN(abort_ends_a_wait);
     CHECK_RUN(an_interrupt_ends_a_wait);
     CHECK_RUN(a_wait_ends_once_every_peer_has_closed);
     CHECK_RUN(the_own_memory_of_a_closed_peer_is_left_alone);
+    CHECK_RUN(closing_or_freeing_after_a_failure_waits_for_a_copy_in_flight);
     CHECK_RUN(a_killed_peer_ends_a_wait);
 }

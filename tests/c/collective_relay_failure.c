@@ -5,6 +5,7 @@
 
 static covey_config patient = COVEY_CONFIG_INIT;
 static unsigned char flood[FLOOD_BYTES];
+static atomic_bool *is_relay_held;
 
 static void await_departure(covey_comm *comm, int rank)
 {
@@ -70,6 +71,44 @@ static void a_lost_put_fails_a_flush_but_not_a_close(void)
 {
     check_comms(CHECK_PROCESSES, 2, &patient, put_to_the_closed, flood);
     check_comms(CHECK_PROCESSES, 2, &patient, put_to_the_closed, NULL);
+}
+
+static void *hold_the_relay(void *comm)
+{
+    covey_relay *relay = covey_comm_state(comm, COVEY_MODULE_RELAY);
+    covey_relay_lock(relay);
+    *is_relay_held = true;
+    await_departure(comm, 1);
+    check_sleep(0.03);
+    covey_relay_unlock(relay);
+    return NULL;
+}
+
+static void signal_and_exit(covey_comm *comm, void *context)
+{
+    (void)context;
+    static uint64_t word;
+    covey_window *window = NULL;
+    CHECK_OK(covey_window_register(comm, &word, sizeof word, &window));
+    if (covey_comm_rank(comm) == 1) {
+        while (!*is_relay_held) {
+            check_sleep(0.002);
+        }
+        CHECK_OK(covey_window_signal(window, 0, 0, 1, COVEY_SIGNAL_ADD, NULL));
+        exit(EXIT_SUCCESS);
+    }
+    pthread_t thread;
+    CHECK_EQUAL(pthread_create(&thread, NULL, hold_the_relay, comm), 0);
+    CHECK_OK(covey_window_wait(window, 0, 1, NULL));
+    CHECK_EQUAL(pthread_join(thread, NULL), 0);
+    CHECK_ERROR(covey_window_wait(window, 0, 2, NULL), COVEY_ERROR_PEER_LOST, "exited");
+}
+
+static void the_last_signal_of_a_peer_that_exited_counts_though_the_relay_is_late(void)
+{
+    is_relay_held = check_shared(sizeof *is_relay_held);
+    check_comms(CHECK_PROCESSES, 2, &patient, signal_and_exit, NULL);
+    munmap(is_relay_held, sizeof *is_relay_held);
 }
 
 static void flood_the_dead(covey_comm *comm, void *context)
@@ -213,6 +252,7 @@ int main(void)
     patient.timeout = INFINITY;
     CHECK_RUN(a_peer_that_closed_fails_only_what_it_did_not_serve);
     CHECK_RUN(a_lost_put_fails_a_flush_but_not_a_close);
+    CHECK_RUN(the_last_signal_of_a_peer_that_exited_counts_though_the_relay_is_late);
     CHECK_RUN(a_killed_target_fails_the_put);
     CHECK_RUN(every_wait_ends_by_deadline_or_abort);
     CHECK_RUN(a_wrong_frame_is_refused_and_writes_nothing);

@@ -157,17 +157,26 @@ static void one_allocation_registered_many_times_is_mapped_once(void)
     check_comms(CHECK_PROCESSES, 2, NULL, register_again_and_again, NULL);
 }
 
-static void a_full_table_falls_back_to_staging(void)
+/* The first window brings a slab, which outlasts the shortage. */
+static void overfill_the_table(covey_comm *comm, void *memory)
+{
+    covey_buffer *buffers[COVEY_REGION_LIMIT] = {NULL};
+    for (int index = 0; index < COVEY_REGION_LIMIT && covey_comm_rank(comm) == 0; index++) {
+        CHECK_OK(covey_buffer_register(comm, (char *)memory + index, 1, &buffers[index]));
+        CHECK_EQUAL(covey_buffer_is_shared(buffers[index]), index < COVEY_REGION_USER_COUNT);
+    }
+    covey_window *window = NULL;
+    CHECK_OK(covey_window_allocate(comm, 8, COVEY_DEVICE_HOST, &window));
+    CHECK(!covey_window_is_shared(window));
+    CHECK_OK(covey_buffer_deregister(covey_comm_rank(comm) == 0 ? buffers[0] : NULL));
+    CHECK_OK(covey_window_allocate(comm, 8, COVEY_DEVICE_HOST, &window));
+    CHECK(covey_window_is_shared(window));
+}
+
+static void a_full_table_falls_back_to_staging_until_it_has_room(void)
 {
     static char memory[COVEY_REGION_LIMIT];
-    covey_comm *comm = NULL;
-    CHECK_OK(covey_comm_create_all(1, NULL, NULL, &comm));
-    for (int index = 0; index < COVEY_REGION_LIMIT; index++) {
-        covey_buffer *buffer = NULL;
-        CHECK_OK(covey_buffer_register(comm, &memory[index], 1, &buffer));
-        CHECK_EQUAL(covey_buffer_is_shared(buffer), index < COVEY_REGION_LIMIT - 1);
-    }
-    CHECK_OK(covey_comm_close(comm));
+    check_comms(CHECK_THREADS, 2, NULL, overfill_the_table, memory);
 }
 
 static void keep_a_window(covey_comm *parent, void *alone_in_process)
@@ -277,7 +286,7 @@ int main(void)
     CHECK_RUN(a_failed_allocation_fails_the_window_and_nothing_else);
     CHECK_RUN(registering_a_buffer_needs_no_call_from_peers);
     CHECK_RUN(one_allocation_registered_many_times_is_mapped_once);
-    CHECK_RUN(a_full_table_falls_back_to_staging);
+    CHECK_RUN(a_full_table_falls_back_to_staging_until_it_has_room);
     CHECK_RUN(a_retained_window_outlives_close_on_all_ranks);
     CHECK_RUN(freeing_different_windows_is_a_mismatch);
     CHECK_RUN(an_attachment_that_fails_on_one_rank_fails_the_window_on_all);
