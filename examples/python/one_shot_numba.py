@@ -23,7 +23,7 @@ def one_shot(comm: Any, window: Any, output: Any) -> None:
             total += cv.peer(window, rank)[i]
         output[i] = total
     # No rank may write its next input while another still reads this one.
-    cv.barrier(comm, cv.WORLD, cuda.blockIdx.x, cv.RELAXED, cv.BLOCK)
+    cv.barrier(comm, cv.WORLD, cuda.blockIdx.x, cv.RELEASE, cv.BLOCK)
 
 
 def input_of(rank: int, turn: int) -> Any:

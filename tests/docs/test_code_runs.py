@@ -8,15 +8,11 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
+from harness.pool import simulator_environment
+from manual import FENCE, PAGES, ROOT, blocks_in, blocks_of
 
-ROOT = Path(__file__).resolve().parents[2]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^( *)```(\S*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-FILE_NAME = re.compile(r"^(?:#|//|/\*) (\w+\.(?:py|c))\b", re.MULTILINE)
 LANGUAGES = {"python", "c", "sh", "cmake"}
 OPTIONAL_MODULES = {"cupy", "jax", "mpi4py", "numba", "torch", "triton"}
 OPTIONAL_PROGRAMS = {"mpirun", "pkg-config", "srun", "torchrun"}
@@ -35,33 +31,6 @@ pip() {
 pytestmark = pytest.mark.timeout(900)
 
 
-@dataclass
-class Block:
-    page: Path
-    line: int
-    language: str
-    text: str
-
-    def __str__(self):
-        return f"{self.page.name}:{self.line}"
-
-    @property
-    def file_name(self):
-        """A block whose opening comment starts with a file's name is that file, for its page's shell blocks."""
-        if self.language == "cmake":
-            return "CMakeLists.txt"
-        match = FILE_NAME.search("\n".join(self.text.splitlines()[:2]))
-        return match[1] if match and self.language != "sh" else None
-
-
-def blocks_of(page):
-    text = page.read_text()
-    return [
-        Block(page, text.count("\n", 0, match.start()) + 1, match[2], re.sub(f"(?m)^{match[1]}", "", match[3]))
-        for match in FENCE.finditer(text)
-    ]
-
-
 def needs_gpu(text):
     return "needs a gpu" in text.partition("\n")[0].lower()
 
@@ -70,9 +39,17 @@ def case(value, name, text):
     return pytest.param(value, id=name, marks=[pytest.mark.gpu] if needs_gpu(text) else [])
 
 
-def blocks_in(language):
-    blocks = [block for page in PAGES for block in blocks_of(page) if block.language == language]
-    return [case(block, str(block), block.text) for block in blocks]
+def cases_in(language):
+    return [case(block, str(block), block.text) for block in blocks_in(language)]
+
+
+def optional_modules_of(text):
+    return OPTIONAL_MODULES & set(re.findall(r"^(?:import|from) (\w+)", text, re.MULTILINE))
+
+
+def for_the_simulator(language):
+    """No framework runs on it."""
+    return [block for block in blocks_in(language) if needs_gpu(block.text) and not optional_modules_of(block.text)]
 
 
 def examples(pattern):
@@ -82,7 +59,7 @@ def examples(pattern):
 def skip_what_cannot_run(text):
     if needs_gpu(text) and not shutil.which("nvidia-smi"):
         pytest.skip("needs a GPU")
-    for module in OPTIONAL_MODULES & set(re.findall(r"^(?:import|from) (\w+)", text, re.MULTILINE)):
+    for module in optional_modules_of(text):
         if not importlib.util.find_spec(module):
             pytest.skip(f"{module} is not installed")
     for program in OPTIONAL_PROGRAMS & set(re.findall(r"(?:^|\$\()([\w-]+) ", text, re.MULTILINE)):
@@ -143,8 +120,12 @@ class Reader:
         assert process.returncode == 0, log.read_text()
         return log.read_text()
 
+    def run_python(self, block):
+        self.save_files_of(block.page)
+        (self.folder / "program.py").write_text(block.text)
+        self.run(sys.executable, "program.py")
+
     def compile(self, source):
-        skip_what_cannot_run(source)
         (self.folder / "program.c").write_text(source)
         self.run("cc", "-std=c11", "-Wall", "-Wextra", "-Werror", "program.c", "-lcovey", "-pthread", "-o", "program")
 
@@ -171,22 +152,35 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("block", blocks_in("python"))
+@pytest.mark.parametrize("block", cases_in("python"))
 def test_python_block_runs(block, reader):
     skip_what_cannot_run(block.text)
-    reader.save_files_of(block.page)
-    (reader.folder / "program.py").write_text(block.text)
-    reader.run(sys.executable, "program.py")
+    reader.run_python(block)
 
 
-@pytest.mark.parametrize("block", blocks_in("c"))
+@pytest.mark.parametrize("block", for_the_simulator("python"), ids=str)
+def test_python_block_runs_on_the_simulator(block, reader):
+    reader.environment |= simulator_environment()
+    reader.run_python(block)
+
+
+@pytest.mark.parametrize("block", cases_in("c"))
 def test_c_block_runs(block, reader, prefix):
+    skip_what_cannot_run(block.text)
     reader.use_library(prefix)
     reader.compile(block.text)
     reader.run("./program")
 
 
-@pytest.mark.parametrize("block", blocks_in("sh"))
+@pytest.mark.parametrize("block", for_the_simulator("c"), ids=str)
+def test_c_block_runs_on_the_simulator(block, reader, prefix):
+    reader.environment |= simulator_environment()
+    reader.use_library(prefix)
+    reader.compile(block.text)
+    reader.run("./program")
+
+
+@pytest.mark.parametrize("block", cases_in("sh"))
 def test_shell_block_runs(block, reader, request):
     skip_what_cannot_run(block.text)
     if re.search(r"^(cc|gcc|cmake) ", block.text, re.MULTILINE):
@@ -206,6 +200,7 @@ def test_python_example_runs(example, reader):
 @pytest.mark.parametrize("example", examples("c/*.c"))
 def test_c_example_runs_alone_and_under_the_launcher(example, reader, prefix):
     source = example.read_text()
+    skip_what_cannot_run(source)
     reader.use_library(prefix)
     reader.compile(source)
     assert "rank 0 " in reader.run("./program")

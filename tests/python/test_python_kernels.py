@@ -28,7 +28,7 @@ def compilers():
 
 def test_each_kind_of_source_links_and_pickles(compilers, tmp_path):
     (tmp_path / "step.h").write_text("#define STEP 4000\n")
-    (tmp_path / "mark.cu").write_text(SOURCE)
+    (tmp_path / "mark.cu").write_text(SOURCE, "utf-8-sig")
     kernel = covey.Kernel([tmp_path / "mark.cu", HELPER], "mark", options=["-DMORE=321"])
     assert kernel.cubin("sm_90").startswith(b"\x7fELF")
     ptx = pickle.loads(pickle.dumps(kernel)).ptx((9, 0))

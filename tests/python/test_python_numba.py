@@ -13,12 +13,22 @@ import pytest
 
 import covey
 
-cv = pytest.importorskip("covey.numba", reason="needs numba-cuda", exc_type=ImportError)
-from numba import cuda  # noqa: E402
-from numba.cuda import types  # noqa: E402
+pytest.importorskip("numba_cuda", minversion="0.30")
+from numba import cuda
+from numba.cuda import types
+
+from covey import numba as cv
 
 EXAMPLE = Path(__file__).parents[2] / "examples/python/one_shot_numba.py"
 THREADS = 64
+
+# Calls need a covey_device_launch, and lines go by value.
+NOT_IN_NUMBA = {
+    *("call_begin", "call_leave", "call_end", "call_rank", "call_size", "call_comm", "call_keep_waiting"),
+    *("first_stage", "last_stage", "report_size", "greet", "await_greetings", "greeting", "packet_send", "packet_poll"),
+    *("arrive", "await", "has_large_staging", "shares_large_staging", "staging"),
+    *("line_send", "line_poll", "line_has_flag", "line_value"),
+}
 
 
 def exchange(comm, window, flow, values, results, step, scale):
@@ -39,6 +49,12 @@ def exchange(comm, window, flow, values, results, step, scale):
     cv.channel_open(channel, flow, index=0)
     cv.channel_send(channel, after, values[0], 4 * THREADS)
     cv.channel_receive(channel, before, results[2], 4 * THREADS)
+    own, packets = cuda.local.array(4, np.float32), cuda.local.array((2, 4), np.float32)
+    for word in range(4):
+        own[word] = values[0, thread] + word
+    cv.channel_broadcast_packet(channel, own)
+    cv.channel_gather_packets(channel, 0, 2, packets)
+    results[4, thread] = packets[before, 3]
     cv.channel_close(channel)
 
     pointers = cuda.local.array(3, np.uint64)
@@ -71,11 +87,32 @@ def test_each_kind_of_argument_compiles_and_links():
     assert f".maxntid {THREADS}" in ptx and ".shared" in ptx
 
 
-def test_the_header_is_all_there_but_for_calls_and_structs_by_value():
+def test_every_function_of_the_header_can_be_called_and_links():
     header = (Path(covey.include_dir()) / "covey_device.h").read_text()
-    declared = dict(re.findall(r"^COVEY_DEVICE_API [^(]*?covey_device_(\w+)(\([^)]*\));", header, re.MULTILINE))
-    wanted = {name for name, listed in declared.items() if not re.search(r"covey_device_(call|line)\b", listed)}
-    assert len(wanted) > 40 and wanted <= set(dir(cv))
+    declared = dict(re.findall(r"^COVEY_DEVICE_API [^(]*?covey_device_(\w+)\(([^)]*)\);", header, re.MULTILINE))
+    assert len(declared) == len(re.findall(r"^COVEY_DEVICE_API ", header, re.MULTILINE))
+    assert declared.keys() - set(dir(cv)) == NOT_IN_NUMBA
+
+    def argument(parameter):
+        name = re.search(r"\w+$", parameter)[0]
+        if name in ("comm", "window", "flow", "channel", "patience"):
+            return name
+        return "words" if "*" in parameter else {"type": "cv.FLOAT32", "op": "0", "scope": "cv.BLOCK"}.get(name, "1")
+
+    lines = ["def everything(comm, window, flow, words):", "channel, patience = cv.channel(), cv.patience()"]
+    for name in sorted(declared.keys() - NOT_IN_NUMBA):
+        parameters = [] if declared[name] == "void" else declared[name].split(",")
+        lines.append(f"cv.{name}({', '.join(map(argument, parameters))})")
+    lines.append("words[0] = cv.address(cv.window_multicast(window, 0))")
+    scope = {"cv": cv, "__name__": __name__}
+    exec("\n    ".join(lines), scope)
+    ptx = compiled(
+        cv.jit(scope["everything"]), cv.comm_type, cv.window_type("int8"), cv.flow_type, types.int64[::1]
+    ).ptx(90)
+    assert "multimem.ld_reduce" in ptx and "multimem.st" in ptx and "fence.proxy.alias" in ptx
+    assert ".extern .func" not in ptx and ".callprototype" not in ptx  # the second is a call of another signature
+    words = int(re.search(r"opaque\[(\d+)\];\s*\} covey_device_channel;", header)[1])
+    assert re.search(rf"\.shared \.align 16 \.b8 \S*covey_channel\S*\[{8 * words}\]", ptx)
     assert (cv.BLOCK, cv.FAILED, cv.FLOAT32, cv.XOR, cv.MAX_RANKS) == (2, 1, 13, 8, 64)
 
 
@@ -141,7 +178,7 @@ def test_each_kind_of_argument_arrives_with_either_launcher():
     def work(comm, kernel):
         stream = covey.Stream(comm.device)
         window, flow = comm.window(THREADS + comm.rank, "float32", comm.device), comm.flow()
-        values, results = (covey.zeros((rows, THREADS), "float32", comm.device) for rows in (2, 4))
+        values, results = (covey.zeros((rows, THREADS), "float32", comm.device) for rows in (2, 5))
         kernel.load(comm, window, flow, values, results, 0, np.float32(0))
         comm.barrier()
         for step in (1, 2):
@@ -151,7 +188,7 @@ def test_each_kind_of_argument_arrives_with_either_launcher():
             found = results.to_numpy(stream)
             comm.check()
             lengths = np.full(THREADS, THREADS + 1 - comm.rank + 2)
-            assert np.array_equal(found, [theirs[1] / 2, lengths, theirs[0], mine.sum(0)])
+            assert np.array_equal(found, [theirs[1] / 2, lengths, theirs[0], mine.sum(0), theirs[0] + 3])
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     covey.spawn(ranks, 1)  # so that this process never starts CUDA

@@ -1,5 +1,6 @@
 """The caller's kernels: what their code may be, and what they compile to."""
 
+import codecs
 import enum
 import os
 import re
@@ -57,7 +58,7 @@ def _read(source: Source) -> _Piece:
         raise TypeError(f"source must be text, a path, bytes or a list of those, not {type(source).__name__}")
     if data.startswith(b"\x7fELF"):
         raise ValueError(f"{path or 'source'} is a cubin or an object file; pass CUDA source, LTO-IR or PTX")
-    text = data.rstrip(b"\0")
+    text = data.rstrip(b"\0").removeprefix(codecs.BOM_UTF8)  # nvcc takes that mark, but NVRTC does not
     if b"\0" in text:
         return _Piece(Code.LTO_IR, path, data)
     return _Piece(Code.PTX if _PTX.search(text) else Code.SOURCE, path, text)

@@ -81,7 +81,9 @@ class Op(_core.Op):
         return self._recipe
 
     def __repr__(self) -> str:
-        return f"<covey.Op {self._recipe.name or self._recipe.texts[0] or self._recipe.base!r}>"
+        recipe = self._recipe
+        otherwise = "custom" if self._has(0) or recipe.in_python else recipe.base
+        return f"<covey.Op {recipe.name or recipe.texts[0] or otherwise!r}>"
 
     def compile(self, dtype: Any, arch: _devices.Architecture, *, out: Any = None) -> None:
         """Compiles its kernels for an x of `dtype`, and an out of dtype `out`, into the cache. It needs no GPU."""

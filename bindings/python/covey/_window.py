@@ -70,6 +70,10 @@ class Window(_core.Window, Registration):
     def __reduce__(self) -> Any:
         raise TypeError("a window belongs to its rank, and cannot be pickled or copied")
 
+    def __repr__(self) -> str:
+        shape, index = self._layouts[self._comm.rank]
+        return f"<covey.Window shape={shape} dtype={_types.TYPES[index].name} device={self.device}>"
+
     @property
     def local(self) -> Any:
         """This rank's array."""

@@ -42,6 +42,9 @@ cdef class Flow:
         self.comm.busy = False
         check(status)
 
+    def __repr__(self):
+        return f"<covey.Flow {self.protocol} channels={self.channels} slots={self.slots} slot_bytes={self.slot_bytes}>"
+
     def __enter__(self):
         return self
 
