@@ -139,6 +139,8 @@ def test_an_op_pickles_if_its_functions_can(on_ranks):
         ({"host_prologue": ffi.callback("float(float, uint64_t, double)", max)}, "after x and i"),
         ({"source": "a + b", "base": "plus"}, "no op"),
         ({"epilogue": "x", "base": "premul_sum"}, "premul_sum"),
+        ({"source": ""}, "blank"),
+        ({"epilogue": " "}, "blank"),
     ],
 )
 def test_a_bad_op_is_refused(options, message):

@@ -55,6 +55,8 @@ class Op(_core.Op):
                     f"{what} must be C source as a str, not {type(text).__name__}; functions go in host=, "
                     "host_prologue= and host_epilogue="
                 )
+            if text is not None and what != "parameters" and not text.strip():
+                raise ValueError(f"{what} is blank; give it code, or leave it out")
         native, in_python = (None, host) if is_python(host) else (host, None)
         given = {"host": native, "host_prologue": host_prologue, "host_epilogue": host_epilogue}
         functions = tuple(
