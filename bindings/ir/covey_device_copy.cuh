@@ -46,14 +46,24 @@ static __device__ __noinline__ void place_ragged(char *to, Packet packet, unsign
     }
 }
 
+COVEY_INLINE Packet fetch_aligned(const char *from)
+{
+    const uint4 value = *reinterpret_cast<const uint4 *>(from);
+    return {{value.x, value.y, value.z, value.w}};
+}
+
+COVEY_INLINE void place_aligned(char *to, const Packet &packet)
+{
+    *reinterpret_cast<uint4 *>(to) = make_uint4(packet.words[0], packet.words[1], packet.words[2], packet.words[3]);
+}
+
 /* As load_packet and store_packet. */
 COVEY_INLINE Packet fetch(const char *from, u64 left)
 {
     if (left < PACKET_BYTES || misalignment(from) != 0) {
         return fetch_ragged(from, left < PACKET_BYTES ? static_cast<unsigned>(left) : PACKET_BYTES);
     }
-    const uint4 value = *reinterpret_cast<const uint4 *>(from);
-    return {{value.x, value.y, value.z, value.w}};
+    return fetch_aligned(from);
 }
 
 COVEY_INLINE void place(char *to, const Packet &packet, u64 left)
@@ -61,7 +71,7 @@ COVEY_INLINE void place(char *to, const Packet &packet, u64 left)
     if (left < PACKET_BYTES || misalignment(to) != 0) {
         place_ragged(to, packet, left < PACKET_BYTES ? static_cast<unsigned>(left) : PACKET_BYTES);
     } else {
-        *reinterpret_cast<uint4 *>(to) = make_uint4(packet.words[0], packet.words[1], packet.words[2], packet.words[3]);
+        place_aligned(to, packet);
     }
 }
 

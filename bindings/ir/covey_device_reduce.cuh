@@ -56,41 +56,69 @@ class Sums
     }
 };
 
+/* For whole, aligned packets. Its loads are under way together because no branch lies between them: a row past the end
+ * loads the first one again. The loops up to `rows` unroll only once the type is known, which keeps the link quick. */
+template <class Source>
+COVEY_INLINE void reduce_aligned(void *const *outputs, int output_count, u64 offset, Source source, int input_count,
+                                 u64 bytes, int type, int op, Scope scope)
+{
+    constexpr unsigned MOST_ROWS = 4;
+    const unsigned rows = min(bytes_of(type), MOST_ROWS); /* packets from each input; narrow types have more sums */
+    const unsigned row_bytes = scope.threads * PACKET_BYTES;
+#pragma unroll 1
+    for (u64 start = scope.thread * PACKET_BYTES; start < bytes; start += rows * row_bytes) {
+        const unsigned span = static_cast<unsigned>(min(bytes - start, static_cast<u64>(rows * row_bytes)));
+        const auto has = [&](unsigned row) { return row == 0 || (row < rows && row * row_bytes < span); };
+        Sums sums[MOST_ROWS] = {};
+        for (int input = 0; input < input_count; input++) {
+            Packet packets[MOST_ROWS];
+#pragma unroll
+            for (unsigned row = 0; row < MOST_ROWS; row++) {
+                packets[row] = fetch_aligned(source(input) + start + (has(row) ? row * row_bytes : 0));
+            }
+            for (unsigned row = 0; row < rows; row++) {
+                sums[row].add(type, op, input == 0, packets[row]);
+            }
+        }
+        Packet results[MOST_ROWS] = {};
+        for (unsigned row = 0; row < rows; row++) {
+            results[row] = sums[row].result(type, op, input_count);
+        }
+        for (int output = 0; output < output_count; output++) {
+#pragma unroll
+            for (unsigned row = 0; row < MOST_ROWS; row++) {
+                if (has(row)) {
+                    place_aligned(static_cast<char *>(outputs[output]) + offset + start + row * row_bytes,
+                                  results[row]);
+                }
+            }
+        }
+    }
+}
+
 /* Reduces `bytes` from each source(i) to that offset of the outputs. It does not meet. */
 template <class Source>
 COVEY_INLINE void reduce_by_threads(void *const *outputs, int output_count, u64 offset, Source source, int input_count,
                                     u64 bytes, int type, int op, Scope scope)
 {
-    constexpr unsigned ROWS = 2; /* packets that a thread has under way from each input */
-    const u64 row_bytes = scope.threads * PACKET_BYTES;
+    unsigned skew = 0;
+    for (int input = 0; input < input_count; input++) {
+        skew |= misalignment(source(input));
+    }
+    for (int output = 0; output < output_count; output++) {
+        skew |= misalignment(static_cast<char *>(outputs[output]) + offset);
+    }
+    const u64 aligned = skew == 0 ? bytes / PACKET_BYTES * PACKET_BYTES : 0;
+    reduce_aligned(outputs, output_count, offset, source, input_count, aligned, type, op, scope);
 #pragma unroll 1
-    for (u64 start = scope.thread * PACKET_BYTES; start < bytes; start += ROWS * row_bytes) {
-        Sums sums[ROWS] = {};
-        Packet next[ROWS] = {};
-        /* Each input's loads are under way while the one before it is combined. */
-        for (int input = 0; input <= input_count; input++) {
-            const Packet packets[ROWS] = {next[0], next[1]};
-#pragma unroll
-            for (unsigned row = 0; row < ROWS; row++) {
-                const u64 i = start + row * row_bytes;
-                if (input < input_count && i < bytes) {
-                    next[row] = fetch(source(input) + i, bytes - i);
-                }
-            }
-#pragma unroll
-            for (unsigned row = 0; row < ROWS; row++) {
-                if (input > 0) {
-                    sums[row].add(type, op, input == 1, packets[row]);
-                }
-            }
+    for (u64 i = aligned + scope.thread * PACKET_BYTES; i < bytes; i += scope.threads * PACKET_BYTES) {
+        Sums sums = {};
+        for (int input = 0; input < input_count; input++) {
+            sums.add(type, op, input == 0, fetch(source(input) + i, bytes - i));
         }
-#pragma unroll
-        for (unsigned row = 0; row < ROWS; row++) {
-            const u64 i = start + row * row_bytes;
-            const Packet result = sums[row].result(type, op, input_count);
-            for (int output = 0; output < output_count && i < bytes; output++) {
-                place(static_cast<char *>(outputs[output]) + offset + i, result, bytes - i);
-            }
+        const Packet result = sums.result(type, op, input_count);
+        for (int output = 0; output < output_count; output++) {
+            place(static_cast<char *>(outputs[output]) + offset + i, result, bytes - i);
         }
     }
 }
