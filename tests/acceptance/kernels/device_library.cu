@@ -164,6 +164,24 @@ extern "C" __global__ void stream(covey_device_flow *flow, const char *input, ch
     covey_device_channel_close(&channel);
 }
 
+/* Rank 0 sends, and rank 1 receives. While the ring holds it all, they can run one after the other. */
+extern "C" __global__ void one_way(covey_device_flow *flow, const char *input, char *kept, char *added,
+                                   covey_device_packet *packets, int bytes)
+{
+    __shared__ covey_device_channel channel;
+    covey_device_channel_open(&channel, flow, 0);
+    if (covey_device_channel_rank(&channel) == 0) {
+        covey_device_channel_send(&channel, 1, input, bytes);
+        covey_device_channel_send_packet(&channel, 1, &packets[threadIdx.x]);
+        covey_device_channel_send(&channel, 1, input, bytes);
+    } else {
+        covey_device_channel_receive(&channel, 0, kept, bytes);
+        covey_device_channel_receive_packet(&channel, 0, &packets[threadIdx.x]);
+        covey_device_channel_receive_reduce(&channel, 0, added, input, bytes, COVEY_DEVICE_UINT8, COVEY_DEVICE_SUM);
+    }
+    covey_device_channel_close(&channel);
+}
+
 /* Waits in one of several ways for what rank 1 never does, and stores every thread's status. */
 extern "C" __global__ void wait_in_vain(covey_device_window *window, covey_device_flow *flow, int *statuses, int way)
 {
@@ -185,8 +203,10 @@ extern "C" __global__ void wait_in_vain(covey_device_window *window, covey_devic
         status = packet.words[3] == ~0u ? status : COVEY_DEVICE_OK;
     } else if (way == 5) {
         status = covey_device_channel_receive(&channel, 1, statuses, 64);
+    } else if (way == 8) {
+        status = covey_device_signal_wait_for(window, 5, 7, 0, COVEY_DEVICE_BLOCK);
     }
-    while (way >= 6 && status == COVEY_DEVICE_OK) {
+    while ((way == 6 || way == 7) && status == COVEY_DEVICE_OK) {
         status = way == 6 ? covey_device_channel_send_packet(&channel, 1, &packet)
                           : covey_device_keep_waiting(comm, &patience, 1);
     }
@@ -220,6 +240,10 @@ extern "C" __global__ void err(u64 handle, covey_device_flow *flow, int *refused
     } else if (way == 7) {
         status = covey_device_barrier(covey_device_window_comm(window), COVEY_DEVICE_RAIL, number, COVEY_DEVICE_RELAXED,
                                       block);
+    } else if (way == 10) {
+        status = covey_device_put(window, peer, offset, refused, 64, static_cast<covey_device_scope>(number));
+    } else if (way == 11) {
+        status = covey_device_signal(window, peer, 0, 1, static_cast<covey_device_signal_op>(number), block);
     } else {
         covey_device_channel_open(&channel, flow, static_cast<int>(offset));
         status = way == 8 ? covey_device_channel_send(&channel, peer, refused, number)
