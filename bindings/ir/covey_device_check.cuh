@@ -35,4 +35,14 @@ COVEY_INLINE bool check_use(bool ok, const covey_device_comm *comm, covey_device
     return check(ok, comm, COVEY_COMPLAINT_MISUSE, function, misuse, value);
 }
 
+/* The missing threads of a block's last warp would leave their share of the work undone. */
+COVEY_INLINE bool check_scope(const covey_device_comm *comm, covey_device_function function, Scope scope)
+{
+    const Scope block(COVEY_DEVICE_BLOCK);
+    const unsigned present = block.threads - (block.thread - scope.thread);
+    return check_use(static_cast<unsigned>(scope.kind) <= COVEY_DEVICE_BLOCK, comm, function, COVEY_MISUSE_SCOPE,
+                     scope.kind) &&
+           check_use(present >= scope.threads, comm, function, COVEY_MISUSE_WARP, present);
+}
+
 #endif

@@ -36,13 +36,17 @@ enum covey_complaint {
 };
 
 /* X(ENUM suffix, what the value at fault is, the rule) */
-#define COVEY_MISUSES(X)                                                  \
-    X(ALIGNMENT, "offset", "it must be a multiple of the element's size") \
-    X(TYPE, "type", "it must be an integer or a float of 32 or 64 bits")  \
-    X(VALUE_BYTES, "size", "it must be 1, 2, 4 or 8 bytes")               \
-    X(TEAM, "team", "it must be COVEY_DEVICE_WORLD, _NEAR or _RAIL")      \
-    X(SELF, "peer", "a channel leads to other ranks only")                \
-    X(BLOCK, "block size", "a channel needs whole warps")                 \
+#define COVEY_MISUSES(X)                                                                          \
+    X(ALIGNMENT, "offset", "it must be a multiple of the element's size")                         \
+    X(TYPE, "type", "it must be an integer or a float of 32 or 64 bits")                          \
+    X(VALUE_BYTES, "size", "it must be 1, 2, 4 or 8 bytes")                                       \
+    X(TEAM, "team", "it must be COVEY_DEVICE_WORLD, _NEAR or _RAIL")                              \
+    X(ADDRESS, "offset", "that rank registered memory that is not aligned to the element's size") \
+    X(SIGNAL_OP, "op", "it must be COVEY_DEVICE_SIGNAL_ADD or _SET")                              \
+    X(SCOPE, "scope", "it must be COVEY_DEVICE_THREAD, _WARP or _BLOCK")                          \
+    X(WARP, "warp size", "the scope of a warp needs all 32 threads")                              \
+    X(SELF, "peer", "a channel leads to other ranks only")                                        \
+    X(BLOCK, "block size", "a channel needs whole warps")                                         \
     X(SLOT, "block size", "the flow's slot_bytes must be at least 16 for each thread")
 
 #define COVEY_MISUSE_ENUM(suffix, what, rule) COVEY_MISUSE_##suffix,

@@ -45,7 +45,7 @@ COVEY_DEVICE_API int covey_device_team_peer(const covey_device_comm *comm, covey
 COVEY_INLINE covey_device_status barrier(covey_device_comm *comm, covey_device_team team, int index,
                                          covey_device_order order, Scope scope, bool arrives, bool waits)
 {
-    if (!check_team(comm, COVEY_FUNCTION_BARRIER, team) ||
+    if (!check_scope(comm, COVEY_FUNCTION_BARRIER, scope) || !check_team(comm, COVEY_FUNCTION_BARRIER, team) ||
         !check_index(comm, COVEY_FUNCTION_BARRIER, index, COVEY_DEVICE_BARRIERS)) {
         return COVEY_DEVICE_FAILED;
     }

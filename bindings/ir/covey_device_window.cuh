@@ -59,8 +59,15 @@ struct Window {
 
     __device__ __forceinline__ bool has_element(int peer, covey_word offset, unsigned bytes) const
     {
-        return has_range(peer, offset, bytes) &&
-               (!CHECKED || check_use(offset % bytes == 0, comm(), function, COVEY_MISUSE_ALIGNMENT, offset));
+        return !CHECKED ||
+               (has_range(peer, offset, bytes) &&
+                check_use(offset % bytes == 0, comm(), function, COVEY_MISUSE_ALIGNMENT, offset) &&
+                check_use(fixed(descriptor->parts[peer]) % bytes == 0, comm(), function, COVEY_MISUSE_ADDRESS, offset));
+    }
+
+    __device__ __forceinline__ bool suits(Scope scope) const
+    {
+        return !CHECKED || check_scope(comm(), function, scope);
     }
 };
 
@@ -117,7 +124,7 @@ COVEY_DEVICE_API void *covey_device_window_multicast(const covey_device_window *
 COVEY_INLINE covey_device_status transfer(const Window &window, int peer, covey_word offset, void *local,
                                           covey_word bytes, Scope scope, bool puts)
 {
-    if (!window.has_range(peer, offset, bytes)) {
+    if (!window.has_range(peer, offset, bytes) || !window.suits(scope)) {
         return COVEY_DEVICE_FAILED;
     }
     char *remote = window.address(peer, offset);
@@ -207,7 +214,7 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_atomic_add(covey_device_win
 COVEY_DEVICE_FOLDED covey_device_status covey_device_flush(covey_device_window *handle, covey_device_scope scope)
 {
     const Window window(handle, COVEY_FUNCTION_FLUSH);
-    if (!window.is_live()) {
+    if (!window.is_live() || !window.suits(Scope(scope))) {
         return COVEY_DEVICE_FAILED;
     }
     return relay(Scope(scope), [&] { return !window.is_relayed() || relay_flush(window.descriptor); });
@@ -219,7 +226,9 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_signal(covey_device_window 
 {
     const Window window(handle, COVEY_FUNCTION_SIGNAL);
     const Scope scope(kind);
-    if (!window.has_rank(peer) || !window.has_index(index, COVEY_DEVICE_SIGNALS)) {
+    if (!window.has_rank(peer) || !window.has_index(index, COVEY_DEVICE_SIGNALS) || !window.suits(scope) ||
+        !check_use(static_cast<unsigned>(op) <= COVEY_DEVICE_SIGNAL_SET, window.comm(), window.function,
+                   COVEY_MISUSE_SIGNAL_OP, op)) {
         return COVEY_DEVICE_FAILED;
     }
     if (window.is_relayed()) {
@@ -249,26 +258,33 @@ COVEY_INLINE covey_device_status wait_until(const covey_word *word, covey_word v
     return status_of(scope.all(ok));
 }
 
-COVEY_DEVICE_FOLDED covey_device_status covey_device_signal_wait_for(covey_device_window *handle, int index,
-                                                                     unsigned long long value,
-                                                                     unsigned long long nanoseconds,
-                                                                     covey_device_scope scope)
+/* `timeout` is as in Awaited. */
+COVEY_INLINE covey_device_status await_signal(covey_device_window *handle, int index, covey_word value,
+                                              covey_word timeout, covey_device_scope scope)
 {
     const Window window(handle, COVEY_FUNCTION_SIGNAL_WAIT);
-    if (!window.has_index(index, COVEY_DEVICE_SIGNALS)) {
+    if (!window.has_index(index, COVEY_DEVICE_SIGNALS) || !window.suits(Scope(scope))) {
         return COVEY_DEVICE_FAILED;
     }
     return wait_until(&window.descriptor->signals[index], value, Scope(scope), [&](Patience &patience) {
         return keep_waiting(
             window.comm(), patience,
-            {window.function, COVEY_AWAITS_ANYONE, index, value, fixed(window.descriptor->number), nanoseconds});
+            {window.function, COVEY_AWAITS_ANYONE, index, value, fixed(window.descriptor->number), timeout});
     });
 }
 
 COVEY_DEVICE_FOLDED covey_device_status covey_device_signal_wait(covey_device_window *handle, int index,
                                                                  unsigned long long value, covey_device_scope scope)
 {
-    return covey_device_signal_wait_for(handle, index, value, 0, scope);
+    return await_signal(handle, index, value, 0, scope);
+}
+
+COVEY_DEVICE_FOLDED covey_device_status covey_device_signal_wait_for(covey_device_window *handle, int index,
+                                                                     unsigned long long value,
+                                                                     unsigned long long nanoseconds,
+                                                                     covey_device_scope scope)
+{
+    return await_signal(handle, index, value, nanoseconds != 0 ? nanoseconds : 1, scope);
 }
 
 COVEY_DEVICE_API unsigned long long covey_device_signal_read(const covey_device_window *handle, int index)
@@ -282,7 +298,7 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_counter_add(covey_device_wi
 {
     const Window window(handle, COVEY_FUNCTION_COUNTER_ADD);
     const Scope scope(kind);
-    if (!window.has_index(index, COVEY_DEVICE_COUNTERS)) {
+    if (!window.has_index(index, COVEY_DEVICE_COUNTERS) || !window.suits(scope)) {
         return COVEY_DEVICE_FAILED;
     }
     if (window.is_relayed()) {
@@ -299,7 +315,7 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_counter_wait(covey_device_w
                                                                   unsigned long long value, covey_device_scope scope)
 {
     const Window window(handle, COVEY_FUNCTION_COUNTER_WAIT);
-    if (!window.has_index(index, COVEY_DEVICE_COUNTERS)) {
+    if (!window.has_index(index, COVEY_DEVICE_COUNTERS) || !window.suits(Scope(scope))) {
         return COVEY_DEVICE_FAILED;
     }
     /* Other blocks may be the ones that count. */

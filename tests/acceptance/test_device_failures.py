@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 from harness.cases import trial
-from harness.device_kernels import library_kernels
+from harness.device_kernels import WARP, library_kernels
 from harness.observe import within
 from harness.placements import placed
 
@@ -24,6 +24,7 @@ WAITS = [
     ("channel_receive .* rank 1 to send on channel 0", [1]),
     ("channel_send .* rank 1 to make room in channel 0", [1]),
     ("keep_waiting .* for rank 1", [1]),
+    ("signal_wait timed out after 1e-09 s", []),
 ]
 
 
@@ -111,6 +112,10 @@ MISTAKES = [
     ((7, 0, 0, 256), r"barrier with index 256"),
     ((8, 0, 0, 4), r"channel_send with the peer 0; a channel leads to other ranks only"),
     ((8, 1, 2, 4), r"channel_open with index 2, which is out of range; pass 0 to 1"),
+    ((10, 1, 0, 3), r"put with the scope 3; it must be"),
+    ((10, 1, 0, WARP), r"put with the warp size 20; the scope of a warp needs all 32"),
+    ((11, 1, 0, 2), r"signal with the op 2; it must be"),
+    ((2, 1, 0, 4), r"put_value with the offset 0; that rank registered memory that is not aligned"),
     ((0, 1, 0, 4), r"covey_device_put with a window that has been freed"),
 ]
 
@@ -126,10 +131,14 @@ def test_a_checked_build_reports_each_mistake_and_touches_nothing(run):
             if "freed" in words:
                 window.free()
                 window = comm.window(100, "uint8", me.device)
+            if "registered" in words:
+                window = comm.register_window(me.shareable(64)[1:])
+                handle = window.device_handle
+            threads = 20 if "warp size" in words else THREADS
             me.meet()
             if me.rank == 0:
-                kernel.launch(handle, flow, refused, *arguments, block=THREADS, **me.on)
-                assert (me.get(refused) == 1).all(), words
+                kernel.launch(handle, flow, refused, *arguments, block=threads, **me.on)
+                assert (me.get(refused)[:threads] == 1).all(), words
             me.meet()
             with pytest.raises(ValueError, match=words):
                 comm.check()
