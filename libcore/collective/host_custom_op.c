@@ -90,32 +90,21 @@ static bool is_converted(covey_type type)
     return type == COVEY_BOOL || covey_type_widened(type) != type;
 }
 
-/* The elements as the functions see them: where they are, or in `room`. */
+/* The elements as the functions see them: where they are, or in `room`. A combine is told no index, so its
+ * elements may be shuffled. */
 static const void *present(const visit *run, covey_type type, const void *stored, size_t count, void *room)
 {
     if (!is_converted(type)) {
         return stored;
     }
-    covey_cpu_widen(run->collective->simd, type, room, stored, count);
+    covey_cpu_widen(run->collective->simd, type, run->stage == COVEY_STAGE_COMBINE, room, stored, count);
     return room;
 }
 
-/* Copies to each output, and makes a real float's NaN the canonical one. A sum of one term does just that. */
-static void settle(const visit *run, covey_type type, const void *source, size_t count, covey_reduction outputs)
+static void call_map(const visit *run, covey_scalar_map *map, void *output, const void *input, uint64_t first,
+                     size_t count)
 {
-    const bool is_float = covey_type_class_of(type) == COVEY_CLASS_FLOAT && !is_converted(type);
-    if (!is_float && outputs.output_count == 1 && outputs.outputs[0] == source) {
-        return;
-    }
-    outputs.inputs = &source;
-    outputs.input_count = 1;
-    outputs.count = is_float ? count : count * covey_type_size(type);
-    covey_cpu_reducer(run->collective->simd, is_float ? type : COVEY_UINT8, COVEY_SUM)(&outputs);
-}
-
-static void call_map(visit *run, covey_stage stage, covey_scalar_map *map, void *output, const void *input,
-                     uint64_t first, size_t count)
-{
+    const covey_stage stage = run->stage;
     const covey_op_config *config = &run->op->config;
     const covey_parameters *parameters = &run->op->parameters;
     const void *arguments[COVEY_OP_MAX_PARAMETERS] = {NULL};
@@ -124,7 +113,6 @@ static void call_map(visit *run, covey_stage stage, covey_scalar_map *map, void 
         map->types[index] =
             parameters->each[index].is_pointer ? COVEY_UINT64 : (covey_type)parameters->each[index].type;
     }
-    run->stage = stage;
     map->function = stage == COVEY_STAGE_PROLOGUE ? config->scalar_prologue : config->scalar_epilogue;
     if (map->function == NULL) {
         (stage == COVEY_STAGE_PROLOGUE ? config->host_prologue : config->host_epilogue)(output, input, first, count,
@@ -143,17 +131,18 @@ static void map_block(visit *run, covey_stage stage, void *output, covey_type to
     block before;
     block after;
     void *result = is_converted(to) ? after.bytes : output;
+    run->stage = stage;
     if (run->op->has[stage]) {
         covey_scalar_map map = {.from = covey_type_widened(from), .to = covey_type_widened(to)};
-        call_map(run, stage, &map, result, present(run, from, input, count, before.bytes), first, count);
+        call_map(run, &map, result, present(run, from, input, count, before.bytes), first, count);
         input = result;
     } else {
         input = present(run, from, input, count, result);
     }
     if (is_converted(to)) {
-        covey_cpu_narrow(run->collective->simd, to, output, input, count);
+        covey_cpu_narrow(run->collective->simd, to, false, output, input, count);
     } else {
-        settle(run, to, input, count, (covey_reduction){.outputs = &output, .output_count = 1});
+        covey_cpu_make_canonical(run->collective->simd, to, output, count);
     }
 }
 
@@ -209,14 +198,9 @@ static bool is_input_from(const covey_host_collective *self, int first_rank, con
 }
 
 /* An output that is an input is in the cache already. */
-static uint32_t still_streamed(const covey_host_collective *self, int output_count, uint32_t streamed)
+static bool streams_to(const covey_host_collective *self, int output, uint32_t streamed)
 {
-    for (int output = 0; output < output_count && streamed != 0; output++) {
-        if (is_input_from(self, 0, self->outputs[output])) {
-            streamed &= ~(1U << (output < 31 ? output : 31));
-        }
-    }
-    return streamed & (output_count < 32 ? (1U << output_count) - 1 : UINT32_MAX);
+    return (streamed >> (output < 31 ? output : 31) & 1) != 0 && !is_input_from(self, 0, self->outputs[output]);
 }
 
 /* An output can gather the result itself, which saves a copy, unless a later term lies in it. */
@@ -241,10 +225,10 @@ static void combine_block(visit *run, size_t count, int output_count, uint32_t s
     block sum;
     block term;
     void *result = is_converted(type) ? sum.bytes : choose_accumulator(self, output_count, streamed, sum.bytes);
+    run->stage = COVEY_STAGE_COMBINE;
     if (present(run, type, self->inputs[0], count, result) != result) {
         memcpy(result, self->inputs[0], bytes);
     }
-    run->stage = COVEY_STAGE_COMBINE;
     for (int rank = 1; rank < self->size && !self->has_failed; rank++) {
         const void *next = present(run, type, self->inputs[rank], count, term.bytes);
         if (config->scalar_combine != NULL) {
@@ -255,10 +239,17 @@ static void combine_block(visit *run, size_t count, int output_count, uint32_t s
     }
     if (is_converted(type)) {
         result = streamed == 0 && output_count == 1 ? self->outputs[0] : term.bytes;
-        covey_cpu_narrow(self->simd, type, result, sum.bytes, count);
+        covey_cpu_narrow(self->simd, type, true, result, sum.bytes, count);
+    } else {
+        covey_cpu_make_canonical(self->simd, type, result, count);
     }
-    settle(run, type, result, count,
-           (covey_reduction){.outputs = self->outputs, .output_count = output_count, .streamed = streamed});
+    for (int output = 0; output < output_count; output++) {
+        if (streams_to(self, output, streamed)) {
+            covey_cpu_copy_streaming(self->simd, self->outputs[output], result, bytes);
+        } else if (self->outputs[output] != result) {
+            memcpy(self->outputs[output], result, bytes);
+        }
+    }
 }
 
 /* Reduces a block, and moves the inputs and outputs on to the next. */
@@ -267,7 +258,7 @@ static void reduce_block(visit *run, const covey_host_member *member, size_t cou
     covey_host_collective *self = run->collective;
     const size_t bytes = count * run->element;
     if (run->op->has[COVEY_STAGE_COMBINE]) {
-        combine_block(run, count, output_count, still_streamed(self, output_count, streamed));
+        combine_block(run, count, output_count, streamed);
     } else {
         covey_host_reduce(self, member, bytes, output_count, streamed);
     }

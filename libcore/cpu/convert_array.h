@@ -1,10 +1,10 @@
-/* Arrays of narrow floats to float32 and back, in order, where convert.h lets a reduction take any order. */
+/* Arrays of narrow floats to float32 and back. */
 #ifndef COVEY_CPU_CONVERT_ARRAY_H
 #define COVEY_CPU_CONVERT_ARRAY_H
 
 #include "cpu/convert.h"
 
-enum { LANES = VECTOR_BYTES / 4 };
+enum { LANES = VECTOR_BYTES / 4, CONVERT_AHEAD_BYTES = 4096 };
 
 typedef uint8_t byte_lanes __attribute__((vector_size(LANES)));
 typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
@@ -56,7 +56,26 @@ FOLDED void convert_lanes(element type, bool widens, char *target, const char *s
     }
 }
 
-FOLDED void convert_array(element type, bool widens, char *output, const char *input, size_t count)
+/* Whole vectors of bfloat16, to and from the two parts that convert.h makes of each. Returns how many elements. */
+FOLDED size_t convert_shuffled(element type, bool widens, char *output, const char *input, size_t count)
+{
+    const size_t bytes = count * 2 / VECTOR_BYTES * VECTOR_BYTES;
+    for (size_t at = 0; at < bytes; at += VECTOR_BYTES) {
+        if (widens) {
+            const vector packed = vector_load(input + at);
+            __builtin_prefetch(input + at + CONVERT_AHEAD_BYTES);
+            vector_store(output + 2 * at, widen(type, packed, 0));
+            vector_store(output + 2 * at + VECTOR_BYTES, widen(type, packed, 1));
+        } else {
+            const vector even = vector_load(input + 2 * at);
+            const vector odd = vector_load(input + 2 * at + VECTOR_BYTES);
+            vector_store(output + at, bfloat16_round(type.nan, even) | bfloat16_round(type.nan, odd) << 16);
+        }
+    }
+    return bytes / 2;
+}
+
+FOLDED void convert_array(element type, bool widens, bool shuffles, char *output, const char *input, size_t count)
 {
     if (type.class == COVEY_CLASS_BOOLEAN) {
         for (size_t at = 0; at < count; at += VECTOR_BYTES) {
@@ -68,7 +87,7 @@ FOLDED void convert_array(element type, bool widens, char *output, const char *i
     }
     const size_t from = widens ? (size_t)type.size : sizeof(float);
     const size_t to = widens ? sizeof(float) : (size_t)type.size;
-    size_t at = 0;
+    size_t at = shuffles && type.type == COVEY_BFLOAT16 ? convert_shuffled(type, widens, output, input, count) : 0;
     for (; count - at >= LANES; at += LANES) {
         convert_lanes(type, widens, output + at * to, input + at * from);
     }
@@ -81,18 +100,19 @@ FOLDED void convert_array(element type, bool widens, char *output, const char *i
     }
 }
 
-#define CONVERT_CASE(value, TYPE, name, size, CLASS, nan)                                                     \
-    if (type == COVEY_##TYPE && (size) < 4 && !(COVEY_CLASS_##CLASS & COVEY_CLASS_INTEGER)) {                 \
-        convert_array((element){COVEY_##TYPE, size, COVEY_CLASS_##CLASS, nan}, widens, output, input, count); \
+#define CONVERT_CASE(value, TYPE, name, size, CLASS, nan)                                                       \
+    if (type == COVEY_##TYPE && (size) < 4 && !(COVEY_CLASS_##CLASS & COVEY_CLASS_INTEGER)) {                   \
+        convert_array((element){COVEY_##TYPE, size, COVEY_CLASS_##CLASS, nan}, widens, shuffles, output, input, \
+                      count);                                                                                   \
     }
 
-static VECTOR_TARGET void widen_array(covey_type type, void *output, const void *input, size_t count)
+static VECTOR_TARGET void widen_array(covey_type type, bool shuffles, void *output, const void *input, size_t count)
 {
     const bool widens = true;
     COVEY_REAL_TYPES(CONVERT_CASE)
 }
 
-static VECTOR_TARGET void narrow_array(covey_type type, void *output, const void *input, size_t count)
+static VECTOR_TARGET void narrow_array(covey_type type, bool shuffles, void *output, const void *input, size_t count)
 {
     const bool widens = false;
     COVEY_REAL_TYPES(CONVERT_CASE)

@@ -13,8 +13,9 @@ enum { COVEY_OPS(COVEY_CPU_OP_SLOT) COVEY_CPU_OPS };
 typedef struct covey_cpu_level {
     covey_reducer reducers[COVEY_CPU_TYPES][COVEY_CPU_OPS]; /* NULL where the op does not take the type */
     void (*copy_streaming)(void *output, const void *input, size_t bytes);
-    void (*widen)(covey_type type, void *output, const void *input, size_t count);
-    void (*narrow)(covey_type type, void *output, const void *input, size_t count);
+    void (*widen)(covey_type type, bool shuffles, void *output, const void *input, size_t count);
+    void (*narrow)(covey_type type, bool shuffles, void *output, const void *input, size_t count);
+    bool (*holds_nan)(covey_type type, const void *elements, size_t count); /* of float32 or float64 */
 } covey_cpu_level;
 
 extern const covey_cpu_level covey_cpu_portable;

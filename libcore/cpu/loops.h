@@ -202,6 +202,34 @@ static VECTOR_TARGET void copy_streaming(void *output, const void *input, size_t
     vector_stream_fence();
 }
 
+FOLDED vector nans_in(size_t size, vector value)
+{
+    return size == sizeof(float) ? float32_is_nan(value) : float64_is_nan(value);
+}
+
+FOLDED bool find_nan(size_t size, const char *elements, size_t count)
+{
+    const size_t bytes = count * size;
+    vector found = {0};
+    size_t at = 0;
+    for (; bytes - at >= (size_t)2 * VECTOR_BYTES; at += (size_t)2 * VECTOR_BYTES) {
+        found |= nans_in(size, vector_load(elements + at)) | nans_in(size, vector_load(elements + at + VECTOR_BYTES));
+    }
+    for (; at < bytes; at += VECTOR_BYTES) {
+        found |= nans_in(size, vector_load_part(elements + at, bytes - at < VECTOR_BYTES ? bytes - at : VECTOR_BYTES));
+    }
+    uint64_t any = 0;
+    for (int word = 0; word < VECTOR_BYTES / 8; word++) {
+        any |= ((uint64s)found)[word];
+    }
+    return any != 0;
+}
+
+static VECTOR_TARGET bool holds_nan(covey_type type, const void *elements, size_t count)
+{
+    return type == COVEY_FLOAT32 ? find_nan(sizeof(float), elements, count) : find_nan(sizeof(double), elements, count);
+}
+
 /* clang-format off */
 /* COVEY_OPS cannot pass a type through to its rows, so their names are repeated here. */
 #define EACH_OP(X, ...)                                                              \
@@ -226,6 +254,6 @@ COVEY_REAL_TYPES(DEFINE_REDUCERS)
 #define LIST_REDUCER(OP, TYPE, CLASS) \
     [COVEY_##OP] = ((int)COVEY_CLASS_##CLASS & (int)CLASSES_OF_##OP) ? reduce_##TYPE##_##OP : NULL,
 #define LIST_REDUCERS(type, TYPE, name, size, CLASS, nan) [type] = {EACH_OP(LIST_REDUCER, TYPE, CLASS)},
-const covey_cpu_level LEVEL = {{COVEY_REAL_TYPES(LIST_REDUCERS)}, copy_streaming, widen_array, narrow_array};
+const covey_cpu_level LEVEL = {{COVEY_REAL_TYPES(LIST_REDUCERS)}, copy_streaming, widen_array, narrow_array, holds_nan};
 
 #endif

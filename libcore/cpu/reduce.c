@@ -67,14 +67,26 @@ covey_reducer covey_cpu_reducer(covey_simd simd, covey_type type, covey_op op)
     return level_of(simd)->reducers[type][op];
 }
 
-void covey_cpu_widen(covey_simd simd, covey_type type, void *output, const void *input, size_t count)
+void covey_cpu_widen(covey_simd simd, covey_type type, bool shuffles, void *output, const void *input, size_t count)
 {
-    level_of(simd)->widen(type, output, input, count);
+    level_of(simd)->widen(type, shuffles, output, input, count);
 }
 
-void covey_cpu_narrow(covey_simd simd, covey_type type, void *output, const void *input, size_t count)
+void covey_cpu_narrow(covey_simd simd, covey_type type, bool shuffles, void *output, const void *input, size_t count)
 {
-    level_of(simd)->narrow(type, output, input, count);
+    level_of(simd)->narrow(type, shuffles, output, input, count);
+}
+
+/* Looking costs far less than rewriting, which a sum of one term does. */
+void covey_cpu_make_canonical(covey_simd simd, covey_type type, void *elements, size_t count)
+{
+    if ((type == COVEY_FLOAT32 || type == COVEY_FLOAT64) && level_of(simd)->holds_nan(type, elements, count)) {
+        covey_cpu_reducer(simd, type, COVEY_SUM)(&(covey_reduction){.inputs = &(const void *){elements},
+                                                                    .input_count = 1,
+                                                                    .outputs = &elements,
+                                                                    .output_count = 1,
+                                                                    .count = count});
+    }
 }
 
 void covey_cpu_copy_streaming(covey_simd simd, void *output, const void *input, size_t bytes)

@@ -30,9 +30,13 @@ covey_reducer covey_cpu_reducer(covey_simd simd, covey_type type, covey_op op);
 
 /* Between stored elements and what a custom op's functions see. `type` is a float of fewer than 32 bits, seen as
  * float32, or bool, seen as 0 or 1. A NaN becomes the canonical one, unless it is a bfloat16 that is widened. The float
- * mode must be IEEE's. */
-void covey_cpu_widen(covey_simd simd, covey_type type, void *output, const void *input, size_t count);
-void covey_cpu_narrow(covey_simd simd, covey_type type, void *output, const void *input, size_t count);
+ * mode must be IEEE's. If it `shuffles`, which is faster, the wide elements lie in an order that depends only on
+ * `simd`, `type` and `count`. */
+void covey_cpu_widen(covey_simd simd, covey_type type, bool shuffles, void *output, const void *input, size_t count);
+void covey_cpu_narrow(covey_simd simd, covey_type type, bool shuffles, void *output, const void *input, size_t count);
+
+/* Replaces each NaN in an array of float32 or float64 by the canonical one, and passes over any other type. */
+void covey_cpu_make_canonical(covey_simd simd, covey_type type, void *elements, size_t count);
 
 /* memcpy for an output that is not read soon. It bypasses the cache, and is fenced before it returns. */
 void covey_cpu_copy_streaming(covey_simd simd, void *output, const void *input, size_t bytes);

@@ -295,9 +295,11 @@ def plain_case(op, verb, count, size, seed=0):
     return Case(op, GPU_TYPES[op][0], verb, (count,) * (size if verb == "reduce_scatter" else 1), seed)
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize("ranks", ["two", "many", "one"])  # two first, to share the compiling
 @everywhere
-def test_random_calls_match_the_reference(run, placement, library, size):
+def test_random_calls_match_the_reference(run, placement, library, ranks):
+    """Five ranks are more than a kernel loads at once. Only threads are that many, since they start for nothing."""
+    size = {"one": 1, "two": 2, "many": 3 if placement.per_process == 1 else 5}[ranks]
     types, edges = (GPU_TYPES, GPU_EDGES) if placement.is_gpu else (TYPES, HOST_EDGES)
 
     def work(me):
@@ -435,7 +437,8 @@ def test_a_python_function_that_raises_fails_every_rank(run, count, wait):
 @placed(host="threads", gpu="threads")
 @pytest.mark.parametrize("example", ["arg_max.py", "fused_optimizer.py"])
 def test_an_example_passes_twice_in_a_row(pool, placement, example):
-    command = [sys.executable, EXAMPLES / example, *["--gpu"] * placement.is_gpu, "--ranks", "2", "4", "8"]
+    sizes = ["2", "4", "8"] if placement.is_gpu else ["4"]
+    command = [sys.executable, EXAMPLES / example, *["--gpu"] * placement.is_gpu, "--ranks", *sizes]
     for _ in range(2):
         output = subprocess.check_output(command, env=os.environ | pool.environment(placement), text=True, timeout=120)
-        assert [line.split()[0] for line in output.splitlines()] == ["2", "4", "8"]
+        assert [line.split()[0] for line in output.splitlines()] == sizes

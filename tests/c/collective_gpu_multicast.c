@@ -59,7 +59,7 @@ static void fill(char *to, covey_type type, size_t first, size_t count, int rank
         const uint64_t bits = (first + i + 1009 * (size_t)rank + 17 * (size_t)round) * UINT64_C(0x9e3779b97f4a7c15);
         const float value = (float)(bits >> 59);
         if (type == COVEY_FLOAT16 || type == COVEY_BFLOAT16) {
-            covey_cpu_narrow(COVEY_SIMD_PORTABLE, type, to, &value, 1);
+            covey_cpu_narrow(COVEY_SIMD_PORTABLE, type, false, to, &value, 1);
         } else if (type == COVEY_FLOAT32) {
             memcpy(to, &value, bytes);
         } else {

@@ -35,7 +35,7 @@ static void check_arrays(covey_simd simd, const type_row *row, size_t count)
     for (size_t index = 0; index < count; index++) {
         element_set(row, stored, index, PATTERNS - 1 - index);
     }
-    covey_cpu_widen(simd, row->type, wide, stored, count);
+    covey_cpu_widen(simd, row->type, false, wide, stored, count);
     for (size_t index = 0; index < count; index++) {
         const uint64_t bits = element_get(row, stored, index);
         const uint32_t expected =
@@ -44,11 +44,26 @@ static void check_arrays(covey_simd simd, const type_row *row, size_t count)
                    index);
         wide[index] = awkward((uint32_t)index);
     }
-    covey_cpu_narrow(simd, row->type, stored, wide, count);
+    covey_cpu_narrow(simd, row->type, false, stored, wide, count);
     for (size_t index = 0; index < count; index++) {
         CHECK_THAT(element_get(row, stored, index) == encode(row, (double)wide[index]), "narrowing %s at %zu",
                    row->name, index);
     }
+
+    /* Shuffled, there and back. The factor makes many ties. */
+    char *again = calloc(count, row->size);
+    CHECK(again != NULL);
+    covey_cpu_widen(simd, row->type, true, wide, stored, count);
+    for (size_t index = 0; index < count; index++) {
+        wide[index] *= 0.75f;
+    }
+    covey_cpu_narrow(simd, row->type, true, again, wide, count);
+    for (size_t index = 0; index < count; index++) {
+        const float scaled = (float)decode(row, element_get(row, stored, index)) * 0.75f;
+        CHECK_THAT(element_get(row, again, index) == encode(row, (double)scaled), "shuffling %s at %zu", row->name,
+                   index);
+    }
+    free(again);
     free(stored);
     free(wide);
 }
@@ -63,8 +78,27 @@ static void arrays_convert_in_order_at_every_level(void)
             }
         }
         uint8_t truths[3];
-        covey_cpu_widen(simd, COVEY_BOOL, truths, (uint8_t[]){2, 0, 128}, 3);
+        covey_cpu_widen(simd, COVEY_BOOL, false, truths, (uint8_t[]){2, 0, 128}, 3);
         CHECK(truths[0] == 1 && truths[1] == 0 && truths[2] == 1);
+    }
+}
+
+static void a_lone_nan_becomes_canonical_wherever_it_is(void)
+{
+    enum { COUNT = 53 };
+    for (covey_simd simd = COVEY_SIMD_PORTABLE; simd <= covey_cpu_simd(COVEY_SIMD_AUTO); simd++) {
+        for (const type_row *row = &type_rows[COVEY_FLOAT32]; row <= &type_rows[COVEY_FLOAT64]; row++) {
+            for (size_t place = 0; place < COUNT; place++) {
+                uint64_t elements[COUNT];
+                for (size_t index = 0; index < COUNT; index++) {
+                    element_set(row, elements, index, index == place ? encode(row, -INFINITY) + 1 : index);
+                }
+                covey_cpu_make_canonical(simd, row->type, elements, COUNT);
+                for (size_t index = 0; index < COUNT; index++) {
+                    CHECK_EQUAL(element_get(row, elements, index), index == place ? encode(row, NAN) : index);
+                }
+            }
+        }
     }
 }
 
@@ -122,6 +156,7 @@ int main(void)
 {
     check_timeout(60);
     CHECK_RUN(arrays_convert_in_order_at_every_level);
+    CHECK_RUN(a_lone_nan_becomes_canonical_wherever_it_is);
     CHECK_RUN(scalar_floats_round_to_nearest_and_never_overflow);
     CHECK_RUN(scalar_integers_must_fit);
 }
