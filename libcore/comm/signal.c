@@ -2,6 +2,7 @@
 #include "comm/signal.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "base/integer.h"
 #include "comm/call_meeting.h"
@@ -76,6 +77,25 @@ static bool has_outlasted_the_relay(waiter *self)
     return self->window->is_shared || now - self->alone_since >= RELAY_DELAY;
 }
 
+static covey_status fail_late(const waiter *self, uint64_t value)
+{
+    const covey_window *window = self->window;
+    int gone = 0;
+    while (gone < window->size && !covey_health_has_closed(self->comm, gone)) {
+        gone++;
+    }
+    char advice[160] = "check who should send it, or raise the timeout";
+    if (gone < window->size) {
+        (void)snprintf(advice, sizeof advice, "check whether it was to come from rank %d, which %s", gone,
+                       covey_health_departure(self->comm, gone));
+    }
+    return covey_fail(COVEY_ERROR_TIMEOUT,
+                      "window_wait timed out: rank %d waited %g s for signal %d of window %" PRIu64 " to reach %" PRIu64
+                      ", and it is %" PRIu64 "; %s",
+                      window->rank, (double)self->timeout / (double)COVEY_SECOND, self->index, window->number,
+                      self->wanted, value, advice);
+}
+
 /* COVEY_IN_PROGRESS if the signal may still come. What ends a wait is read first and the signal second, so that one
  * which a peer sent before it failed or closed counts. */
 static covey_status judge(waiter *self, uint64_t waited)
@@ -100,16 +120,7 @@ static covey_status judge(waiter *self, uint64_t waited)
                                          window->rank, self->index, window->number, self->wanted, value, gone[0],
                                          covey_health_departure(self->comm, gone[0])));
     }
-    if (waited >= self->timeout) {
-        return covey_health_fail(
-            self->comm,
-            covey_fail(COVEY_ERROR_TIMEOUT,
-                       "window_wait timed out: rank %d waited %g s for signal %d of window %" PRIu64
-                       " to reach %" PRIu64 ", and it is %" PRIu64 "; check who should send it, or raise the timeout",
-                       window->rank, (double)self->timeout / (double)COVEY_SECOND, self->index, window->number,
-                       self->wanted, value));
-    }
-    return COVEY_IN_PROGRESS;
+    return waited >= self->timeout ? covey_health_fail(self->comm, fail_late(self, value)) : COVEY_IN_PROGRESS;
 }
 
 /* Another thread may close the communicator after an abort. */

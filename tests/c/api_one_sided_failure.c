@@ -1,4 +1,5 @@
 /* One-sided calls on host windows that are refused, and waits that end without their signal. */
+#include "comm/health.h"
 #include "comm_check.h"
 
 #define REFUSED(call, part) CHECK_ERROR(call, COVEY_ERROR_ARGUMENT, part)
@@ -270,6 +271,26 @@ static void a_wait_ends_once_every_peer_has_closed(void)
     in_both_modes(3, outlast_the_peers);
 }
 
+static void wait_for_one_that_left(covey_comm *comm, void *context)
+{
+    (void)context;
+    covey_window *window = make_window(comm);
+    if (covey_comm_rank(comm) == 1) {
+        return;
+    }
+    while (!covey_health_has_closed(comm, 1)) {
+        check_sleep(0.002);
+    }
+    covey_options options = COVEY_OPTIONS_INIT;
+    options.timeout = covey_comm_rank(comm) == 0 ? 0.01 : INFINITY;
+    CHECK_ERROR(covey_window_wait(window, 0, 1, &options), COVEY_ERROR_TIMEOUT, "from rank 1, which closed");
+}
+
+static void a_deadline_names_a_peer_that_has_left(void)
+{
+    check_comms(CHECK_THREADS, 3, NULL, wait_for_one_that_left, NULL);
+}
+
 static void put_to_a_closed_peer(covey_comm *parent, void *context)
 {
     (void)context;
@@ -358,6 +379,7 @@ int main(void)
     CHECK_RUN(abort_ends_a_wait);
     CHECK_RUN(an_interrupt_ends_a_wait);
     CHECK_RUN(a_wait_ends_once_every_peer_has_closed);
+    CHECK_RUN(a_deadline_names_a_peer_that_has_left);
     CHECK_RUN(the_own_memory_of_a_closed_peer_is_left_alone);
     CHECK_RUN(closing_or_freeing_after_a_failure_waits_for_a_copy_in_flight);
     CHECK_RUN(a_killed_peer_ends_a_wait);
