@@ -90,6 +90,11 @@ void covey_kernel_free(covey_kernel *kernel)
     free(kernel);
 }
 
+const covey_program *covey_kernel_program(const covey_kernel *kernel)
+{
+    return kernel->program;
+}
+
 const char *covey_kernel_title(const covey_kernel *kernel)
 {
     return covey_program_name(kernel->program);

@@ -17,6 +17,7 @@ typedef struct covey_kernel_instance {
     _Atomic uint64_t occupancy;               /* the last answer, with its question */
 } covey_kernel_instance;
 
+const covey_program *covey_kernel_program(const covey_kernel *kernel);
 const char *covey_kernel_title(const covey_kernel *kernel);
 uint64_t covey_kernel_title_hash(const covey_kernel *kernel);
 

@@ -115,7 +115,7 @@ static covey_status launch_on(covey_kernel *kernel, covey_cuda_device *device, c
     const covey_binary *binary = NULL;
     covey_bound_arguments bound;
     COVEY_TRY(covey_kernel_binary(kernel, device->identity.arch, &binary));
-    COVEY_TRY(covey_launch_bind(binary, arguments, count, &bound, order));
+    COVEY_TRY(covey_launch_bind(covey_kernel_program(kernel), binary, arguments, count, &bound, order));
     if (order->caller) {
         COVEY_TRY(check_call(config, order->name));
         order->signature = (covey_signature){.count = config->grid[0],
@@ -163,7 +163,7 @@ covey_status covey_kernel_launch(covey_kernel *kernel, const covey_launch_config
     covey_launch_config known = COVEY_LAUNCH_CONFIG_INIT;
     COVEY_TRY(read_config(name, config, &known));
     covey_launch_site site = {.ordinal = known.device, .witness = -1};
-    COVEY_TRY(covey_launch_survey(name, arguments, (int)argument_count, &site));
+    COVEY_TRY(covey_launch_survey(covey_kernel_program(kernel), arguments, (int)argument_count, &site));
     covey_gpu_order order = {.name = name,
                              .grid = {known.grid[0], known.grid[1], known.grid[2]},
                              .block = {known.block[0], known.block[1], known.block[2]},

@@ -11,23 +11,29 @@
 #include "collective/gpu_flow.h"
 #include "comm/lifecycle.h"
 #include "comm/window.h"
+#include "cuda/memory.h"
+
+#define NAME_BYTES (256 + COVEY_DECLARATION_BYTES)
 
 /* One argument under scrutiny. Errors count them from 1, as compilers do. */
 typedef struct subject {
-    const char *kernel;
-    int index;
+    const covey_program *program;
+    int index, count;
     const covey_argument *argument;
     const covey_parameter *parameter; /* NULL during the survey */
 } subject;
 
 static void name_subject(const subject *it, char *text, size_t capacity)
 {
-    (void)snprintf(text, capacity, "launch of %.200s: argument %d", it->kernel, it->index + 1);
+    char declaration[COVEY_DECLARATION_BYTES];
+    const bool known = covey_program_find_parameter(it->program, it->index, it->count, declaration);
+    (void)snprintf(text, capacity, "launch of %.200s: argument %d%s%s%s", covey_program_name(it->program),
+                   it->index + 1, known ? " (" : "", known ? declaration : "", known ? ")" : "");
 }
 
 COVEY_PRINTF(2, 3) static covey_status refuse(const subject *it, const char *format, ...)
 {
-    char name[256];
+    char name[NAME_BYTES];
     char reason[512];
     name_subject(it, name, sizeof name);
     va_list rest;
@@ -69,10 +75,24 @@ static covey_status survey_array(const subject *it, covey_launch_site *site)
     case COVEY_POINTER_PAGEABLE:
         return refuse(it, "is in host memory, which a GPU cannot reach; pass device, managed or pinned memory");
     case COVEY_POINTER_DEVICE:
-        return place_on(it, ordinal, site);
+        return covey_cuda_is_mapped_across(it->argument->value) ? COVEY_OK : place_on(it, ordinal, site);
     default:
         return COVEY_OK;
     }
+}
+
+/* A window's part serves every GPU that has mapped it, so it has its say after all the other arguments. */
+static covey_status survey_mapped_array(const subject *it, covey_launch_site *site)
+{
+    const void *array = it->argument->value;
+    if (it->argument->kind != COVEY_ARGUMENT_ARRAY || !covey_cuda_is_mapped_across(array)) {
+        return COVEY_OK;
+    }
+    int preferred = site->ordinal;
+    if (preferred == COVEY_DEVICE_AUTO && covey_cuda.cuCtxGetDevice(&preferred) != CUDA_SUCCESS) {
+        preferred = COVEY_DEVICE_AUTO;
+    }
+    return place_on(it, covey_cuda_choose_gpu_for(array, preferred), site);
 }
 
 static covey_status survey_comm(const subject *it, covey_comm *comm, covey_launch_site *site)
@@ -94,7 +114,7 @@ static covey_status survey_comm(const subject *it, covey_comm *comm, covey_launc
 static covey_status survey_window(const subject *it, const covey_window *window, covey_launch_site *site)
 {
     if (covey_window_is_inherited(window) || !covey_window_comm(window)) {
-        char name[256];
+        char name[NAME_BYTES];
         name_subject(it, name, sizeof name);
         return covey_window_validate(window, name);
     }
@@ -134,11 +154,14 @@ static covey_status survey(const subject *it, covey_launch_site *site)
     }
 }
 
-covey_status covey_launch_survey(const char *kernel, const covey_argument *arguments, int count,
+covey_status covey_launch_survey(const covey_program *program, const covey_argument *arguments, int count,
                                  covey_launch_site *site)
 {
     for (int i = 0; i < count; i++) {
-        COVEY_TRY(survey(&(subject){kernel, i, &arguments[i], NULL}, site));
+        COVEY_TRY(survey(&(subject){program, i, count, &arguments[i], NULL}, site));
+    }
+    for (int i = 0; i < count; i++) {
+        COVEY_TRY(survey_mapped_array(&(subject){program, i, count, &arguments[i], NULL}, site));
     }
     return COVEY_OK;
 }
@@ -206,7 +229,7 @@ static covey_status bind_scalar(const subject *it, void *value)
     if (covey_scalar_convert("", it->argument, (covey_type)type, value) == COVEY_OK) {
         return COVEY_OK;
     }
-    char name[256]; /* only now, since it takes longer than all the checks */
+    char name[NAME_BYTES]; /* only now, since it takes longer than all the checks */
     name_subject(it, name, sizeof name);
     return covey_scalar_convert(name, it->argument, (covey_type)type, value);
 }
@@ -289,8 +312,9 @@ static covey_status bind_one(const subject *it, uint64_t *value, void **pointer,
     }
 }
 
-covey_status covey_launch_bind(const covey_binary *binary, const covey_argument *arguments, int count,
-                               covey_bound_arguments *bound, covey_gpu_order *order)
+covey_status covey_launch_bind(const covey_program *program, const covey_binary *binary,
+                               const covey_argument *arguments, int count, covey_bound_arguments *bound,
+                               covey_gpu_order *order)
 {
     if (count != binary->parameter_count) {
         return COVEY_REFUSE("launch of %.200s: the kernel takes %d argument%s, but was given %d", order->name,
@@ -298,7 +322,7 @@ covey_status covey_launch_bind(const covey_binary *binary, const covey_argument 
     }
     order->parameters = bound->pointers;
     for (int i = 0; i < count; i++) {
-        const subject it = {order->name, i, &arguments[i], &binary->parameters[i]};
+        const subject it = {program, i, count, &arguments[i], &binary->parameters[i]};
         COVEY_TRY(bind_one(&it, bound->values[i], &bound->pointers[i], order));
     }
     return COVEY_OK;

@@ -21,11 +21,12 @@ typedef struct covey_launch_site {
 } covey_launch_site;
 
 /* Checks all that does not depend on the parameters. `site` starts with the config's device. */
-covey_status covey_launch_survey(const char *kernel, const covey_argument *arguments, int count,
+covey_status covey_launch_survey(const covey_program *program, const covey_argument *arguments, int count,
                                  covey_launch_site *site);
 
 /* After the survey, once its communicators have their GPU. Sets the order's parameters and its caller. */
-covey_status covey_launch_bind(const covey_binary *binary, const covey_argument *arguments, int count,
-                               covey_bound_arguments *bound, covey_gpu_order *order);
+covey_status covey_launch_bind(const covey_program *program, const covey_binary *binary,
+                               const covey_argument *arguments, int count, covey_bound_arguments *bound,
+                               covey_gpu_order *order);
 
 #endif

@@ -8,12 +8,14 @@
 #include "comm/health.h"
 
 #define FEW_MARKS 8 /* a new stream gets a new event until there are this many, and then looks for a passed one */
+/* Nothing shows how many launches have ended since the last wait, so only this many add up their timeouts. */
+#define MOST_TIMEOUTS 10
 
 typedef struct mark {
     unsigned long long stream_id;
     CUevent event;
     bool pending;
-    uint64_t allowance; /* the timeouts of the pending launches, added up */
+    uint64_t allowance; /* how long the pending launches may take */
 } mark;
 
 struct covey_gpu_marks {
@@ -106,7 +108,9 @@ covey_status covey_gpu_marks_set(const covey_gpu *gpu, CUstream stream, unsigned
     covey_status status = find_place(gpu, stream_id, &place);
     if (status == COVEY_OK) {
         mark *found = &gpu->marks->marks[place];
-        *found = (mark){stream_id, found->event, true, add_durations(found->allowance, timeout)};
+        const uint64_t most = timeout > COVEY_NEVER / MOST_TIMEOUTS ? COVEY_NEVER : MOST_TIMEOUTS * timeout;
+        const uint64_t allowance = covey_smaller(add_durations(found->allowance, timeout), most);
+        *found = (mark){stream_id, found->event, true, covey_larger(found->allowance, allowance)};
         status = COVEY_CUDA(cuEventRecord, found->event, stream);
     }
     pthread_mutex_unlock(&gpu->marks->lock);
@@ -146,6 +150,9 @@ covey_status covey_gpu_marks_drain(const covey_gpu *gpu, const unsigned long lon
     const uint64_t start = covey_now();
     uint64_t give_up_at = COVEY_NEVER;
     uint64_t longest = 0;
+    const covey_word *waiting = &gpu->board->slots[gpu->rank].waiting;
+    uint64_t last_wait = covey_board_load(waiting);
+    uint64_t alive_at = start;
     covey_status failure = COVEY_OK;
     for (uint64_t now = start; now < give_up_at; now = covey_now()) {
         uint64_t allowance = 0;
@@ -158,12 +165,17 @@ covey_status covey_gpu_marks_drain(const covey_gpu *gpu, const unsigned long lon
         if (failure != COVEY_OK || now - start < COVEY_MILLISECOND) {
             continue;
         }
-        if (now - start > longest) {
+        /* A kernel's own wait has a deadline, which may be later than ours, and gives a better error. */
+        if (covey_board_load(waiting) != last_wait) {
+            last_wait = covey_board_load(waiting);
+            alive_at = now;
+        }
+        if (now - alive_at > longest) {
             covey_gpu_fail(gpu, covey_fail_ranks(COVEY_ERROR_TIMEOUT, &gpu->rank, 1,
                                                  "a kernel that rank %d launched has not ended in %.1f s; look for a "
                                                  "wait without covey_device_keep_waiting, or for earlier work that "
-                                                 "holds up its stream",
-                                                 gpu->rank, (double)(now - start) / COVEY_SECOND));
+                                                 "holds up its stream; if it needs that long, raise the timeout",
+                                                 gpu->rank, (double)(now - alive_at) / COVEY_SECOND));
         }
         failure = covey_health_poll(gpu->comm);
         give_up_at = failure == COVEY_OK ? COVEY_NEVER : now + COVEY_GPU_GRACE;

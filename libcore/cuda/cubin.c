@@ -147,6 +147,24 @@ const char *covey_cubin_find_kernel(const covey_jit_image *cubin, const char *na
     return mangled_count == 1 ? mangled : NULL;
 }
 
+const char *covey_cubin_find_only_kernel_with(const covey_jit_image *cubin, const char *part)
+{
+    const elf file = open_elf(cubin);
+    const char *only = NULL;
+    for (size_t index = 1; index < file.symbol_count; index++) {
+        Elf64_Sym symbol;
+        const char *found = symbol_at(&file, index, &symbol);
+        if (!is_kernel(&file, &symbol) || !strstr(found, part)) {
+            continue;
+        }
+        if (only) {
+            return NULL;
+        }
+        only = found;
+    }
+    return only;
+}
+
 void covey_cubin_list_kernels(const covey_jit_image *cubin, char *text, size_t capacity)
 {
     static const char more[] = ", ...";

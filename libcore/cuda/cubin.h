@@ -8,6 +8,9 @@
  */
 const char *covey_cubin_find_kernel(const covey_jit_image *cubin, const char *name);
 
+/* Likewise, if just one kernel has `part` in its symbol. */
+const char *covey_cubin_find_only_kernel_with(const covey_jit_image *cubin, const char *part);
+
 /* Writes as many of its kernels' symbols as fit, between commas. */
 void covey_cubin_list_kernels(const covey_jit_image *cubin, char *text, size_t capacity);
 

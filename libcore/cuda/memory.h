@@ -35,6 +35,12 @@ covey_status covey_cuda_map(covey_cuda_device *device, const covey_cuda_export *
                             covey_cuda_mapping **mapping, void **memory);
 void covey_cuda_unmap(covey_cuda_mapping *mapping);
 
+/* Whether the pointer lies in a range that is mapped for another GPU than its owner. */
+bool covey_cuda_is_mapped_across(const void *pointer);
+
+/* A GPU that reaches such a pointer: `preferred`, if that does. The driver names only the owner, which may not. */
+int covey_cuda_choose_gpu_for(const void *pointer, int preferred);
+
 /* Pins page-aligned host memory, and gives the address at which the device sees it. */
 covey_status covey_cuda_pin(covey_cuda_device *device, void *memory, size_t bytes, void **on_device);
 void covey_cuda_unpin(covey_cuda_device *device, void *memory);

@@ -83,9 +83,15 @@ static bool copy_code(const covey_code *code, size_t index, covey_code *copy)
     if (code->kind != COVEY_CODE_LTO_IR) {
         size = size ? strnlen(code->bytes, size) : strlen(code->bytes);
     }
+    /* Editors on Windows start a file with this, and NVRTC takes it for code. */
+    static const char byte_order_mark[3] = {'\xef', '\xbb', '\xbf'};
+    const bool is_marked = code->kind != COVEY_CODE_LTO_IR && size >= sizeof byte_order_mark &&
+                           memcmp(code->bytes, byte_order_mark, sizeof byte_order_mark) == 0;
+    const size_t skipped = is_marked ? sizeof byte_order_mark : 0;
+    size -= skipped;
     char *bytes = calloc(size + 1, 1);
     if (bytes) {
-        memcpy(bytes, code->bytes, size);
+        memcpy(bytes, (const char *)code->bytes + skipped, size);
     }
     *copy = (covey_code){code->kind, strdup(code->name && code->name[0] ? code->name : unnamed), bytes, size};
     return copy->name && bytes;
@@ -163,4 +169,31 @@ void covey_program_free(covey_program *program)
 const char *covey_program_name(const covey_program *program)
 {
     return program->name;
+}
+
+size_t covey_program_identifier(const covey_program *program, const char **start)
+{
+    const char *name = program->name;
+    const char *end = name + strcspn(name, "<");
+    while (end > name && end[-1] == ' ') {
+        end--;
+    }
+    for (*start = end; *start > name && (isalnum((unsigned char)(*start)[-1]) || (*start)[-1] == '_');) {
+        --*start;
+    }
+    return (size_t)(end - *start);
+}
+
+bool covey_program_find_parameter(const covey_program *program, int index, int count,
+                                  char declaration[COVEY_DECLARATION_BYTES])
+{
+    const char *identifier = NULL;
+    const size_t length = covey_program_identifier(program, &identifier);
+    for (const covey_code *code = program->code; code < program->code + program->code_count; code++) {
+        if (code->kind == COVEY_CODE_SOURCE &&
+            covey_declaration_find(code->bytes, identifier, length, index, count, declaration)) {
+            return true;
+        }
+    }
+    return false;
 }

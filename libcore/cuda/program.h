@@ -2,6 +2,7 @@
 #ifndef COVEY_CUDA_PROGRAM_H
 #define COVEY_CUDA_PROGRAM_H
 
+#include "cuda/declaration.h"
 #include "cuda/jit.h"
 
 #define COVEY_PROGRAM_MAX_PARAMETERS 256
@@ -23,7 +24,6 @@ typedef struct covey_parameter {
     /* The covey_type of a scalar or of what a pointer points to. COVEY_TYPE_NONE for all else, such as pointers to
      * void, to plain char and to structs. */
     int8_t type;
-    bool is_const; /* a pointer to const */
 } covey_parameter;
 
 /* A program, built for one architecture. */
@@ -44,6 +44,10 @@ void covey_program_free(covey_program *program); /* takes NULL */
 
 /* The entry's name as the caller gave it. */
 const char *covey_program_name(const covey_program *program);
+
+/* Whether its source shows how the entry declares parameter `index` of `count`. */
+bool covey_program_find_parameter(const covey_program *program, int index, int count,
+                                  char declaration[COVEY_DECLARATION_BYTES]);
 
 /* From the cache if it is there; a hit loads no compiler. Faults of the code give COVEY_ERROR_COMPILE. */
 covey_status covey_program_build(const covey_settings *settings, const covey_program *program, int arch,

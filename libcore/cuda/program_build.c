@@ -1,7 +1,6 @@
 /* The source that has the entry is compiled with a *probe* after it: a variable that describes the entry's parameters
  * (kernels/covey_parameters.cuh). So the cubin says all that a launch must know, and the cache holds only that and the
  * entry's symbol. */
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,28 +61,16 @@ static int read_probe(const covey_program *program, covey_binary *binary)
     for (int i = 0; i < count && i < COVEY_PROGRAM_MAX_PARAMETERS; i++) {
         uint64_t word = 0;
         memcpy(&word, words + ((size_t)(i + 1) * sizeof word), sizeof word);
-        binary->parameters[i] = (covey_parameter){.bytes = (uint32_t)word,
-                                                  .kind = (uint8_t)(word >> 32),
-                                                  .type = (int8_t)((int)(uint8_t)(word >> 40) - 1),
-                                                  .is_const = (word >> 48 & 1) != 0};
+        binary->parameters[i] = (covey_parameter){
+            .bytes = (uint32_t)word, .kind = (uint8_t)(word >> 32), .type = (int8_t)((int)(uint8_t)(word >> 40) - 1)};
     }
     return count;
-}
-
-/* The function's own name: the "reduce" of "space::reduce<float>". */
-static size_t find_identifier(const char *name, const char **start)
-{
-    const char *end = name + strcspn(name, "<");
-    for (*start = end; *start > name && (isalnum((unsigned char)(*start)[-1]) || (*start)[-1] == '_');) {
-        --*start;
-    }
-    return (size_t)(end - *start);
 }
 
 static bool mentions_entry(const covey_program *program, const covey_code *code)
 {
     const char *identifier = NULL;
-    const size_t length = find_identifier(program->name, &identifier);
+    const size_t length = covey_program_identifier(program, &identifier);
     return code->kind != COVEY_CODE_LTO_IR && memmem(code->bytes, code->size, identifier, length);
 }
 
@@ -164,7 +151,7 @@ static covey_status link_inputs(const attempt *work, const covey_code *inputs, c
     if (output != COVEY_CODE_CUBIN || covey_cubin_find_kernel(image, wanted_symbol(work))) {
         return COVEY_OK;
     }
-    /* The error will list the kernels that there are. */
+    /* The entry may be among the other kernels, and an error will list them. */
     free(image->bytes);
     *image = (covey_jit_image){0};
     return covey_compiler_link(compiler, &step, inputs, count, NULL, image);
@@ -265,9 +252,26 @@ static covey_status fail_for_entry(const attempt *work, const covey_jit_image *c
                       reason ? 1 + (int)strcspn(reason + 1, "\n") : 0, reason ? reason : "");
 }
 
+/* IR keeps the probe of a name like space::reduce<float>, but not the symbol that the name stood for. */
+static const char *find_entry(const attempt *work, const covey_jit_image *cubin)
+{
+    const char *symbol = covey_cubin_find_kernel(cubin, wanted_symbol(work));
+    char probe[PROBE_NAME_BYTES];
+    name_probe(work->program, probe);
+    size_t size = 0;
+    if (symbol || work->lowered || !covey_cubin_variable(cubin, probe, &size)) {
+        return symbol;
+    }
+    const char *identifier = NULL;
+    const size_t length = covey_program_identifier(work->program, &identifier);
+    char mangled[256];
+    snprintf(mangled, sizeof mangled, "%zu%.*s", length, (int)length, identifier);
+    return covey_cubin_find_only_kernel_with(cubin, mangled);
+}
+
 static covey_status append_symbol(const attempt *work, const covey_jit_image *cubin, covey_jit_image *payload)
 {
-    const char *symbol = cubin->bytes ? covey_cubin_find_kernel(cubin, wanted_symbol(work)) : NULL;
+    const char *symbol = cubin->bytes ? find_entry(work, cubin) : NULL;
     if (!symbol) {
         return fail_for_entry(work, cubin);
     }
@@ -342,7 +346,7 @@ static covey_status run(const covey_settings *settings, const covey_program *pro
                           program->name, program->options.arch, build.arch);
     }
     const char *identifier = NULL;
-    const size_t length = find_identifier(program->name, &identifier);
+    const size_t length = covey_program_identifier(program, &identifier);
     char name[64];
     snprintf(name, sizeof name, "user_%.*s", (int)length, identifier);
     build.name = name;

@@ -59,6 +59,20 @@ static bool has_flag(char *const *given, const char *name)
     return false;
 }
 
+/* NVRTC would take the next option, which is Covey's, for the value. */
+static bool lacks_value(char *const *word)
+{
+    static const char *const names[] = {"I",       "include-path", "D",    "define-macro",     "U",   "undefine-macro",
+                                        "include", "pre-include",  "arch", "gpu-architecture", "std", "maxrregcount"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        const char *rest = after_name(*word, names[i]);
+        if (rest && !*rest) {
+            return !word[1];
+        }
+    }
+    return false;
+}
+
 static void append(const char **list, const char *word)
 {
     while (*list) {
@@ -107,6 +121,9 @@ covey_status covey_program_options_read(char *const *given, covey_program_option
         append(options->compile, "-std=c++17");
     }
     for (char *const *word = given; *word; word++) {
+        if (lacks_value(word)) {
+            return covey_fail(COVEY_ERROR_ARGUMENT, "a kernel's last option, %.40s, needs a value after it", *word);
+        }
         const char *arch = value_of_either(word, "arch", "gpu-architecture");
         if (arch) {
             COVEY_TRY(read_arch(arch, options));

@@ -26,6 +26,9 @@ struct covey_program {
     covey_digest digest; /* of all the above */
 };
 
+/* The entry's own name, the "reduce" of "space::reduce<float>": gives its length. */
+size_t covey_program_identifier(const covey_program *program, const char **start);
+
 /* The result points into `given`, which ends with NULL. */
 covey_status covey_program_options_read(char *const *given, covey_program_options *options);
 

@@ -18,6 +18,7 @@ typedef struct description {
     CUcontext context;   /* that owns memory from cudaMalloc */
     CUdeviceptr address; /* in the owner's process */
     uint64_t offset;     /* from the start of the allocation, or of the first segment */
+    uint64_t bytes;
     uint64_t has_handle;
     CUipcMemHandle handle;
     uint64_t segment_bytes[COVEY_CUDA_MAX_SEGMENTS];
@@ -42,10 +43,19 @@ struct covey_cuda_mapping {
     size_t reserved_bytes;
     int segment_count; /* mapped so far */
     size_t segment_bytes[COVEY_CUDA_MAX_SEGMENTS];
+    /* The rest is set if the memory is another GPU's. */
+    covey_cuda_mapping *next_across;
+    uintptr_t start;
+    size_t bytes;
+    bool has_owners_address;
 };
 
 static pthread_mutex_t opened_lock = PTHREAD_MUTEX_INITIALIZER;
 static opened_handle *opened_handles;
+
+static pthread_mutex_t across_lock = PTHREAD_MUTEX_INITIALIZER;
+static covey_cuda_mapping *mappings_across;
+static _Atomic int across_count; /* spares the lock where ranks have one GPU */
 
 static covey_status fail_unshareable(const char *reason)
 {
@@ -153,7 +163,8 @@ covey_status covey_cuda_export_range(covey_cuda_device *device, void *memory, si
     description range = {.process = device->identity.process,
                          .gpu = device->identity.gpu,
                          .serial = covey_cuda_allocation_serial(memory, bytes),
-                         .address = (uintptr_t)memory};
+                         .address = (uintptr_t)memory,
+                         .bytes = bytes};
     covey_cuda_scope scope;
     COVEY_TRY(covey_cuda_enter_relaxed(device, &scope));
     const covey_status status = describe(device, &range, bytes ? bytes : 1, &exported->segment_count, descriptors);
@@ -264,8 +275,66 @@ static covey_status reach(covey_cuda_mapping *mapping, const description *range,
     return status;
 }
 
+static void list_across(covey_cuda_mapping *mapping, const description *range, CUdeviceptr address)
+{
+    mapping->start = address;
+    mapping->bytes = range->bytes;
+    mapping->has_owners_address = range->process == mapping->device->identity.process && address == range->address;
+    pthread_mutex_lock(&across_lock);
+    mapping->next_across = mappings_across;
+    mappings_across = mapping;
+    across_count++;
+    pthread_mutex_unlock(&across_lock);
+}
+
+static void unlist_across(const covey_cuda_mapping *mapping)
+{
+    pthread_mutex_lock(&across_lock);
+    covey_cuda_mapping **link = &mappings_across;
+    while (*link != mapping) {
+        link = &(*link)->next_across;
+    }
+    *link = mapping->next_across;
+    across_count--;
+    pthread_mutex_unlock(&across_lock);
+}
+
+/* Gives the ordinal of a mapping that holds the pointer, `preferred` if it can, or else -1. */
+static int find_across(const void *pointer, int preferred, bool *has_owners_address)
+{
+    int ordinal = -1;
+    pthread_mutex_lock(&across_lock);
+    for (const covey_cuda_mapping *each = mappings_across; each; each = each->next_across) {
+        if ((uintptr_t)pointer - each->start < each->bytes && (ordinal < 0 || each->device->ordinal == preferred)) {
+            ordinal = each->device->ordinal;
+            *has_owners_address = each->has_owners_address;
+        }
+    }
+    pthread_mutex_unlock(&across_lock);
+    return ordinal;
+}
+
+bool covey_cuda_is_mapped_across(const void *pointer)
+{
+    bool has_owners_address = false;
+    return pointer && across_count > 0 && find_across(pointer, -1, &has_owners_address) >= 0;
+}
+
+int covey_cuda_choose_gpu_for(const void *pointer, int preferred)
+{
+    bool has_owners_address = true;
+    int ordinal = find_across(pointer, preferred, &has_owners_address);
+    if (ordinal < 0 || (ordinal != preferred && has_owners_address)) {
+        (void)covey_cuda_pointer_kind(pointer, &ordinal);
+    }
+    return ordinal;
+}
+
 static void undo(covey_cuda_mapping *mapping)
 {
+    if (mapping->start) {
+        unlist_across(mapping);
+    }
     /* If the context is gone, the driver refuses the calls below, and the records are still freed. */
     covey_cuda_scope scope;
     (void)covey_cuda_enter_relaxed(mapping->device, &scope);
@@ -313,6 +382,9 @@ covey_status covey_cuda_map(covey_cuda_device *device, const covey_cuda_export *
     if (status != COVEY_OK) {
         undo(made);
         return status;
+    }
+    if (range.gpu != device->identity.gpu) {
+        list_across(made, &range, address);
     }
     *mapping = made;
     *memory = covey_cuda_pointer(address);

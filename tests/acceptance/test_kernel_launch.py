@@ -66,6 +66,14 @@ extern "C" __global__ void total(const __grid_constant__ covey_device_launch lau
 }
 """
 
+PATIENT = """
+#include <covey_device.h>
+extern "C" __global__ void patient(covey_device_window *window, bool waits)
+{
+    covey_device_signal_wait_for(window, 0, waits, ~0ull, COVEY_DEVICE_THREAD);
+}
+"""
+
 FOREIGN = b"""
 .version 7.0
 .target sm_75
@@ -148,20 +156,20 @@ def test_bad_arguments_are_refused_and_cost_nothing(run):
         freed.free()
         flow = me.comm.flow()
         for index, value, text in [
-            (0, 5, "argument 1 is a number.*pass an array"),
-            (0, me.comm, "argument 1 is a communicator"),
-            (0, flow, "argument 1 is a flow"),
-            (1, plain.out, "argument 2 holds float64.*pointer to float32"),
-            (1, ring.window, "argument 2 holds int64"),
-            (1, np.zeros(4, np.float32), "argument 2 is in host memory"),
-            (1, host_window, "argument 2 is a window in host memory"),
+            (0, 5, "argument 1 .* is a number.*pass an array"),
+            (0, me.comm, "argument 1 .* is a communicator"),
+            (0, flow, "argument 1 .* is a flow"),
+            (1, plain.out, r"argument 2 \(const float \*in\) holds float64.*pointer to float32"),
+            (1, ring.window, "argument 2 .* holds int64"),
+            (1, np.zeros(4, np.float32), "argument 2 .* is in host memory"),
+            (1, host_window, "argument 2 .* is a window in host memory"),
             (1, me.empty(16)[1:9].view(np.float32), "aligned"),
-            (3, 40000, "argument 4"),
-            (3, 1.5, "argument 4"),
-            (3, plain.out, "argument 4 is an array.*a number"),
+            (3, 40000, r"argument 4 \(short small\)"),
+            (3, 1.5, r"argument 4 \(short small\)"),
+            (3, plain.out, "argument 4 .* is an array.*a number"),
             (4, 1e60, "argument 5"),
-            (5, b"abc", "argument 6 has 3 bytes.*takes 8"),
-            (5, 1, "argument 6 is a number.*8 bytes"),
+            (5, b"abc", "argument 6 .* has 3 bytes.*takes 8"),
+            (5, 1, "argument 6 .* is a number.*8 bytes"),
         ]:
             with pytest.raises((ValueError, TypeError), match=text):
                 plain.launch({index: value}, shared=1)
@@ -176,9 +184,9 @@ def test_bad_arguments_are_refused_and_cost_nothing(run):
                 plain.launch(**options)
         with pytest.raises(ValueError, match="takes 6 arguments, but was given 1"):
             plain.kernel.launch(plain.out, **me.on)
-        with pytest.raises(ValueError, match=r"argument 1 is a window.*pass a communicator"):
+        with pytest.raises(ValueError, match=r"argument 1 .* is a window.*pass a communicator"):
             ring.kernel.launch(ring.window, ring.window, ring.out, 0, True, **me.on)
-        with pytest.raises(ValueError, match=r"argument 2 is an array.*pass the window"):
+        with pytest.raises(ValueError, match=r"argument 2 .* is an array.*pass the window"):
             ring.kernel.launch(me.comm, ring.out, ring.out, 0, True, **me.on)
         with pytest.raises(covey.StateError, match="freed"):
             plain.launch({1: freed})
@@ -199,12 +207,33 @@ def test_bad_arguments_are_refused_and_cost_nothing(run):
 def test_another_gpus_memory_is_refused(run):
     def work(me):
         plain, other = Plain(me), covey.zeros(24, "float32", me.device + 1)
-        with pytest.raises(ValueError, match="argument 2 belongs to GPU 1, but argument 1 to GPU 0"):
+        with pytest.raises(ValueError, match="argument 2 .* belongs to GPU 1, but argument 1 to GPU 0"):
             plain.launch({1: other})
         with pytest.raises(ValueError, match="asks for GPU 1"):
             plain.launch(device=1)
 
     run(1, work)
+
+
+@placed(simulator="own own-threads shuffled visible", gpu="turns")
+def test_a_peers_part_of_a_window_is_an_array_like_any(run):
+    def work(me):
+        plain, window = Plain(me), me.comm.window(24, "float32", me.device)
+        me.write(me.adopt(window.local), plain.given)
+        me.finish()
+        me.meet()
+        peer = (me.rank + 1) % me.size
+        plain.given += peer - me.rank
+        plain.launch({1: window.peer(peer)}, grid=24, shared=1)
+        plain.check()
+        out = me.comm.window(24, "float64", me.device)
+        plain.launch({0: out.peer(peer), 1: window.peer(peer)}, grid=24, shared=1)
+        me.finish()
+        me.meet()
+        plain.out, plain.given = me.adopt(out.local), plain.given + me.rank - peer
+        plain.check()
+
+    run(2, work)
 
 
 @one_rank
@@ -377,6 +406,25 @@ def test_a_kernel_that_waits_in_vain_times_out_and_the_gpu_stays_usable(run):
         good.launch()
         me.finish()
         good.check(2)
+
+    run(2, work)
+
+
+@placed(simulator="own")
+def test_synchronize_leaves_the_deadline_to_a_kernel_that_waits(run):
+    def work(me):
+        kernel = covey.Kernel(PATIENT, "patient")
+        kernel.load(me.device)
+        Ring(me).launch()
+        me.finish()
+        me.meet()
+        comm = me.connect(timeout=0.5, device=me.device)
+        window = comm.window(1, "int64", me.device)
+        kernel.launch(window, me.rank == 0, **me.on)
+        if me.rank == 1:
+            time.sleep(4)  # the timeout, and the grace that the host adds
+            window.signal(0, **me.on)
+        comm.synchronize()
 
     run(2, work)
 

@@ -75,7 +75,12 @@ static covey_status bind_by_size(covey_type type, const void *value, uint32_t by
     binary.parameters[0] = (covey_parameter){.bytes = bytes, .type = COVEY_TYPE_NONE};
     covey_gpu_order order = {.name = "foreign"};
     const covey_argument argument = {COVEY_ARGUMENT_SCALAR, type, value, 0};
-    COVEY_TRY(covey_launch_bind(&binary, &argument, 1, &bound, &order));
+    const covey_code code = {.kind = COVEY_CODE_PTX, .bytes = ""};
+    covey_program *program = NULL;
+    CHECK_OK(covey_program_create(&(covey_kernel_config){0, "foreign", &code, 1, NULL, 0}, &program));
+    const covey_status status = covey_launch_bind(program, &binary, &argument, 1, &bound, &order);
+    covey_program_free(program);
+    COVEY_TRY(status);
     *bits = 0;
     memcpy(bits, order.parameters[0], bytes);
     return COVEY_OK;

@@ -12,7 +12,7 @@
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
 static const char source[] =
-    "#include <covey_device.h>\n"
+    "\xef\xbb\xbf#include <covey_device.h>\n"
     "#define T 3\n"
     "enum class Side : short { left, right };\n"
     "struct Box { int corners[25]; };\n"
@@ -50,7 +50,6 @@ static void expect(covey_binary binary, bool waits, const covey_parameter *param
         CHECK(binary.parameters[i].bytes == parameters[i].bytes);
         CHECK(binary.parameters[i].kind == parameters[i].kind);
         CHECK(binary.parameters[i].type == parameters[i].type);
-        CHECK(binary.parameters[i].is_const == parameters[i].is_const);
     }
     covey_binary_release(&binary);
 }
@@ -58,26 +57,33 @@ static void expect(covey_binary binary, bool waits, const covey_parameter *param
 static void source_gives_every_kind_of_parameter_and_so_do_the_cache_and_its_ir(void)
 {
     static const covey_parameter every[] = {
-        {8, COVEY_PARAMETER_COMM, NONE, false},
-        {8, COVEY_PARAMETER_WINDOW, NONE, true},
-        {8, COVEY_PARAMETER_FLOW, NONE, false},
-        {96, COVEY_PARAMETER_LAUNCH, NONE, false},
-        {8, COVEY_PARAMETER_POINTER, COVEY_FLOAT32, true},
-        {8, COVEY_PARAMETER_POINTER, COVEY_UINT64, false},
-        {8, COVEY_PARAMETER_POINTER, NONE, false},
-        {8, COVEY_PARAMETER_POINTER, NONE, false},
-        {1, COVEY_PARAMETER_SCALAR, COVEY_INT8, false},
-        {1, COVEY_PARAMETER_SCALAR, COVEY_BOOL, false},
-        {2, COVEY_PARAMETER_SCALAR, COVEY_INT16, false},
-        {8, COVEY_PARAMETER_SCALAR, COVEY_FLOAT64, false},
-        {100, COVEY_PARAMETER_STRUCT, NONE, false},
+        {8, COVEY_PARAMETER_COMM, NONE},
+        {8, COVEY_PARAMETER_WINDOW, NONE},
+        {8, COVEY_PARAMETER_FLOW, NONE},
+        {96, COVEY_PARAMETER_LAUNCH, NONE},
+        {8, COVEY_PARAMETER_POINTER, COVEY_FLOAT32},
+        {8, COVEY_PARAMETER_POINTER, COVEY_UINT64},
+        {8, COVEY_PARAMETER_POINTER, NONE},
+        {8, COVEY_PARAMETER_POINTER, NONE},
+        {1, COVEY_PARAMETER_SCALAR, COVEY_INT8},
+        {1, COVEY_PARAMETER_SCALAR, COVEY_BOOL},
+        {2, COVEY_PARAMETER_SCALAR, COVEY_INT16},
+        {8, COVEY_PARAMETER_SCALAR, COVEY_FLOAT64},
+        {100, COVEY_PARAMETER_STRUCT, NONE},
     };
     for (int round = 0; round < 2; round++) {
         expect(build("space::every<float>", (covey_code){.bytes = source}, 0, NULL), false, every, COUNT(every));
     }
-    static const covey_parameter three[] = {{8, COVEY_PARAMETER_WINDOW, NONE, false},
-                                            {2, COVEY_PARAMETER_SCALAR, COVEY_INT16, false},
-                                            {100, COVEY_PARAMETER_STRUCT, NONE, false}};
+    if (!is_simulated) {
+        covey_jit_image own;
+        expect(build("space::every<float>", (covey_code){.bytes = source}, 0, &own), false, every, COUNT(every));
+        expect(build("space::every<float>", (covey_code){COVEY_CODE_LTO_IR, NULL, own.bytes, own.size}, 0, NULL), false,
+               every, COUNT(every));
+        free(own.bytes);
+    }
+    static const covey_parameter three[] = {{8, COVEY_PARAMETER_WINDOW, NONE},
+                                            {2, COVEY_PARAMETER_SCALAR, COVEY_INT16},
+                                            {100, COVEY_PARAMETER_STRUCT, NONE}};
     covey_jit_image ir;
     expect(build("put_and_wait", (covey_code){.bytes = source}, 0, &ir), true, three, COUNT(three));
     expect(build("put_and_wait", (covey_code){COVEY_CODE_LTO_IR, NULL, ir.bytes, ir.size}, 0, NULL), true, three, 3);
@@ -90,7 +96,7 @@ static void only_the_entry_decides_whether_it_waits(void)
     covey_jit_image ir;
     expect(build("put", (covey_code){.bytes = source}, 0, &ir), false, NULL, 0);
     if (!is_simulated) {
-        static const covey_parameter sizes[] = {{8, 0, NONE, false}, {2, 0, NONE, false}, {100, 0, NONE, false}};
+        static const covey_parameter sizes[] = {{8, 0, NONE}, {2, 0, NONE}, {100, 0, NONE}};
         expect(build("put_and_wait", (covey_code){COVEY_CODE_LTO_IR, NULL, ir.bytes, ir.size}, 0, NULL), true, sizes,
                3);
         expect(build("put", (covey_code){.bytes = source}, COVEY_BUILD_INLINE, NULL), false, NULL, 0);
@@ -107,7 +113,7 @@ static void ptx_gives_sizes_and_its_calls_are_followed(void)
                               ".visible .entry idle_until(.param .u64 window, .param .align 4 .b8 box[12]) {\n"
                               "    .param .b64 a; .param .b32 b; .param .b64 c; .param .b32 d; .param .b32 r;\n"
                               "    call.uni (r), covey_device_signal_wait, (a, b, c, d); ret; }\n";
-    static const covey_parameter sizes[] = {{8, 0, NONE, false}, {12, 0, NONE, false}};
+    static const covey_parameter sizes[] = {{8, 0, NONE}, {12, 0, NONE}};
     expect(build("idle", (covey_code){.kind = COVEY_CODE_PTX, .bytes = ptx}, 0, NULL), false, NULL, 0);
     expect(build("idle_until", (covey_code){.kind = COVEY_CODE_PTX, .bytes = ptx}, 0, NULL), true, sizes, 2);
 }
@@ -116,9 +122,9 @@ static void nvidias_narrow_floats_have_their_types(void)
 {
     static const char narrow[] = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#include <cuda_fp8.h>\n"
                                  "__global__ void narrow(half *, __nv_bfloat16, const __nv_fp8_e4m3 *) {}";
-    static const covey_parameter types[] = {{8, COVEY_PARAMETER_POINTER, COVEY_FLOAT16, false},
-                                            {2, COVEY_PARAMETER_SCALAR, COVEY_BFLOAT16, false},
-                                            {8, COVEY_PARAMETER_POINTER, COVEY_FLOAT8_E4M3, true}};
+    static const covey_parameter types[] = {{8, COVEY_PARAMETER_POINTER, COVEY_FLOAT16},
+                                            {2, COVEY_PARAMETER_SCALAR, COVEY_BFLOAT16},
+                                            {8, COVEY_PARAMETER_POINTER, COVEY_FLOAT8_E4M3}};
     expect(build("narrow", (covey_code){.bytes = narrow}, 0, NULL), false, types, COUNT(types));
 }
 
@@ -141,10 +147,32 @@ static void a_bad_config_is_refused(void)
                                            {0, "k", codes + 4, 1, NULL, 0},
                                            {0, "k", codes + 5, 1, NULL, 0},
                                            {0, "k", codes + 6, 1, NULL, COVEY_BUILD_INLINE},
-                                           {0, "k", codes, 1, (const char *const[]){"-arch=native", NULL}, 0}};
+                                           {0, "k", codes, 1, (const char *const[]){"-arch=native", NULL}, 0},
+                                           {0, "k", codes, 1, (const char *const[]){"-DA", "-I", NULL}, 0}};
     for (int i = 0; i < COUNT(configs); i++) {
         covey_program *program = NULL;
         CHECK(covey_program_create(&configs[i], &program) == COVEY_ERROR_ARGUMENT && !program);
+    }
+}
+
+static void a_declaration_is_quoted_only_if_it_is_plain(void)
+{
+    static const struct {
+        const char *text, *second;
+    } cases[] = {
+        {"__global__ void k(int a, const float *\n   in /* a, b */ , int c) {}", "const float * in"},
+        {"__global__ void __launch_bounds__(64, 2) k (P<1, 2> a, // one, two\n void (*f)(int, int), int c);",
+         "void (*f)(int, int)"},
+        {"__global__ void kk(int a, int b, int c) { k(1, 2, 3); } __global__ void k(int x, int y, int z) {}", "int y"},
+        {"__global__ void k(int a, int b, int c) {} __global__ void k(long x, long y, long z) {}", NULL},
+        {"__global__ void k(BOTH, int c) {}", NULL},
+        {"__global__ void k(int a,\n#if A\nint b,\n#endif\nint c) {}", NULL},
+        {"__global__ void k(int a, int b, /* int c", NULL},
+        {"__global__", NULL}};
+    for (int i = 0; i < COUNT(cases); i++) {
+        char second[COVEY_DECLARATION_BYTES];
+        const bool found = covey_declaration_find(cases[i].text, "k", 1, 1, 3, second);
+        CHECK(cases[i].second ? found && strcmp(second, cases[i].second) == 0 : !found);
     }
 }
 
@@ -158,6 +186,7 @@ int main(void)
 {
     check_timeout(120);
     a_bad_config_is_refused();
+    a_declaration_is_quoted_only_if_it_is_plain();
     CHECK_OK(covey_settings_read(&settings));
     const covey_compiler *compiler = NULL;
     if (covey_compiler_find(&settings, ARCH, COVEY_CUDA_NEWEST_MAJOR, &compiler) != COVEY_OK) {
