@@ -503,8 +503,8 @@ typedef struct covey_code {
 typedef enum covey_build_flag {
     /* The device library checks ranks, offsets, indices and handles, and fails the communicator with what it found. */
     COVEY_BUILD_CHECKED = 1,
-    /* The library's source is compiled as part of the kernel's, which must be the only code. That is slower to build.
-     */
+    /* The library's source is compiled as part of the kernel's, which must be the only code. That is slower to build,
+     * and the options' macros reach the library too. */
     COVEY_BUILD_INLINE = 2
 } covey_build_flag;
 
@@ -572,8 +572,9 @@ covey_status covey_device_library_write(int arch, covey_code_kind kind, uint64_t
  * The prologue runs on the rank whose input it is, and the epilogue on each rank that gets the result, exactly once for
  * each element and with that rank's arguments. Only all-reduce and reduce-scatter take those two. Floats of 8 and 16
  * bits appear as float32, and are rounded as covey_op says: to the call's type after the prologue and after the last
- * combine, and to the output's after the epilogue. A bool appears as 0 or 1. Wider elements pass as they are, NaNs too,
- * and a complex one whole, so a combine may take an element for any struct of its size.
+ * combine, and to the output's after the epilogue. At those points a NaN of any real float type becomes the canonical
+ * one. A bool appears as 0 or 1. Other integers and complex numbers pass as they are, so a combine may take one for any
+ * struct of its size.
  */
 
 #define COVEY_OP_MAX_PARAMETERS 16

@@ -207,7 +207,7 @@ def test_bad_arguments_are_refused_and_cost_nothing(run):
 def test_another_gpus_memory_is_refused(run):
     def work(me):
         plain, other = Plain(me), covey.zeros(24, "float32", me.device + 1)
-        with pytest.raises(ValueError, match="argument 2 .* belongs to GPU 1, but argument 1 to GPU 0"):
+        with pytest.raises(ValueError, match=r"argument 2 .* belongs to GPU 1, but argument 1 to GPU 0"):
             plain.launch({1: other})
         with pytest.raises(ValueError, match="asks for GPU 1"):
             plain.launch(device=1)
