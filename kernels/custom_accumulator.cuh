@@ -4,15 +4,13 @@
 
 #include "custom_element.cuh"
 
-COVEY_WRAP_FUNCTION(Combine, COVEY_CUSTOM_COMBINE, covey_custom::value_t);
-
-static_assert(IS_OWN_STRUCT<Combine::Operand> || (sizeof(Combine::Operand) >= sizeof(covey_custom::value_t) &&
-                                                  (IS_FLOAT<Combine::Operand> || !IS_FLOAT<covey_custom::value_t>)),
-              "the parameters of combine cannot hold the elements of this call; declare them as value_t");
+COVEY_WRAP_FUNCTION(Combine, "combine", COVEY_CUSTOM_COMBINE, value_t);
 
 class Accumulator
 {
     typedef WireElement::Held<Combine::Operand>::type Sum;
+    static_assert(!IS_SAME<decltype(Combine::call(*(Sum *)nullptr, *(Sum *)nullptr)), void>,
+                  "a combine must return its result");
 
     /* A lane takes a whole register, and the kernels choose how far to unroll by the size of this class. */
     struct {

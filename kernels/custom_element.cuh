@@ -12,6 +12,12 @@ template <class Real> constexpr bool IS_COMPLEX<covey_custom::covey_complex<Real
 template <class A> constexpr bool IS_OWN_STRUCT = (__is_class(A) || __is_union(A)) && !IS_COMPLEX<A>;
 template <class A> constexpr bool IS_FLOAT = IS_SAME<A, float> || IS_SAME<A, double> || IS_COMPLEX<A>;
 
+/* Whether a parameter keeps every value of an element, which C++ would convert without a word. */
+template <class Parameter, class Value>
+constexpr bool CAN_HOLD = IS_OWN_STRUCT<Parameter> || (IS_FLOAT<Parameter> == IS_FLOAT<Value>
+                                                           ? sizeof(Parameter) >= sizeof(Value)
+                                                           : IS_FLOAT<Parameter> && sizeof(Parameter) > sizeof(Value));
+
 template <class A> struct Plain {
     typedef A type;
 };
@@ -23,11 +29,14 @@ template <class Result, class First, class... Rest, class Tag>
 __device__ typename Plain<First>::type first_parameter(Result (*)(First, Rest...), Tag);
 
 /* Wraps a function of the caller's, which may be a template. `Operand` is what its first parameter takes. */
-#define COVEY_WRAP_FUNCTION(Wrapper, function, Usual)                                                           \
+#define COVEY_WRAP_FUNCTION(Wrapper, part, function, Usual)                                                     \
     struct Wrapper {                                                                                            \
         template <class Tag> static __device__ auto probe(Tag tag) -> decltype(first_parameter(function, tag)); \
-        static __device__ Usual probe(...);                                                                     \
+        static __device__ covey_custom::Usual probe(...);                                                       \
         typedef decltype(probe(0)) Operand;                                                                     \
+        static_assert(CAN_HOLD<Operand, covey_custom::Usual>,                                                   \
+                      "the " part                                                                               \
+                      " takes a type that cannot hold the elements of this call; declare them as " #Usual);     \
                                                                                                                 \
         template <class... Values>                                                                              \
         static __device__ __forceinline__ auto call(Values... values) -> decltype(function(values...))          \
@@ -44,6 +53,7 @@ template <int Real, unsigned Parts, class Value> struct Element {
 
     /* What to hold for a function that takes or returns a `Given`. */
     template <class Given, bool = IS_OWN_STRUCT<Given>> struct Held {
+        static_assert(!IS_SAME<Given, void>, "a custom op's function must return its result");
         typedef Value type;
     };
     template <class Given> struct Held<Given, true> {

@@ -167,10 +167,10 @@ __device__ __forceinline__ void map_lanes(const Arguments &arguments, const Pack
 }
 
 #ifdef COVEY_CUSTOM_PROLOGUE
-COVEY_WRAP_FUNCTION(Prologue, COVEY_CUSTOM_PROLOGUE, covey_custom::input_t);
+COVEY_WRAP_FUNCTION(Prologue, "prologue", COVEY_CUSTOM_PROLOGUE, input_t);
 #endif
 #ifdef COVEY_CUSTOM_EPILOGUE
-COVEY_WRAP_FUNCTION(Epilogue, COVEY_CUSTOM_EPILOGUE, covey_custom::value_t);
+COVEY_WRAP_FUNCTION(Epilogue, "epilogue", COVEY_CUSTOM_EPILOGUE, value_t);
 #endif
 
 /* For a place in Geometry::input(), of which `left` bytes remain. No element may be loaded twice. */

@@ -2,6 +2,26 @@
 #ifndef COVEY_KERNELS_CUSTOM_NAMES_CUH
 #define COVEY_KERNELS_CUSTOM_NAMES_CUH
 
+/* NVRTC has none of the C library's headers. */
+#ifndef INT32_MAX
+#define INT8_MAX 127
+#define INT16_MAX 32767
+#define INT32_MAX 2147483647
+#define INT64_MAX 9223372036854775807L
+#define INT8_MIN (-INT8_MAX - 1)
+#define INT16_MIN (-INT16_MAX - 1)
+#define INT32_MIN (-INT32_MAX - 1)
+#define INT64_MIN (-INT64_MAX - 1)
+#define UINT8_MAX 255
+#define UINT16_MAX 65535
+#define UINT32_MAX 4294967295U
+#define UINT64_MAX 18446744073709551615UL
+#endif
+#ifndef INFINITY
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fc00000)
+#endif
+
 namespace covey_custom
 {
 

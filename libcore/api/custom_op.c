@@ -2,6 +2,7 @@
 #include "api/custom_op.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "api/arguments.h"
 #include "base/scalar.h"
@@ -14,17 +15,18 @@
 /* The forms that a config has of one stage. */
 typedef struct forms {
     const char *stage;
-    bool source, block, scalar;
+    const char *source;
+    bool block, scalar;
 } forms;
 
 static forms forms_of(const covey_op_config *config, int stage)
 {
     const forms all[COVEY_STAGES] = {
-        [COVEY_STAGE_COMBINE] = {"combine", config->combine != NULL, config->host_combine != NULL,
+        [COVEY_STAGE_COMBINE] = {"combine", config->combine, config->host_combine != NULL,
                                  config->scalar_combine != NULL},
-        [COVEY_STAGE_PROLOGUE] = {"prologue", config->prologue != NULL, config->host_prologue != NULL,
+        [COVEY_STAGE_PROLOGUE] = {"prologue", config->prologue, config->host_prologue != NULL,
                                   config->scalar_prologue != NULL},
-        [COVEY_STAGE_EPILOGUE] = {"epilogue", config->epilogue != NULL, config->host_epilogue != NULL,
+        [COVEY_STAGE_EPILOGUE] = {"epilogue", config->epilogue, config->host_epilogue != NULL,
                                   config->scalar_epilogue != NULL},
     };
     return all[stage];
@@ -46,6 +48,9 @@ static covey_status check_type_field(const char *field, int32_t type)
 static covey_status check_forms(const covey_op_config *config, int stage)
 {
     const forms given = forms_of(config, stage);
+    if (given.source != NULL && given.source[strspn(given.source, " \t\r\n")] == '\0') {
+        return COVEY_REFUSE("op_create: the %s is blank; pass its source, or NULL for none", given.stage);
+    }
     if (!given.scalar) {
         return COVEY_OK;
     }

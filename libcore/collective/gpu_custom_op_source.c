@@ -10,6 +10,9 @@
 #define WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 #define BACK_IN_COVEY "\n\n#line 1 \"<generated>\"\n" /* the blank line ends one that the text continues */
 
+/* NVRTC only warns of a function that returns no value, whose result is then whatever a register held. */
+#define MISSING_RESULTS " 117, 940\n"
+
 /* What an op with no function does where the types differ, which is only among float32 and the narrower floats. */
 #define PLAIN_CONVERSION "x"
 
@@ -47,7 +50,7 @@ static const char *skip_blanks(const char *at)
 static token token_at(const char *text)
 {
     const char *start = skip_blanks(text);
-    size_t length = strspn(start, WORD_CHARACTERS);
+    size_t length = strspn(start, *start >= '0' && *start <= '9' ? WORD_CHARACTERS "'" : WORD_CHARACTERS);
     if (length != 0 || *start == '\0') {
         return (token){start, length};
     }
@@ -166,8 +169,16 @@ static covey_status write_expression(FILE *out, const covey_custom_op *op, covey
     if (stage != COVEY_STAGE_COMBINE) {
         write_parameters(out, op, ",");
     }
-    /* The line that ends the statement counts as the text's too, since a missing bracket is reported there. */
-    (void)fprintf(out, ")\n{\nreturn\n#line 1 \"%s\"\n%s\n;}" BACK_IN_COVEY, form->name, text);
+    /* What an expression lacks is reported at the semicolon, so that goes on its last line, unless that may be a
+     * directive. */
+    const char *end = text;
+    bool has_directives = false;
+    for (token each = token_at(text); each.length != 0; each = after(each)) {
+        end = each.start + each.length;
+        has_directives |= is(each, "#");
+    }
+    (void)fprintf(out, ")\n{\nreturn\n#line 1 \"%s\"\n%.*s%s;\n}" BACK_IN_COVEY, form->name, (int)(end - text), text,
+                  has_directives ? "\n" : "");
     return COVEY_OK;
 }
 
@@ -224,12 +235,13 @@ static covey_status write_header(FILE *out, const covey_custom_op *op, covey_typ
     for (int stage = 0; stage < COVEY_STAGES; stage++) {
         include_headers(out, forms[stage].name, texts[stage] != NULL ? texts[stage] : "");
     }
-    (void)fputs("#include \"custom_names.cuh\"\nnamespace covey_custom {\n", out);
+    (void)fputs("#include \"custom_names.cuh\"\n#pragma nv_diag_error" MISSING_RESULTS "namespace covey_custom {\n",
+                out);
     declare_type(out, "VALUE", "value_t", type);
     declare_type(out, "INPUT", "input_t", covey_custom_op_input_type(op, type));
     declare_type(out, "OUTPUT", "output_t", covey_custom_op_output_type(op, type));
     COVEY_TRY(write_stages(out, op, texts));
-    (void)fputs("}\n", out);
+    (void)fputs("}\n#pragma nv_diag_default" MISSING_RESULTS, out);
     for (int stage = 0; stage < COVEY_STAGES; stage++) {
         forget_macros(out, texts[stage] != NULL ? texts[stage] : "");
     }

@@ -111,6 +111,7 @@ static void a_bad_config_is_refused(void)
     REFUSES(base, COVEY_PREMUL_SUM, "multiply in a prologue");
     REFUSES(output_type, 99, "output_type is 99");
     REFUSES(element_type, COVEY_TYPE_NONE, "element_type");
+    REFUSES(combine, " ", "the combine is blank");
     REFUSES(input_type, COVEY_COMPLEX64, "host_prologue");
     REFUSES(parameters, "float", "a type and a name");
     CHECK_ERROR(covey_op_create(NULL, &op), COVEY_ERROR_ARGUMENT, "NULL");

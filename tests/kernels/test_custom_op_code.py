@@ -53,7 +53,7 @@ def test_a_struct_and_a_macro_may_take_the_kernels_names(error_of):
 
 
 def test_expressions_templates_and_headers_mix(error_of):
-    texts = {"source": "a + b; // a comment", "prologue": ROUNDED, "epilogue": ROUNDED}
+    texts = {"source": "a > 1'000 ? INFINITY : b + INT8_MIN; // a comment", "prologue": ROUNDED, "epilogue": ROUNDED}
     assert error_of("bfloat16", 100, **texts, parameters="float scale, const Step *steps") == ""
 
 
@@ -63,6 +63,14 @@ def test_expressions_templates_and_headers_mix(error_of):
         ("float32", {"source": "a + b", "epilogue": "x +\n  misspelt"}, ["epilogue(2)", "misspelt"]),
         ("float32", {"source": "float add(float a, float b) { return a + b; }"}, ["no function named combine"]),
         ("float64", {"source": "float combine(float a, float b) { return a + b; }"}, ["declare them as value_t"]),
+        ("int32", {"prologue": "float prologue(float x) { return x; }"}, ["declare them as input_t"]),
+        ("float32", {"source": "a + // unfinished\n"}, ["combine(1)", "a +"]),
+        ("float32", {"source": "void combine(float &a, float b) { a += b; }"}, ["must return its result"]),
+        (
+            "float32",
+            {"source": "// none", "epilogue": "float epilogue(float x) { x *= 2; }"},
+            ["return a value", "missing return"],
+        ),
         ("float32", {"source": ARG_MAX}, ["the size of an element"]),
     ],
 )
