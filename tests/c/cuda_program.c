@@ -28,6 +28,15 @@ static const char source[] =
 static covey_settings settings;
 static bool is_simulated;
 
+/* NVIDIA's linker leaks a few bytes in each run. */
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+const char *__lsan_default_suppressions(void);
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void)
+{
+    return "leak:libnvJitLink.so\n";
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
 static covey_binary build(const char *name, covey_code code, uint64_t flags, covey_jit_image *ir)
 {
     const covey_kernel_config config = {sizeof config, name, &code, 1, NULL, flags};
