@@ -165,7 +165,7 @@ COVEY_DEVICE_FOLDED covey_device_status covey_device_channel_gather_packets(cove
                                                                             int count, covey_device_packet *packets)
 {
     Channel &channel = channel_of(handle);
-    const bool ok = check_rank(channel.comm(), COVEY_FUNCTION_CHANNEL_RECEIVE, first, channel.shape.size);
+    const bool ok = first >= 0 || check_rank(channel.comm(), COVEY_FUNCTION_CHANNEL_RECEIVE, first, channel.shape.size);
     return receive_packets(channel, ok, first, count, packets);
 }
 
