@@ -80,6 +80,22 @@ covey_digest covey_digest_with(covey_digest key, const char *text)
     return covey_digest_of(both, sizeof both);
 }
 
+static covey_digest digest_after_pad(const covey_digest *key, uint8_t pad, const void *bytes, size_t count)
+{
+    uint8_t input[64 + COVEY_DIGEST_MOST_KEYED];
+    for (size_t index = 0; index < 64; index++) {
+        input[index] = pad ^ (index < sizeof key->bytes ? key->bytes[index] : 0);
+    }
+    memcpy(input + 64, bytes, count);
+    return covey_digest_of(input, 64 + count);
+}
+
+covey_digest covey_digest_keyed(const covey_digest *key, const void *bytes, size_t count)
+{
+    const covey_digest inner = digest_after_pad(key, 0x36, bytes, count);
+    return digest_after_pad(key, 0x5c, &inner, sizeof inner);
+}
+
 bool covey_digest_equal(const covey_digest *left, const covey_digest *right)
 {
     volatile uint8_t difference = 0;

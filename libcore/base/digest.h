@@ -15,6 +15,11 @@ covey_digest covey_digest_of(const void *bytes, size_t count);
 /* A digest of both, where different pairs never give the same input. */
 covey_digest covey_digest_with(covey_digest key, const char *text);
 
+#define COVEY_DIGEST_MOST_KEYED 192
+
+/* The HMAC of up to COVEY_DIGEST_MOST_KEYED bytes. */
+covey_digest covey_digest_keyed(const covey_digest *key, const void *bytes, size_t count);
+
 /* Takes the same time wherever they differ. */
 bool covey_digest_equal(const covey_digest *left, const covey_digest *right);
 
