@@ -7,8 +7,7 @@
 #if defined(__CUDACC__) || defined(__CUDA_ARCH__)
 __device__
 #endif
-    static inline int
-    covey_multicast_takes(int type, int op)
+    static inline int covey_multicast_takes(int type, int op)
 {
     if (type >= COVEY_DEVICE_FLOAT16 && type <= COVEY_DEVICE_FLOAT64) {
         return op == COVEY_DEVICE_SUM;

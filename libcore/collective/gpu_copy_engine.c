@@ -6,11 +6,11 @@
  * fetch it after the second barrier. */
 #include "base/error.h"
 #include "collective/gpu_collectives.h"
+#include "collective/gpu_complaint.h"
 #include "collective/gpu_meeting.h"
 #include "collective/gpu_plan.h"
 #include "collective/gpu_staging.h"
 #include "collective/gpu_team.h"
-#include "collective/gpu_complaint.h"
 
 typedef struct transfer {
     covey_gpu *gpu;

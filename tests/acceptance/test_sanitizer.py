@@ -62,11 +62,13 @@ def copy_and_reduce(me):
     (reduce,) = library_kernels(me, "reduce", options=["-DTYPE=13"])
     inputs, stride = 3, 2052
     for (scope, block), scratch in itertools.product({THREAD: 1, WARP: 32, BLOCK: 96}.items(), (0, 16384)):
-        for size in 1003, 20_003:
+        for size in 1003, 40_003:
             values = reference.data("uint8", scope, me.rank, size)
-            first, second = me.empty(size, np.uint8), me.empty(size, np.uint8)
+            first = me.empty(size, np.uint8)
+            # racecheck forgets that a TMA load has ended once its mbarrier is initialised again, as a second copy does.
+            second = None if scratch else me.empty(size, np.uint8)
             copy.launch(first, second, me.put(values), size, scope, scratch, block=block, **me.on)
-            reference.assert_same_bits(me.get(second), values)
+            reference.assert_same_bits(me.get(first if scratch else second), values)
         rows = [reference.data("float32", scope, row, stride) for row in range(inputs)]
         x, out = me.put(np.concatenate(rows)[:-1]), me.empty(stride - 1, np.float32)
         reduce.launch(out, x, 4 * stride, inputs, stride - 1, 13, 0, scope, scratch, block=block, **me.on)

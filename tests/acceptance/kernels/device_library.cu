@@ -98,12 +98,15 @@ extern "C" __global__ void add_up(covey_device_window *window, u64 *before, u64 
     covey_device_flush(window, COVEY_DEVICE_BLOCK);
 }
 
-/* One scope copies twice in a row, the second time by way of shared memory if the data fits. */
+/* One scope copies to `first`, and from there to any `second`, by way of shared memory if the data fits. */
 extern "C" __global__ void copy(char *first, char *second, const char *input, int bytes, int scope, int scratch_bytes)
 {
     __shared__ __align__(16) char scratch[16384];
     const Group group(scope);
     covey_device_copy(first, input, bytes, group.scope, scratch_bytes != 0 ? scratch : nullptr, scratch_bytes);
+    if (second == nullptr) {
+        return;
+    }
     if (bytes <= 4096) {
         covey_device_copy(scratch + 4096, first, bytes, group.scope, scratch, 4096);
         covey_device_copy(second, scratch + 4096, bytes, group.scope, scratch, 4096);
