@@ -306,7 +306,8 @@ covey_status covey_shared_transport_open(const covey_transport_site *site, void 
         return covey_fail_memory();
     }
     self->at = lay_out(size);
-    self->base = (covey_transport){.ops = &shared_ops, .most_payload = self->at.ring_bytes / FRAMES_PER_RING};
+    self->base =
+        (covey_transport){.ops = &shared_ops, .most_payload = self->at.ring_bytes / FRAMES_PER_RING, .descriptor = -1};
     self->site = *site;
     self->area = area;
     for (int peer = 0; peer < size; peer++) {

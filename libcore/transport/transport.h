@@ -1,9 +1,9 @@
 /* A transport connects one rank to its peers. It carries frames, reliably and in order between each pair of ranks, and
- * it puts and gets bytes in memory that a peer has named.
+ * it writes and reads memory that a peer has exposed. A peer may be the rank itself. Connections are made on first use.
  *
- * No operation waits for a peer: COVEY_IN_PROGRESS means "nothing happened, try again", and trying is what drives
- * progress. A transport rings a rank's bell (transport/bell.h) when a frame comes and when a full channel has room
- * again. One thread at a time uses it. A peer may be the rank itself.
+ * No operation waits for a peer: COVEY_IN_PROGRESS means "nothing happened, try again". Polling is what drives
+ * progress, at both ends of a frame or a transfer; only between load-and-store peers do frames need none. One thread at
+ * a time uses a transport, but for sleep and wake.
  */
 #ifndef COVEY_TRANSPORT_TRANSPORT_H
 #define COVEY_TRANSPORT_TRANSPORT_H
@@ -16,7 +16,8 @@
 
 typedef struct covey_transport covey_transport;
 
-/* What a transport is told of the communicator that it serves, which lies above it. */
+/* What a transport within a host is told of the communicator that it serves, which lies above it. It rings a rank's
+ * bell when a frame comes, and when a full channel has room again. */
 typedef struct covey_transport_site {
     int rank, size;
     covey_simd simd;
@@ -39,6 +40,58 @@ typedef struct covey_frame {
 
 enum covey_transfer_flag { COVEY_TRANSFER_STREAMED = 1 /* the destination is not read soon */ };
 
+#define COVEY_EVERY_PEER (-1)
+
+/* Memory of this rank's. It may be empty. */
+typedef struct covey_extent {
+    void *memory;
+    size_t bytes;
+    bool is_on_gpu; /* only where exposes_gpu allows it, and with the device's context current */
+    int device;
+} covey_extent;
+
+enum covey_right { COVEY_RIGHT_READ = 1, COVEY_RIGHT_WRITE = 2 };
+
+/* Names an exposure. Plain data, to be sent to the peers that may use it. */
+typedef struct covey_key {
+    uint64_t words[8];
+} covey_key;
+
+typedef struct covey_transfer {
+    int peer;
+    covey_key key;      /* the peer's */
+    uint64_t offset;    /* into what that exposes */
+    covey_extent local; /* of any size, and not exposed. It is the transport's until COVEY_EVENT_DONE */
+    uint64_t cookie;    /* for this rank's COVEY_EVENT_DONE */
+    uint64_t note;      /* of a write, for the peer's COVEY_EVENT_LANDED */
+} covey_transfer;
+
+typedef enum covey_event_kind {
+    /* Each transfer that was accepted ends in exactly one, in any order. A frame that is sent after a write's arrives
+     * after its data. A transfer fails only after its peer's CLOSED or LOST. */
+    COVEY_EVENT_DONE,
+    COVEY_EVENT_LANDED, /* all of a peer's write is in this rank's memory */
+    /* A peer with which this rank has had traffic gives at most one of these two. Frames that came before can still be
+     * received, and whatever is started towards it afterwards gives COVEY_ERROR_PEER_LOST. */
+    COVEY_EVENT_CLOSED, /* it departed, and all that it sent has come */
+    COVEY_EVENT_LOST    /* it died, cannot be reached, or one of the two touched what was not exposed to it */
+} covey_event_kind;
+
+typedef struct covey_event {
+    covey_event_kind kind;
+    int peer;
+    uint64_t value;      /* the cookie, or the note */
+    covey_status status; /* not COVEY_OK for LOST and for a failed transfer, and the thread's error then says why */
+} covey_event;
+
+/* They only grow, but for `connections`. */
+typedef struct covey_transport_counters {
+    uint64_t bytes_sent, bytes_received; /* of payloads and transfers */
+    uint64_t bytes_copied;               /* of transfers, through a buffer of the transport's */
+    uint64_t connections;                /* sockets or queue pairs that are open now */
+    uint64_t most_writes_in_flight;      /* pieces of writes that were under way at once */
+} covey_transport_counters;
+
 /* Later releases only append, and a caller checks `size` before it uses what they add. */
 typedef struct covey_transport_ops {
     size_t size;
@@ -52,25 +105,51 @@ typedef struct covey_transport_ops {
     /* The lowest rank from `first` on that may have sent a frame, or -1. */
     int (*next_sender)(covey_transport *transport, int first);
 
+    /* Whether extents may lie on that GPU. */
+    bool (*exposes_gpu)(covey_transport *transport, int device);
+    /* Grants covey_right bits to one peer, or to COVEY_EVERY_PEER. Exposures may overlap. */
+    covey_status (*expose)(covey_transport *transport, const covey_extent *extent, int peer, uint32_t rights,
+                           covey_key *key);
+    /* No peer touches the memory afterwards. One that tries, or is still at it, is lost. */
+    void (*conceal)(covey_transport *transport, const covey_key *key);
+    /* These start a transfer. COVEY_IN_PROGRESS if too many with that peer are under way. */
+    covey_status (*write)(covey_transport *transport, const covey_transfer *transfer);
+    covey_status (*read)(covey_transport *transport, const covey_transfer *transfer);
+    /* Does a bounded amount of work, and gives the oldest event, or COVEY_IN_PROGRESS. Frames may have come either
+     * way. Any other status means that the transport as a whole has failed. */
+    covey_status (*poll)(covey_transport *transport, covey_event *event);
+
+    /* To sleep: arm, then poll and look for frames and room once more, and then sleep, for 0 if that found work. Sleep
+     * returns once polling has something to do, and may return early. One thread may be in it while another uses the
+     * transport. Any thread may wake, which ends the present sleep or else the next. */
+    void (*arm)(covey_transport *transport);
+    void (*sleep)(covey_transport *transport, uint64_t duration);
+    void (*wake)(covey_transport *transport);
+
+    /* For peers within reach of loads and stores, which need no exposure and no polling; else all are NULL. */
     /* A name under which some peers may reach this rank's `bytes` at `memory`, or 0. Adding to it moves within them. */
     uint64_t (*reference)(covey_transport *transport, const void *memory, size_t bytes);
     /* Whether this rank can use a reference of `peer`, and so also `peer` a like one of this rank. */
     bool (*reaches)(covey_transport *transport, int peer, uint64_t reference);
-    /* These start a transfer, which is complete once flush gives COVEY_OK. They fail if the communicator has. */
+    /* These copy at once. They fail if the communicator has. */
     covey_status (*put)(covey_transport *transport, int peer, uint64_t reference, const void *input, size_t bytes,
                         uint32_t flags);
     covey_status (*get)(covey_transport *transport, int peer, uint64_t reference, void *output, size_t bytes,
                         uint32_t flags);
     covey_status (*flush)(covey_transport *transport);
-
-    /* For peers within reach of loads and stores; else all three are NULL. An address may be used only for a short
-     * time, between an enter that succeeded and leave. What was read counts only if leave succeeds too. */
+    /* An address may be used only for a short time, between an enter that succeeded and leave. What was read counts
+     * only if leave succeeds too. */
     void *(*address)(covey_transport *transport, int peer, uint64_t reference);
     covey_status (*enter)(covey_transport *transport);
     covey_status (*leave)(covey_transport *transport);
 
-    /* After the communicator has failed: returns once no peer touches this rank's memory. This one does wait. */
+    /* Waits, until the deadline at most, for the frames that were sent to leave this host, and tells peers that this
+     * is an orderly end. It needs no peer to depart too. Only close may follow. */
+    void (*depart)(covey_transport *transport, uint64_t deadline);
+    /* After the communicator has failed: waits until neither a peer nor a transfer touches this rank's memory. Only
+     * conceal, the three for sleeping, and close may follow. */
     void (*quiesce)(covey_transport *transport);
+    /* It never waits. To peers, a rank that has not departed is lost. */
     void (*close)(covey_transport *transport);
 } covey_transport_ops;
 
@@ -78,6 +157,9 @@ typedef struct covey_transport_ops {
 struct covey_transport {
     const covey_transport_ops *ops;
     size_t most_payload;
+    /* Or -1. It may be polled in place of a sleep, with others; a sleep for 0 must then follow. */
+    int descriptor;
+    covey_transport_counters counters;
 };
 
 #endif
