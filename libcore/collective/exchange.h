@@ -1,0 +1,68 @@
+/* Tagged sends and receives between ranks, over any transport. Nothing here waits; one thread at a time uses it.
+ *
+ * A receive takes the oldest message from its peer that has its channel, number and tag. Small data travels in frames,
+ * and its send finishes without the receive. For large data the sender makes an offer, the receiver answers by exposing
+ * its buffer, and one write moves the data from buffer to buffer.
+ */
+#ifndef COVEY_COLLECTIVE_EXCHANGE_H
+#define COVEY_COLLECTIVE_EXCHANGE_H
+
+#include "transport/transport.h"
+
+#define COVEY_EXCHANGE_SMALL ((size_t)64 << 10)
+
+typedef struct covey_exchange covey_exchange;
+
+typedef enum covey_channel {
+    COVEY_CHANNEL_HOST_CALLS,
+    COVEY_CHANNEL_HOST_MESSAGES,
+    COVEY_CHANNEL_GPU_CALLS,
+    COVEY_CHANNEL_GPU_MESSAGES,
+    COVEY_CHANNELS
+} covey_channel;
+
+/* What goes with each message. If the two ends differ in `bytes` or `check`, no data is taken, and the exchange gives
+ * COVEY_ERROR_MISMATCH. */
+typedef struct covey_envelope {
+    covey_channel channel;
+    uint64_t number; /* of the collective, of which the low 48 bits count; 0 for a user's message */
+    uint64_t tag;
+    uint64_t bytes;
+    uint64_t check; /* a hash of the collective's signature; 0 for a user's message */
+} covey_envelope;
+
+/* The caller sets the first four fields, zeroes the rest, and keeps it in place until it is done or dropped. */
+typedef struct covey_transfer {
+    int peer;
+    covey_envelope envelope;
+    void *memory;
+    void (*finished)(struct covey_transfer *transfer); /* may be NULL; it must not call the exchange */
+
+    bool is_done;
+
+    struct covey_transfer *next;
+    int phase;
+    uint64_t moved, ticket, exposure;
+} covey_transfer;
+
+covey_status covey_exchange_open(covey_transport *transport, int rank, int size, covey_exchange **exchange);
+void covey_exchange_close(covey_exchange *exchange);
+
+/* Either may finish the transfer at once. After an error from these or from advancing, only dropping is left. */
+covey_status covey_exchange_send(covey_exchange *exchange, covey_transfer *transfer);
+covey_status covey_exchange_receive(covey_exchange *exchange, covey_transfer *transfer);
+
+/* COVEY_IN_PROGRESS if nothing happened. */
+covey_status covey_exchange_advance(covey_exchange *exchange);
+
+/* Whether sends that have finished are still on their way out of this process. */
+bool covey_exchange_is_holding(const covey_exchange *exchange);
+
+/* The sender of a message that has come on `channel` and that no receive will take, or -1. Such a message is for a
+ * collective before `number`, or for that one but with another `check`. */
+int covey_exchange_find_stray(const covey_exchange *exchange, covey_channel channel, uint64_t number, uint64_t check);
+
+/* After a failure: forgets every transfer without finishing it. Nothing touches their memory once it has returned. */
+void covey_exchange_drop(covey_exchange *exchange);
+
+#endif
