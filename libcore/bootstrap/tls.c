@@ -16,17 +16,38 @@
 #define IDENTITY "covey"
 #define READ_BUFFER_BYTES (64 << 10)
 
-#define FUNCTIONS(X)                                                                                                \
-    X(BIO_clear_flags)                                                                                              \
-    X(BIO_get_data)                                                                                                 \
-    X(BIO_meth_new)                                                                                                 \
-    X(BIO_meth_set_ctrl)                                                                                            \
-    X(BIO_meth_set_read) X(BIO_meth_set_write) X(BIO_new) X(BIO_set_data) X(BIO_set_flags) X(BIO_set_init)          \
-        X(ERR_clear_error) X(SSL_CTX_ctrl) X(SSL_CTX_new) X(SSL_CTX_set_ciphersuites)                               \
-            X(SSL_CTX_set_default_read_buffer_len) X(SSL_CTX_set_num_tickets) X(SSL_CTX_set_psk_client_callback)    \
-                X(SSL_CTX_set_psk_server_callback) X(SSL_do_handshake) X(SSL_free) X(SSL_get_error) X(SSL_get_rbio) \
-                    X(SSL_new) X(SSL_read_ex) X(SSL_session_reused) X(SSL_set_accept_state) X(SSL_set_bio)          \
-                        X(SSL_set_connect_state) X(SSL_write_ex) X(TLS_method) X(OPENSSL_init_ssl)
+#define FUNCTIONS(X)                       \
+    X(BIO_clear_flags)                     \
+    X(BIO_get_data)                        \
+    X(BIO_meth_new)                        \
+    X(BIO_meth_set_ctrl)                   \
+    X(BIO_meth_set_read)                   \
+    X(BIO_meth_set_write)                  \
+    X(BIO_new)                             \
+    X(BIO_set_data)                        \
+    X(BIO_set_flags)                       \
+    X(BIO_set_init)                        \
+    X(ERR_clear_error)                     \
+    X(SSL_CTX_ctrl)                        \
+    X(SSL_CTX_new)                         \
+    X(SSL_CTX_set_ciphersuites)            \
+    X(SSL_CTX_set_default_read_buffer_len) \
+    X(SSL_CTX_set_num_tickets)             \
+    X(SSL_CTX_set_psk_client_callback)     \
+    X(SSL_CTX_set_psk_server_callback)     \
+    X(SSL_do_handshake)                    \
+    X(SSL_free)                            \
+    X(SSL_get_error)                       \
+    X(SSL_get_rbio)                        \
+    X(SSL_new)                             \
+    X(SSL_read_ex)                         \
+    X(SSL_session_reused)                  \
+    X(SSL_set_accept_state)                \
+    X(SSL_set_bio)                         \
+    X(SSL_set_connect_state)               \
+    X(SSL_write_ex)                        \
+    X(TLS_method)                          \
+    X(OPENSSL_init_ssl)
 
 #define MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
 
