@@ -46,7 +46,9 @@ def git_address():
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_an_install_runs_the_readme_example(tmp_path, kind):
+def test_an_install_runs_the_readme_example(tmp_path, monkeypatch, kind):
+    if kind != "wheel":  # the three differ in their files, not their code, so one optimised build is enough
+        monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "COVEY_LTO=OFF;CMAKE_C_FLAGS_RELEASE=-O0")
     requirement = git_address() if kind == "git" else distribution(tmp_path, kind)
     run(tmp_path, sys.executable, "-m", "venv", "environment")
     scripts = tmp_path / "environment/bin"
