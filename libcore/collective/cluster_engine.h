@@ -19,7 +19,7 @@ typedef struct covey_cluster_guest {
      * communicator. It lowers `*rest`, which comes as COVEY_NEVER, to the nanoseconds that may pass before the next
      * call; 0 asks for no sleep. Whatever comes from the network ends a sleep anyway. */
     covey_status (*poll)(void *context, covey_exchange *exchange, uint64_t *rest);
-    /* Called once after a failure, when every transfer has been dropped. `poll` is not called after it. */
+    /* Called once after a failure, when every parcel has been dropped. `poll` is not called after it. */
     void (*fail)(void *context);
     void *context;
 } covey_cluster_guest;

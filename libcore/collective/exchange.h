@@ -32,25 +32,26 @@ typedef struct covey_envelope {
 } covey_envelope;
 
 /* The caller sets the first four fields, zeroes the rest, and keeps it in place until it is done or dropped. */
-typedef struct covey_transfer {
+typedef struct covey_parcel {
     int peer;
     covey_envelope envelope;
     void *memory;
-    void (*finished)(struct covey_transfer *transfer); /* may be NULL; it must not call the exchange */
+    void (*finished)(struct covey_parcel *parcel); /* may be NULL; it must not call the exchange */
 
     bool is_done;
 
-    struct covey_transfer *next;
+    struct covey_parcel *next;
     int phase;
-    uint64_t moved, ticket, exposure;
-} covey_transfer;
+    uint64_t moved, ticket, peer_ticket;
+    covey_key key;
+} covey_parcel;
 
 covey_status covey_exchange_open(covey_transport *transport, int rank, int size, covey_exchange **exchange);
 void covey_exchange_close(covey_exchange *exchange);
 
-/* Either may finish the transfer at once. After an error from these or from advancing, only dropping is left. */
-covey_status covey_exchange_send(covey_exchange *exchange, covey_transfer *transfer);
-covey_status covey_exchange_receive(covey_exchange *exchange, covey_transfer *transfer);
+/* Either may finish the parcel at once. After an error from these or from advancing, only dropping is left. */
+covey_status covey_exchange_send(covey_exchange *exchange, covey_parcel *parcel);
+covey_status covey_exchange_receive(covey_exchange *exchange, covey_parcel *parcel);
 
 /* COVEY_IN_PROGRESS if nothing happened. */
 covey_status covey_exchange_advance(covey_exchange *exchange);
@@ -62,7 +63,10 @@ bool covey_exchange_is_holding(const covey_exchange *exchange);
  * collective before `number`, or for that one but with another `check`. */
 int covey_exchange_find_stray(const covey_exchange *exchange, covey_channel channel, uint64_t number, uint64_t check);
 
-/* After a failure: forgets every transfer without finishing it. Nothing touches their memory once it has returned. */
+/* After COVEY_ERROR_MISMATCH: the envelope of the message in dispute. Otherwise NULL. */
+const covey_envelope *covey_exchange_dispute(const covey_exchange *exchange);
+
+/* After a failure: forgets every parcel without finishing it. Nothing touches their memory once it has returned. */
 void covey_exchange_drop(covey_exchange *exchange);
 
 #endif

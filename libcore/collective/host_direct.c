@@ -156,5 +156,5 @@ covey_status covey_host_direct_advance(covey_host_collective *self)
             return COVEY_IN_PROGRESS;
         }
     }
-    return self->transport->ops->flush(self->transport);
+    return COVEY_OK;
 }

@@ -154,7 +154,7 @@ static covey_status transfer(covey_host_messages *self, covey_host_message *mess
         message->done += bytes;
         note_progress(self, message->peer);
     }
-    return message->done < message->bytes ? COVEY_IN_PROGRESS : ops->flush(self->transport);
+    return message->done < message->bytes ? COVEY_IN_PROGRESS : COVEY_OK;
 }
 
 static covey_status push_data(covey_host_messages *self, covey_host_queue *pushing)
