@@ -59,6 +59,9 @@ covey_status covey_exchange_advance(covey_exchange *exchange);
 /* Whether sends that have finished are still on their way out of this process. */
 bool covey_exchange_is_holding(const covey_exchange *exchange);
 
+/* A peer for which it holds one, or -1. */
+int covey_exchange_find_held(const covey_exchange *exchange);
+
 /* The sender of a message that has come on `channel` and that no receive will take, or -1. Such a message is for a
  * collective before `number`, or for that one but with another `check`. */
 int covey_exchange_find_stray(const covey_exchange *exchange, covey_channel channel, uint64_t number, uint64_t check);

@@ -10,7 +10,7 @@
 #include "base/integer.h"
 #include "base/os.h"
 #include "collective/engine.h"
-#include "collective/host_progress.h"
+#include "collective/host_errand.h"
 #include "comm/health.h"
 
 enum { MESSAGES_AT_FIRST = 16 };
@@ -25,6 +25,9 @@ typedef struct host_engine {
     atomic_bool wanted;
 
     bool is_asleep, is_stopping;
+    bool is_helped; /* the owner of the errands is driving, and so needs no waking */
+    void (*wake)(void *context);
+    void *waker;
     covey_host_message *messages; /* for blocking batches; it only ever grows */
     int message_capacity;
     covey_host_progress progress;
@@ -205,6 +208,80 @@ static covey_status exchange(covey_comm *comm, const covey_signature *signature,
         covey_call_note_thread(engine->progress.calls, (uint64_t)pthread_self());
     }
     return hand_back(engine, run_blocking(engine, &gather, 1, signature));
+}
+
+static void finish_errand(covey_host_job *job)
+{
+    covey_host_errand *errand = (covey_host_errand *)(void *)job;
+    const host_engine *engine = engine_of(job->progress->comm);
+    errand->has_failed = job->progress->failure != COVEY_OK;
+    atomic_store_explicit(&errand->is_done, true, memory_order_release); /* pairs with covey_host_errand_is_done */
+    if (!engine->is_helped) {
+        engine->wake(engine->waker);
+    }
+}
+
+covey_status covey_host_errands_open(covey_comm *comm, void (*wake)(void *context), void *context)
+{
+    host_engine *engine = engine_of(comm);
+    COVEY_TRY(take_over(engine));
+    engine->wake = wake;
+    engine->waker = context;
+    return hand_back(engine, start_thread(engine));
+}
+
+static covey_status begin_helping(host_engine *engine)
+{
+    COVEY_TRY(take_over(engine));
+    engine->is_helped = true;
+    return COVEY_OK;
+}
+
+static covey_status end_helping(host_engine *engine, covey_status status)
+{
+    engine->is_helped = false;
+    covey_host_progress_note(&engine->progress, covey_host_progress_has_work(&engine->progress));
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+covey_status covey_host_errand_start(covey_comm *comm, covey_host_errand *errand, const covey_operation *operation)
+{
+    host_engine *engine = engine_of(comm);
+    COVEY_TRY(begin_helping(engine));
+    const covey_status status = covey_host_progress_check(&engine->progress);
+    if (status == COVEY_OK) {
+        errand->operation = *operation;
+        atomic_store_explicit(&errand->is_done, false, memory_order_relaxed);
+        errand->job = (covey_host_job){
+            .batch = &errand->operation, .count = 1, .messages = &errand->message, .finished = finish_errand};
+        covey_host_progress_submit(&engine->progress, &errand->job);
+    }
+    return end_helping(engine, status);
+}
+
+covey_status covey_host_errands_help(covey_comm *comm)
+{
+    host_engine *engine = engine_of(comm);
+    COVEY_TRY(begin_helping(engine));
+    return end_helping(engine, covey_host_progress_step(&engine->progress));
+}
+
+void covey_host_errands_leave(covey_comm *comm)
+{
+    host_engine *engine = engine_of(comm);
+    if (take_over(engine) == COVEY_OK) {
+        hand_back(engine, COVEY_OK);
+    }
+}
+
+void covey_host_errands_fail(covey_comm *comm, covey_status status)
+{
+    host_engine *engine = engine_of(comm);
+    if (begin_helping(engine) == COVEY_OK) {
+        covey_host_progress_fail(&engine->progress, status);
+        end_helping(engine, COVEY_OK);
+    }
 }
 
 static covey_status host_synchronize(covey_comm *comm)

@@ -19,7 +19,13 @@ enum { BUSY_TURNS_PER_CLOCK = 32, QUICK_POLLS = 64 };
 static void finish_piece(void *owner)
 {
     covey_host_job *job = owner;
-    if (--job->unfinished > 0 || job->part == NULL) {
+    if (--job->unfinished > 0) {
+        return;
+    }
+    if (job->part == NULL) {
+        if (job->finished != NULL) {
+            job->finished(job);
+        }
         return;
     }
     covey_part *part = job->part;
@@ -242,6 +248,16 @@ static covey_status inspect_while_busy(covey_host_progress *self, covey_host_dri
     }
     COVEY_TRY(inspect(self, driver, now));
     return now - driver->busy_since >= BUSY_INSPECTION_DELAY ? covey_host_progress_check(self) : COVEY_OK;
+}
+
+covey_status covey_host_progress_step(covey_host_progress *self)
+{
+    const covey_status status = advance(self, false);
+    if (status > COVEY_IN_PROGRESS) {
+        covey_host_progress_fail(self, status);
+        return COVEY_OK;
+    }
+    return status;
 }
 
 void covey_host_progress_turn(covey_host_progress *self, covey_host_driver *driver)

@@ -18,9 +18,10 @@ typedef struct covey_host_job {
     covey_host_progress *progress;
     const covey_operation *batch;
     int count;
-    const covey_signature *signature; /* for an exchange */
-    covey_host_message *messages;     /* room for each message of the batch */
-    covey_part *part;                 /* if set, the job and its batch are freed when it is done */
+    const covey_signature *signature;             /* for an exchange */
+    covey_host_message *messages;                 /* room for each message of the batch */
+    covey_part *part;                             /* if set, the job and its batch are freed when it is done */
+    void (*finished)(struct covey_host_job *job); /* may be set in its place; the job is not touched afterwards */
 
     int unfinished;       /* its messages, and 1 for all its collectives */
     int collectives_left; /* that have not finished */
@@ -60,7 +61,7 @@ size_t covey_host_progress_area_bytes(int size);
 covey_status covey_host_progress_open(covey_host_progress *self, covey_comm *comm, void *area);
 void covey_host_progress_close(covey_host_progress *self);
 
-/* Never waits. The caller sets the job's fields from `batch` to `part`, and zeroes the rest. */
+/* Never waits. The caller sets the job's fields from `batch` to `finished`, and zeroes the rest. */
 void covey_host_progress_submit(covey_host_progress *self, covey_host_job *job);
 
 static inline bool covey_host_progress_has_work(const covey_host_progress *self)
@@ -78,6 +79,9 @@ static inline covey_status covey_host_progress_check(const covey_host_progress *
 {
     return atomic_load_explicit(self->health, memory_order_relaxed) == 0 ? COVEY_OK : covey_health_check(self->comm);
 }
+
+/* Does a little work, and never waits. COVEY_IN_PROGRESS if there was none to do. */
+covey_status covey_host_progress_step(covey_host_progress *self);
 
 /* Does a little work, or waits a little. */
 void covey_host_progress_turn(covey_host_progress *self, covey_host_driver *driver);

@@ -21,6 +21,7 @@ static covey_signature signature_of(const covey_operation *operation, int size)
         signature.op = COVEY_SIGNATURE_CUSTOM_OP;
         signature.rest = covey_custom_op_hash(operation->custom);
     }
+    signature.rest ^= operation->outer;
     /* The counts of an all-to-all differ by rank, so the engines compare them pair by pair. */
     if (operation->counts == NULL || operation->verb == COVEY_VERB_ALL_TO_ALL) {
         return signature;

@@ -23,6 +23,7 @@ typedef struct covey_operation {
     uint64_t scalar;                    /* COVEY_PREMUL_SUM's element, in the low bytes... */
     const void *gpu_scalar;             /* ...unless this is set */
     uint64_t timeout;                   /* nanoseconds or COVEY_NEVER, with the default applied */
+    uint64_t outer; /* for a stage within a host, the hash of the whole call's signature, which ranks compare; else 0 */
 
     /* NULL for a built-in op. `type` and the counts describe what is combined and what travels. The buffers hold the
      * op's input and output types, and input_bytes and output_bytes are their true sizes. Buffers whose elements differ

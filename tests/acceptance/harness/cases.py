@@ -33,6 +33,7 @@ class Case:
     options: tuple = ()
     scalar_on_gpu: bool = False
     by_messages: bool = False  # an all_to_all made of sends and receives, which must be in a group
+    hosts: tuple | None = None  # each rank's, if there are several
 
     @property
     def dtype(self):
@@ -73,7 +74,7 @@ class Case:
         if self.verb not in REDUCTIONS:
             return self.data(self.root, *part)
         scalars = [self.scalar(each) for each in ranks] if self.op == "premul_sum" else None
-        return reference.reduce(self.op, [self.data(each, *part) for each in ranks], scalars)
+        return reference.reduce(self.op, [self.data(each, *part) for each in ranks], scalars, self.hosts)
 
     def overlap(self, rank):
         """In place, where the input and the output start in their one buffer."""
@@ -111,7 +112,10 @@ class Trial:
     """A case on one rank, out of place, with buffers of its own and of exactly its size."""
 
     def __init__(self, me, case, comm=None):
-        self.me, self.case, self.comm = me, case, comm or me.comm
+        self.me, self.comm = me, comm or me.comm
+        if case.hosts is None and case.size == me.size:
+            case = dataclasses.replace(case, hosts=me.hosts)
+        self.case = case
         self.given, self.expected = case.input(self.comm.rank), case.output(self.comm.rank)
         self.x = me.put(self.given, case.kinds[0], self.comm)
         blank = np.zeros(0 if self.expected is None else self.expected.size, case.dtype)

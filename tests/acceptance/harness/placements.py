@@ -18,6 +18,8 @@ class Placement:
     linked: bool = True  # whether the simulated GPUs can map each other
     default_stream: bool = False
     driven: bool = False  # one thread makes the calls of all ranks; only the property test can do that
+    hosts: str = ""  # how the ranks sit on pretend hosts: a key of LAYOUTS
+    tls: bool = False
 
     def __str__(self):
         return f"{self.backend}-{self.name}"
@@ -29,6 +31,18 @@ class Placement:
     @property
     def takes_turns(self):
         return self.is_gpu and self.devices in ("one", "paired") and self.per_process < ALL and not self.mps
+
+    def hosts_of(self, size):
+        """Each rank's host, or None if there is only one."""
+        labels = tuple(LAYOUTS[self.hosts](rank, size) for rank in range(size)) if self.hosts else ()
+        return labels if len(set(labels)) > 1 else None
+
+    def settings(self, size):
+        settings = {"COVEY_PEER_ACCESS": "on" if self.peer_access else "off"}
+        if hosts := self.hosts_of(size):
+            settings["COVEY_PRETEND_HOSTS"] = ",".join(map(str, hosts))
+            settings |= {"COVEY_INTERFACE": "lo", "COVEY_TRANSPORT": "tcp", "COVEY_TLS": "on" if self.tls else "off"}
+        return settings
 
     def gpu_of(self, rank, gpus):
         if self.devices == "shuffled":
@@ -63,13 +77,31 @@ GPU = {
     "paired": {"devices": "paired", "per_process": 3},
 }
 
+LAYOUTS = {
+    "apart": lambda rank, size: rank,
+    "even": lambda rank, size: rank // 2 if size > 2 else rank,
+    "uneven": lambda rank, size: (0, 1, 1, 1, 2, 2, 3, 4, 4)[rank % 9],
+    "shuffled": lambda rank, size: (2, 0, 2, 1, 0, 2, 1, 3, 0)[rank % 9],
+}
+# Pretend hosts, which talk over loopback. "all" leaves these out.
+NETWORKS = {f"{way}-{hosts}": {"hosts": hosts, "tls": way == "tls"} for way in ("tcp", "tls") for hosts in LAYOUTS}
+NETWORKS["tcp-threads"] = {"hosts": "shuffled", "per_process": ALL}
+NETWORKS["tcp-driven"] = {"hosts": "even", "per_process": ALL, "driven": True}
+GPUS_ON_NETWORKS = {"host": {}, "simulator": {"devices": "own"}, "gpu": {"mps": True}}
+
+
+def placement_of(backend, name):
+    if name not in NETWORKS:
+        return Placement(backend, name, **(HOST if backend == "host" else GPU)[name])
+    return Placement(backend, name, **GPUS_ON_NETWORKS[backend] | NETWORKS[name])
+
 
 def placed(host="", simulator="", gpu=""):
-    """Runs a test in each placement that is named for each backend. "all" names every one."""
+    """Runs a test in each placement that is named for each backend. "all" names every one on one host."""
     chosen = []
     for backend, names, table in (("host", host, HOST), ("simulator", simulator, GPU), ("gpu", gpu, GPU)):
         for name in table if names == "all" else names.split():
-            placement = Placement(backend, name, **table[name])
+            placement = placement_of(backend, name)
             chosen.append(pytest.param(placement, id=str(placement), marks=[pytest.mark.gpu] * (backend == "gpu")))
     return pytest.mark.parametrize("placement", chosen)
 

@@ -168,7 +168,7 @@ class Pool:
 
         With `environment=`, `wrapper=` (a command to run them under) or `fresh=True`, it starts processes of its own.
         """
-        settings = {"COVEY_PEER_ACCESS": "on" if placement.peer_access else "off"} | (settings or {})
+        settings = placement.settings(size) | (settings or {})
         task = cloudpickle.dumps((work, placement, size, timeout or CALL_TIMEOUTS[placement.backend], connect))
         self.output = ""
         homes = {}

@@ -21,6 +21,7 @@ class HostRank:
         self.placement, self.rank, self.size, self.timeout = placement, rank, size, timeout
         self.exchange = exchange  # an all-gather that does not use Covey; a rank that has ended gives None
         self.shared = shared  # a dictionary common to the ranks of this process
+        self.hosts = placement.hosts_of(size)
         self.on = {}
         self.comm = None
         self.comms = []

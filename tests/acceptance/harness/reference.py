@@ -98,12 +98,37 @@ def fold(op, inputs):
     return functools.reduce(known.get(op, np.add), inputs)
 
 
+def by_host(hosts):
+    """The ranks of each host. Hosts are in the order of their lowest ranks."""
+    return [[rank for rank, each in enumerate(hosts) if each == host] for host in dict.fromkeys(hosts)]
+
+
+def pairwise(combine, parts):
+    """The tree between hosts: neighbours are combined, and an odd one goes up as it is."""
+    while len(parts) > 1:
+        parts = [combine(parts[at : at + 2]) if parts[at + 1 :] else parts[at] for at in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def reduce(op, inputs, scalars=None, hosts=None):
+    """`hosts` gives each rank's host, if there are several."""
+    if hosts is None or inputs[0].dtype.kind in "biu":  # no order shows in those
+        return reduce_in_order(op, inputs, scalars, len(inputs))
+    within, between = "sum" if op == "avg" else op, "sum" if op in ("avg", "premul_sum") else op
+    parts = [
+        reduce(within, [inputs[rank] for rank in ranks], scalars and [scalars[rank] for rank in ranks])
+        for ranks in by_host(hosts)
+    ]
+    result = pairwise(functools.partial(reduce, between), parts)
+    return reduce_in_order("avg", [result], None, len(inputs)) if op == "avg" else result
+
+
 @np.errstate(all="ignore")
-def reduce(op, inputs, scalars=None):
-    dtype, ranks = inputs[0].dtype, len(inputs)
+def reduce_in_order(op, inputs, scalars, ranks):
+    dtype = inputs[0].dtype
     name = dtype.type.__name__ if dtype.type.__name__ in FLOATS else dtype.name
     if name in PARTS:
-        return reduce(op, [each.view(PARTS[name]) for each in inputs]).view(dtype)
+        return reduce_in_order(op, [each.view(PARTS[name]) for each in inputs], None, ranks).view(dtype)
     if name == "bool":
         return fold(op, [bits_of(each) != 0 for each in inputs])
     wide = np.dtype(f"{dtype.kind}8" if name in INTEGERS else "f8" if name == "float64" else "f4")

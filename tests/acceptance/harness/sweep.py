@@ -94,6 +94,7 @@ def describe(step):
 
 def lay_out(me, arenas, step, case):
     """Returns the arguments of the case's call."""
+    case = dataclasses.replace(case, hosts=me.hosts)
     given, expected = case.input(me.rank), case.output(me.rank)
     source, target = (arenas[KINDS[(me.rank + case.seed) % 3] if kind == "mixed" else kind] for kind in case.kinds)
     shifts = [shift and shift + me.rank * (case.seed % 2) for shift in case.shifts]
