@@ -16,7 +16,9 @@
 
 #include "comm/call.h"
 
+struct covey_access;
 struct covey_layout;
+struct covey_transport;
 
 /* Settled once creation has ended, so ask after covey_comm_enter. */
 bool covey_comm_is_cluster(const covey_comm *comm);
@@ -24,6 +26,7 @@ bool covey_comm_is_cluster(const covey_comm *comm);
 /* This host's ranks, in rank order. It has the cluster's settings, flags and GPU. */
 covey_comm *covey_cluster_local(const covey_comm *comm);
 const struct covey_layout *covey_cluster_layout(const covey_comm *comm);
+const struct covey_access *covey_cluster_access(const covey_comm *comm);
 
 /* The cluster whose local communicator this is, or NULL. */
 covey_comm *covey_cluster_around(const covey_comm *comm);
@@ -36,8 +39,9 @@ covey_status covey_cluster_refuse(covey_comm *comm, const char *what);
  * covey_call_exchange, which the engine serves once it has called covey_call_set_exchanger on the cluster. */
 covey_status covey_cluster_all_gather(covey_comm *comm, const void *mine, size_t bytes, void *all);
 
-/* What covey_comm_transport reports. The string is static, or lives as long as the communicator's modules. */
-void covey_cluster_set_transport(covey_comm *comm, const char *name);
+/* Collective, inside a module's `open` or later. The transport is the caller's. `purpose` is static, and tells it from
+ * the communicator's others. */
+covey_status covey_cluster_open_network(covey_comm *comm, const char *purpose, struct covey_transport **transport);
 
 /* Wakes an engine's sleepers after a failure or a rank's departure. `wake` runs on any thread and must not block. It is
  * set in a module's `open`, and no longer runs once modules close. */
