@@ -16,6 +16,9 @@ typedef enum setting_kind {
     KIND_COUNT,    /* int */
     KIND_CHOICE,   /* int */
     KIND_SWITCH,   /* bool */
+    KIND_INDEX,    /* int: -1 for "auto" */
+    KIND_SECRET,   /* covey_secret, never agreed */
+    KIND_WORDS,    /* char[COVEY_SETTING_TEXT]: a list with commas, which its user parses */
     KIND_PATH,     /* char[COVEY_SETTING_TEXT], never agreed */
     KIND_PATH_LIST /* the same */
 } setting_kind;
@@ -34,6 +37,8 @@ static const char *const simd_choices[] = {"auto", "portable", "avx2", "avx512",
 static const char *const gpu_wait_choices[] = {"auto", "spin", "yield", NULL};
 static const char *const order_choices[] = {"fixed", "any", NULL};
 static const char *const multicast_choices[] = {"auto", "on", "off", NULL};
+static const char *const transport_choices[] = {"auto", "tcp", "verbs", "plugin", NULL};
+static const char *const only_auto[] = {"auto", NULL};
 
 #define FIELD(name) offsetof(covey_settings, name)
 
@@ -72,10 +77,42 @@ static const setting table[] = {
      .kind = KIND_PATH_LIST},
     {"COVEY_CUDA_LIBRARY_PATH", "", "Directories searched first for CUDA's libraries, separated by colons",
      FIELD(cuda_library_path), .kind = KIND_PATH_LIST},
+    {"COVEY_SECRET", "", "What ranks on several hosts must know to join; make it long and random", FIELD(secret),
+     .kind = KIND_SECRET},
+    {"COVEY_TLS", "off", "Whether all that crosses a network through sockets is encrypted", FIELD(tls),
+     .kind = KIND_SWITCH, .is_agreed = true},
+    {"COVEY_INTERFACE", "", "The network interfaces to use, such as eth,ib0 or ^docker; empty tries all",
+     FIELD(interface), .kind = KIND_PATH},
+    {"COVEY_PORT", "0",
+     "Where rank 0 listens for a unique id or a launcher's job on several hosts; 0 lets Covey choose", FIELD(port),
+     .kind = KIND_COUNT},
+    {"COVEY_TRANSPORT", "auto", "What carries data between hosts: tcp, verbs, plugin, or auto for the fastest",
+     FIELD(transport), .kind = KIND_CHOICE, .choices = transport_choices, .is_agreed = true},
+    {"COVEY_TCP_STREAMS", "0", "How many TCP connections carry data to one peer; 0 lets Covey choose",
+     FIELD(tcp_streams), .kind = KIND_COUNT, .is_agreed = true},
+    {"COVEY_VERBS_DEVICES", "", "The RDMA devices to use, such as mlx5 or ^mlx5_2; empty uses all that are active",
+     FIELD(verbs_devices), .kind = KIND_PATH},
+    {"COVEY_VERBS_GID", "auto", "The index of the GID that RDMA devices use, or auto", FIELD(verbs_gid),
+     .kind = KIND_INDEX},
+    {"COVEY_NET_PLUGIN", "", "The name or path of an NCCL net plugin to load", FIELD(net_plugin), .kind = KIND_PATH},
+    {"COVEY_ALGORITHM", "auto", "The algorithm that collectives use between hosts, or auto to ask the cost model",
+     FIELD(algorithm), .kind = KIND_WORDS, .is_agreed = true},
+    {"COVEY_TUNING_FILE", "", "A table from covey tune, which overrides the cost model", FIELD(tuning_file),
+     .kind = KIND_PATH},
+    {"COVEY_TOPOLOGY_FILE", "", "A description of this host, to use in place of what Covey discovers",
+     FIELD(topology_file), .kind = KIND_PATH},
+    {"COVEY_KERNEL_PEERS", "all", "Which ranks on other hosts kernels can reach: all, rail, or a list of ranks",
+     FIELD(kernel_peers), .kind = KIND_WORDS},
+    {"COVEY_PRETEND_HOSTS", "",
+     "For tests, splits one host's ranks into hosts: a count, or each rank's host, such as 0,1,0,2",
+     FIELD(pretend_hosts), .kind = KIND_WORDS, .is_agreed = true},
 };
 
 enum { SETTING_COUNT = sizeof table / sizeof *table };
-_Static_assert(SETTING_COUNT <= COVEY_SETTINGS_AGREED_MAX, "every setting could be an agreed one");
+
+/* The last byte of an agreed text that is too long to travel whole. */
+#define ABRIDGED 0xff
+#define ABRIDGED_LETTERS 3
 
 /* Drops the spaces around each entry, and empty entries. */
 static bool store_paths(const char *text, const char *separators, char *field)
@@ -100,6 +137,30 @@ static bool store_paths(const char *text, const char *separators, char *field)
     }
     field[stored] = '\0';
     return true;
+}
+
+/* Drops spaces and empty entries, and lowers the case, so that equal lists are equal texts. */
+static bool store_words(const char *text, char *field)
+{
+    size_t stored = 0;
+    for (; *text != '\0'; text++) {
+        if (*text == ' ' || *text == '\t' || (*text == ',' && (stored == 0 || field[stored - 1] == ','))) {
+            continue;
+        }
+        if (stored + 1 == COVEY_SETTING_TEXT) {
+            return false;
+        }
+        field[stored++] = (char)(*text >= 'A' && *text <= 'Z' ? *text - 'A' + 'a' : *text);
+    }
+    field[stored - (stored > 0 && field[stored - 1] == ',')] = '\0';
+    return true;
+}
+
+static void store_secret(const char *text, covey_secret *secret)
+{
+    size_t length = strlen(text);
+    const char *start = covey_parse_trim(text, &length);
+    *secret = (covey_secret){length > 0, covey_digest_of(start, length)};
 }
 
 static bool store_count(const char *text, int *field)
@@ -144,6 +205,17 @@ static covey_status store(const setting *entry, const char *text, void *field)
         return covey_parse_choice(text, entry->choices, field) ? COVEY_OK : refuse_choice(entry, text);
     case KIND_SWITCH:
         return covey_parse_switch(text, field) ? COVEY_OK : refuse(entry, text, "on or off");
+    case KIND_INDEX:
+        if (covey_parse_choice(text, only_auto, field)) {
+            *(int *)field = -1;
+            return COVEY_OK;
+        }
+        return store_count(text, field) ? COVEY_OK : refuse(entry, text, "auto, or a whole number from 0 to 2^31 - 1");
+    case KIND_SECRET:
+        store_secret(text, field);
+        return COVEY_OK;
+    case KIND_WORDS:
+        return store_words(text, field) ? COVEY_OK : refuse(entry, text, "at most 1023 characters");
     case KIND_PATH:
     case KIND_PATH_LIST:
         break;
@@ -166,8 +238,40 @@ covey_status covey_settings_read(covey_settings *settings)
     return COVEY_OK;
 }
 
+/* A short text is its own number. A long one keeps its first letters, and a digest stands for the rest. */
+static uint64_t pack_words(const char *words)
+{
+    uint8_t packed[sizeof(uint64_t)] = {0};
+    const size_t length = strlen(words);
+    if (length > sizeof packed) {
+        memcpy(packed, covey_digest_of(words, length).bytes, sizeof packed);
+        packed[sizeof packed - 1] = ABRIDGED;
+    }
+    for (size_t index = 0; index < (length > sizeof packed ? ABRIDGED_LETTERS : length); index++) {
+        packed[index] = (uint8_t)words[index];
+    }
+    uint64_t number;
+    memcpy(&number, packed, sizeof number);
+    return number;
+}
+
+static void format_words(char *text, size_t capacity, const char *name, uint64_t value)
+{
+    char letters[sizeof value + 1] = "";
+    memcpy(letters, &value, sizeof value);
+    if ((uint8_t)letters[sizeof value - 1] == ABRIDGED) {
+        snprintf(text, capacity, "%s=%.*s... (digest %08" PRIx32 ")", name, ABRIDGED_LETTERS, letters,
+                 (uint32_t)(value >> 8 * ABRIDGED_LETTERS));
+    } else {
+        snprintf(text, capacity, "%s=%s", name, value != 0 ? letters : "\"\"");
+    }
+}
+
 static uint64_t number_in(const setting *entry, const void *field)
 {
+    if (entry->kind == KIND_WORDS) {
+        return pack_words(field);
+    }
     if (entry->kind == KIND_SWITCH) {
         return *(const bool *)field;
     }
@@ -180,9 +284,10 @@ static uint64_t number_in(const setting *entry, const void *field)
 void covey_settings_agreed(const covey_settings *settings, uint64_t values[COVEY_SETTINGS_AGREED_MAX])
 {
     memset(values, 0, COVEY_SETTINGS_AGREED_MAX * sizeof *values);
-    for (const setting *entry = table; entry < table + SETTING_COUNT; entry++) {
+    int count = 0;
+    for (const setting *entry = table; entry < table + SETTING_COUNT && count < COVEY_SETTINGS_AGREED_MAX; entry++) {
         if (entry->is_agreed) {
-            *values++ = number_in(entry, (const char *)settings + entry->field);
+            values[count++] = number_in(entry, (const char *)settings + entry->field);
         }
     }
 }
@@ -208,7 +313,9 @@ const char *covey_settings_format_agreed(char *text, size_t capacity, int index,
             continue;
         }
         const char *word = word_for(entry, value);
-        if (word != NULL) {
+        if (entry->kind == KIND_WORDS) {
+            format_words(text, capacity, entry->name, value);
+        } else if (word != NULL) {
             snprintf(text, capacity, "%s=%s", entry->name, word);
         } else {
             snprintf(text, capacity, "%s=%" PRIu64, entry->name, value);

@@ -4,14 +4,27 @@
 
 #include <stdbool.h>
 
+#include "base/digest.h"
 #include "covey.h"
 
 typedef enum covey_gpu_wait { COVEY_GPU_WAIT_AUTO, COVEY_GPU_WAIT_SPIN, COVEY_GPU_WAIT_YIELD } covey_gpu_wait;
 typedef enum covey_order { COVEY_ORDER_FIXED, COVEY_ORDER_ANY } covey_order;
 typedef enum covey_multicast_use { COVEY_MULTICAST_AUTO, COVEY_MULTICAST_ON, COVEY_MULTICAST_OFF } covey_multicast_use;
 typedef enum covey_simd { COVEY_SIMD_AUTO, COVEY_SIMD_PORTABLE, COVEY_SIMD_AVX2, COVEY_SIMD_AVX512 } covey_simd;
+typedef enum covey_transport_choice {
+    COVEY_TRANSPORT_AUTO,
+    COVEY_TRANSPORT_TCP,
+    COVEY_TRANSPORT_VERBS,
+    COVEY_TRANSPORT_PLUGIN
+} covey_transport_choice;
 
 #define COVEY_SETTING_TEXT 1024
+
+/* Only a digest is kept, so that nothing can show the text. */
+typedef struct covey_secret {
+    bool is_set;
+    covey_digest digest;
+} covey_secret;
 
 /* A field is named as its setting, without the prefix. "Agreed" ones must be equal on all ranks. */
 typedef struct covey_settings {
@@ -31,6 +44,20 @@ typedef struct covey_settings {
     char cache_dir[COVEY_SETTING_TEXT];         /* the writable kernel cache; empty for the user's cache directory */
     char cache_path[COVEY_SETTING_TEXT];        /* read-only kernel caches, separated by colons */
     char cuda_library_path[COVEY_SETTING_TEXT]; /* searched first for CUDA's libraries, separated by colons */
+    covey_secret secret;
+    bool tls;                               /* agreed */
+    int port;                               /* 0 lets Covey choose */
+    int transport;                          /* agreed; a covey_transport_choice */
+    int tcp_streams;                        /* agreed; 0 lets Covey choose */
+    int verbs_gid;                          /* an index, or -1 to let Covey choose */
+    char interface[COVEY_SETTING_TEXT];     /* a list for covey_name_is_chosen */
+    char verbs_devices[COVEY_SETTING_TEXT]; /* the same */
+    char net_plugin[COVEY_SETTING_TEXT];    /* a name or a path; empty for none */
+    char algorithm[COVEY_SETTING_TEXT];     /* agreed; in lower case, with no spaces or empty entries */
+    char kernel_peers[COVEY_SETTING_TEXT];  /* the same, but not agreed */
+    char pretend_hosts[COVEY_SETTING_TEXT]; /* agreed; in that form too */
+    char tuning_file[COVEY_SETTING_TEXT];
+    char topology_file[COVEY_SETTING_TEXT];
 } covey_settings;
 
 /* Reads the environment as it is now. A bad value is refused by name. */

@@ -5,16 +5,20 @@
 #include "base/settings.h"
 #include "covey.h"
 
-#define COVEY_BOOTSTRAP_MAX_RANKS 1024
+#define COVEY_BOOTSTRAP_MAX_RANKS 1024 /* on one host */
+#define COVEY_CLUSTER_MAX_RANKS 16384
 
 /* Where to meet. Plain data, made quickly and without waiting for a peer (the callback's own wait aside). */
 typedef struct covey_rendezvous {
     int rank;
     int size;
-    uint8_t place[512]; /* private to bootstrap/ */
+    uint8_t place[768]; /* private to bootstrap/ */
 } covey_rendezvous;
 
+/* The first is for ranks on this host, and never leads to a port. The second also says how other hosts reach this one.
+ */
 covey_status covey_bootstrap_unique_id(covey_unique_id *id);
+covey_status covey_bootstrap_public_id(covey_unique_id *id);
 
 covey_status covey_rendezvous_from_id(const covey_unique_id *id, int rank, int size, covey_rendezvous *rendezvous);
 covey_status covey_rendezvous_from_address(const char *address, int rank, int size, covey_rendezvous *rendezvous);
