@@ -49,7 +49,7 @@ ctest = COVEY_CUDA_LIBRARY_PATH="$${COVEY_CUDA_LIBRARY_PATH:-$(wheel_libraries)}
 	ctest --test-dir $(core) --output-on-failure --no-tests=error $(CTEST_FLAGS)
 
 .NOTPARALLEL:
-.PHONY: library install package demo bench test test-gpu test-programs has-gpu configure lint abi-update clean
+.PHONY: library install package demo bench test test-cluster test-gpu test-programs has-gpu configure lint abi-update clean
 
 library: configure
 	$(cmake) --build $(core) --target covey covey_static
@@ -67,7 +67,10 @@ bench: $(package)
 
 test: $(package) test-programs
 	$(ctest)
-	$(python) -m pytest tests $(PYTEST_FLAGS)
+	$(python) -m pytest tests -m 'not slow' $(PYTEST_FLAGS)
+
+test-cluster: $(package) test-programs
+	$(python) -m pytest tests -m slow $(PYTEST_FLAGS)
 
 test-gpu: has-gpu $(package) test-programs
 	$(ctest)

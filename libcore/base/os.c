@@ -192,6 +192,15 @@ int covey_descriptor_take(int descriptor)
     return descriptor;
 }
 
+void covey_descriptor_disown(int descriptor)
+{
+    pthread_mutex_lock(&adopted_lock);
+    if (descriptor >= 0 && (size_t)descriptor < adopted_capacity) {
+        adopted[descriptor] = false;
+    }
+    pthread_mutex_unlock(&adopted_lock);
+}
+
 void covey_descriptor_close(int descriptor)
 {
     if (descriptor < 0) {

@@ -32,6 +32,7 @@ void covey_shared_memory_unmap(void *memory, size_t bytes);
 /* Every descriptor that Covey keeps is adopted, so that a forked child closes it, and is closed through here. */
 void covey_descriptor_adopt(int descriptor);
 void covey_descriptor_close(int descriptor);
+void covey_descriptor_disown(int descriptor); /* before another library closes one of its own that was adopted */
 
 /* Adopts a new descriptor under a number above 2, so that output to a closed standard stream cannot land in it.
  * Returns that number. It passes -1 through, and if it fails it closes the descriptor and gives -1 with errno set. */
