@@ -78,8 +78,8 @@ typedef struct covey_chunk {
     int before_count, after_count, step_count;
 
     /* Ranges of INPUT, OUTPUT or WORK, which are the same range or do not overlap, unless the call is in place. On GPU
-     * memory, the steps write all of `result`. In a reduction, `result` is then final; `source` is in INPUT exactly if
-     * no stage has reduced it. */
+     * memory, the steps write all of `result`. In a reduction, `result` is then final; a stage has reduced `source`
+     * unless the host has one rank, and so no local collectives. */
     covey_spot source, result;
     uint64_t source_count, result_count;
 
@@ -108,6 +108,8 @@ typedef struct covey_choice {
     int blocks;     /* for stages on a GPU; 0 leaves it to them */
 } covey_choice;
 
+#define COVEY_SCHEDULE_DEPTH 4 /* the most */
+
 /* Plain data. It points to the operation's counts, which must outlive it. */
 typedef struct covey_schedule {
     uint64_t chunk_count; /* at least 1. Ranks differ in it only if no chunk but the first has a local collective. */
@@ -127,6 +129,9 @@ typedef struct covey_schedule {
 /* For any collective from all-reduce to barrier. `element_size` is that of what travels. */
 void covey_schedule_make(const covey_planner *planner, const covey_operation *operation, size_t element_size,
                          covey_schedule *schedule);
+
+/* Sets the chunk count, the depth and the bounds from the rest. covey_schedule_make has done that. */
+void covey_schedule_bound(covey_schedule *schedule);
 
 /* Fails only if memory runs out. */
 covey_status covey_schedule_chunk(const covey_schedule *schedule, uint64_t index, covey_chunk *chunk);

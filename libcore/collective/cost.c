@@ -1,0 +1,265 @@
+/* A chunk takes time inside the host, on the wire, and waiting for rounds to end. The first chunk pays all three, and
+ * each later one the largest, with the waiting shared among the chunks that are under way.
+ *
+ * Ranks must choose alike on any processor and in any rounding mode, so times are whole picoseconds.
+ */
+#include "collective/cost.h"
+
+#include "base/integer.h"
+#include "collective/exchange.h"
+
+#define KIB ((uint64_t)1 << 10)
+#define MIB ((uint64_t)1 << 20)
+#define MICROSECOND ((uint64_t)1000000)
+#define MEGA ((uint64_t)1000000)
+#define GIGA ((uint64_t)1000000000)
+
+#define MOST_CHUNK_BYTES (64 * MIB)
+#define PAIR_CHUNK_BYTES (16 * MIB)
+#define LEAST_SLICE_BYTES ((uint64_t)256)
+#define TCP_RANK_RATE (3 * GIGA) /* what one core moves through sockets */
+#define MEMORY_RATE (8 * GIGA)   /* what one core copies or combines */
+
+#define PATTERN_NAME(suffix, name) name,
+const char *const covey_pattern_names[] = {COVEY_PATTERNS(PATTERN_NAME) NULL};
+
+/* What the busiest host of a lane does for one chunk. */
+typedef struct traffic {
+    uint64_t rounds, messages, bytes, combined;
+} traffic;
+
+typedef struct priced {
+    covey_estimate estimate;
+    uint64_t time;
+} priced;
+
+static uint64_t time_for(uint64_t bytes, uint64_t rate)
+{
+    return bytes * MEGA / covey_larger(rate / MEGA, 1);
+}
+
+static uint64_t multiply(uint64_t left, uint64_t right)
+{
+    uint64_t product = 0;
+    return __builtin_mul_overflow(left, right, &product) ? UINT64_MAX : product;
+}
+
+static uint64_t pieces_of(const covey_planner *planner, const covey_question *question)
+{
+    return covey_verb_has_pieces(question->verb) ? (uint64_t)planner->layout->size : 1;
+}
+
+uint64_t covey_question_bytes(const covey_planner *planner, const covey_question *question)
+{
+    return multiply(question->count, question->element_size * pieces_of(planner, question));
+}
+
+static bool can_use(const covey_planner *planner, covey_verb verb, covey_pattern pattern)
+{
+    switch (verb) {
+    case COVEY_VERB_ALL_REDUCE:
+        return true;
+    case COVEY_VERB_BARRIER:
+        return pattern == COVEY_PATTERN_BUTTERFLY;
+    case COVEY_VERB_ALL_TO_ALL:
+    case COVEY_VERB_GATHER:
+    case COVEY_VERB_SCATTER:
+        return pattern == COVEY_PATTERN_DIRECT;
+    default:
+        if (pattern == COVEY_PATTERN_RING) {
+            return planner->allows_any_order || !covey_verb_reduces(verb);
+        }
+        return pattern == COVEY_PATTERN_TREE ? !covey_verb_has_pieces(verb) : pattern != COVEY_PATTERN_BUTTERFLY;
+    }
+}
+
+static int most_lanes(const covey_planner *planner, const covey_question *question)
+{
+    const covey_layout *layout = planner->layout;
+    if (covey_verb_has_pairs(question->verb)) {
+        const bool has_rails = question->verb == COVEY_VERB_ALL_TO_ALL && !question->is_uneven &&
+                               layout->most_local == layout->fewest_local;
+        return has_rails ? layout->most_local : 1;
+    }
+    return question->verb == COVEY_VERB_BARRIER ? 1 : layout->fewest_local;
+}
+
+/* One pass over a lane's vector, which reduces it or spreads it. */
+static traffic pass_of(covey_pattern pattern, uint64_t hosts, uint64_t bytes)
+{
+    const uint64_t levels = 64 - (uint64_t)__builtin_clzll((hosts - 1) | 1);
+    const uint64_t most = bytes - bytes / hosts;
+    const uint64_t top = (uint64_t)1 << (levels - 1);
+    /* The hosts of a short last group each serve several of the group before. */
+    const uint64_t turns = covey_divide_up(top, covey_larger(hosts - top, 1));
+    const bool is_whole = hosts == 2 * top;
+    switch (pattern) {
+    case COVEY_PATTERN_DIRECT: /* many senders crowd a switch's port */
+        return (traffic){1, hosts - 1, most + most * (levels - 1) / 32, most};
+    case COVEY_PATTERN_RING:
+        return (traffic){hosts - 1, hosts - 1, most, most};
+    case COVEY_PATTERN_LOGARITHMIC:
+        return (traffic){levels, is_whole ? levels : levels + hosts / 2, is_whole ? most : most + bytes / 2, most};
+    case COVEY_PATTERN_TREE:
+        return (traffic){levels, levels, levels * bytes, levels * bytes};
+    default:
+        return (traffic){levels, levels - 1 + turns, (levels - 1 + turns) * bytes, levels * bytes};
+    }
+}
+
+static traffic add(traffic reducing, traffic spreading)
+{
+    return (traffic){reducing.rounds + spreading.rounds, reducing.messages + spreading.messages,
+                     reducing.bytes + spreading.bytes, reducing.combined};
+}
+
+static traffic traffic_of(const covey_planner *planner, covey_verb verb, const covey_choice *choice, uint64_t bytes)
+{
+    const uint64_t hosts = (uint64_t)planner->layout->host_count;
+    const covey_pattern pattern = choice->pattern;
+    if (covey_verb_has_pairs(verb)) {
+        const uint64_t peers = choice->lanes > 1 ? hosts - 1 : (uint64_t)planner->layout->size - 1;
+        return (traffic){1, peers, bytes - bytes / hosts, 0};
+    }
+    const uint64_t share = bytes / (uint64_t)choice->lanes;
+    const traffic pass = pass_of(pattern, hosts, share);
+    const traffic direct = pass_of(COVEY_PATTERN_DIRECT, hosts, share);
+    if (verb == COVEY_VERB_ALL_REDUCE && pattern != COVEY_PATTERN_BUTTERFLY) {
+        return add(pattern == COVEY_PATTERN_RING && !planner->allows_any_order ? direct : pass, pass);
+    }
+    if ((verb != COVEY_VERB_REDUCE && verb != COVEY_VERB_BROADCAST) || pattern == COVEY_PATTERN_TREE) {
+        return pass;
+    }
+    return pattern == COVEY_PATTERN_RING ? (traffic){hosts - 1, 1, share, share} : add(pass, direct);
+}
+
+static uint64_t local_time(const covey_planner *planner, const covey_question *question, int lanes, uint64_t bytes)
+{
+    const uint64_t ranks = (uint64_t)planner->layout->most_local;
+    const uint64_t rate = question->on_gpu ? planner->facts.gpu_rate : MEMORY_RATE;
+    const uint64_t start = question->on_gpu ? 6 * MICROSECOND : MICROSECOND;
+    if (ranks == 1) {
+        return start;
+    }
+    /* A carrier takes its share from each of the others, or gives it to them. */
+    const uint64_t stages = covey_verb_has_pieces(question->verb) || question->verb == COVEY_VERB_BROADCAST ? 1 : 2;
+    return stages * (start + time_for(bytes / (uint64_t)lanes * (ranks - 1), rate));
+}
+
+static priced price(const covey_planner *planner, const covey_question *question, covey_pattern pattern, int lanes,
+                    uint64_t chunk_bytes)
+{
+    const covey_facts *facts = &planner->facts;
+    const uint64_t pieces = pieces_of(planner, question);
+    const uint64_t slice_bytes = covey_larger(chunk_bytes / pieces / LEAST_SLICE_BYTES, 1) * LEAST_SLICE_BYTES;
+    covey_choice choice = {pattern, lanes, covey_larger(slice_bytes / question->element_size, 1), 0};
+    const uint64_t bytes = covey_smaller(question->count, choice.slice) * question->element_size * pieces;
+    const uint64_t chunks = covey_larger(covey_divide_up(question->count, choice.slice), 1);
+    /* Stages share the GPU with the job, and a few blocks keep up with a NIC. */
+    choice.blocks = question->on_gpu ? (int)covey_smaller(16, covey_larger(bytes / (64 * KIB), 1)) : 0;
+
+    const traffic each = traffic_of(planner, question->verb, &choice, bytes);
+    const uint64_t senders =
+        question->verb == COVEY_VERB_ALL_TO_ALL ? (uint64_t)planner->layout->most_local : (uint64_t)lanes;
+    const uint64_t rate =
+        covey_smaller(facts->has_rdma ? facts->nic_rate : covey_smaller(facts->nic_rate, TCP_RANK_RATE),
+                      facts->nic_rate * (uint64_t)facts->nic_count / senders);
+    const uint64_t message_bytes = each.bytes / covey_larger(each.messages, 1);
+    const uint64_t trips = message_bytes > COVEY_EXCHANGE_SMALL ? 3 : 1;
+    const uint64_t latency = (facts->has_rdma ? 3 : 20) * MICROSECOND;
+    const uint64_t overhead = facts->has_rdma ? MICROSECOND / 2 : 6 * MICROSECOND;
+
+    /* One thread works a rank's sockets and combines, but a NIC that does RDMA works beside it. */
+    const uint64_t moving = time_for(each.bytes, rate);
+    const uint64_t working = each.messages * trips * overhead +
+                             (covey_verb_reduces(question->verb) ? time_for(each.combined, MEMORY_RATE) : 0);
+    const uint64_t wire = moving + working;
+    const uint64_t busy = facts->has_rdma ? covey_larger(moving, working) : wire;
+    const uint64_t wait = each.rounds * trips * latency;
+    const uint64_t local = local_time(planner, question, lanes, bytes);
+    const uint64_t first = local + wire + wait;
+    const uint64_t later = covey_larger(covey_larger(local, busy), first / COVEY_SCHEDULE_DEPTH);
+    const uint64_t time = first + covey_smaller(multiply(chunks - 1, later), UINT64_MAX - first);
+    return (priced){{choice, COVEY_REASON_MODEL, (double)time * 1e-12, (double)local * 1e-12, (double)wire * 1e-12,
+                     (double)wait * 1e-12, message_bytes},
+                    time};
+}
+
+static priced best_for(const covey_planner *planner, const covey_question *question, covey_pattern pattern)
+{
+    const int most = most_lanes(planner, question);
+    if (covey_verb_has_pairs(question->verb)) {
+        return price(planner, question, pattern, most, PAIR_CHUNK_BYTES);
+    }
+    /* Over RDMA, ranks that would have to share a NIC leave it to the nearest. */
+    const int nics = planner->facts.nic_count;
+    const int lanes = planner->facts.has_rdma && nics < most ? nics : most;
+    /* A lane's share of a chunk should stay in the cache, unless that would cut it into crumbs. */
+    const uint64_t share = covey_smaller(16 * MIB, (uint64_t)planner->layout->host_count * MIB);
+    const uint64_t largest = covey_smaller(share * (uint64_t)lanes, MOST_CHUNK_BYTES);
+    priced best = price(planner, question, pattern, lanes, largest);
+    const priced alone = lanes > 1 ? price(planner, question, pattern, 1, share) : best;
+    best = alone.time <= best.time ? alone : best;
+    for (uint64_t chunk = largest / 2; chunk >= largest / 8; chunk /= 2) {
+        if (chunk < covey_question_bytes(planner, question)) {
+            const priced smaller = price(planner, question, pattern, lanes, chunk);
+            best = smaller.time < best.time ? smaller : best;
+        }
+    }
+    return best;
+}
+
+bool covey_cost_of(const covey_planner *planner, const covey_question *question, covey_pattern pattern,
+                   covey_estimate *best)
+{
+    if (!can_use(planner, question->verb, pattern)) {
+        return false;
+    }
+    *best = best_for(planner, question, pattern).estimate;
+    return true;
+}
+
+static const covey_rule *find_rule(const covey_planner *planner, const covey_question *question)
+{
+    for (int index = 0; index < planner->rule_count; index++) {
+        const covey_rule *rule = &planner->rules[index];
+        if (rule->verb == question->verb && rule->on_gpu == question->on_gpu &&
+            covey_question_bytes(planner, question) <= rule->most_bytes &&
+            can_use(planner, rule->verb, rule->pattern)) {
+            return rule;
+        }
+    }
+    return NULL;
+}
+
+static covey_estimate follow(const covey_planner *planner, const covey_question *question, const covey_rule *rule)
+{
+    const int most = most_lanes(planner, question);
+    const int spare = covey_verb_has_pairs(question->verb) ? 1 : rule->lanes;
+    covey_estimate estimate = price(planner, question, rule->pattern, rule->lanes >= most ? most : spare,
+                                    covey_smaller(rule->chunk_bytes, MOST_CHUNK_BYTES))
+                                  .estimate;
+    estimate.reason = COVEY_REASON_TABLE;
+    return estimate;
+}
+
+covey_estimate covey_cost_choose(const covey_planner *planner, const covey_question *question)
+{
+    covey_estimate forced;
+    if (planner->forced && covey_cost_of(planner, question, (covey_pattern)(planner->forced - 1), &forced)) {
+        forced.reason = COVEY_REASON_SETTING;
+        return forced;
+    }
+    const covey_rule *rule = find_rule(planner, question);
+    if (rule) {
+        return follow(planner, question, rule);
+    }
+    priced best = {.time = UINT64_MAX};
+    for (int pattern = 0; pattern < COVEY_PATTERN_COUNT; pattern++) {
+        if (can_use(planner, question->verb, (covey_pattern)pattern)) {
+            const priced each = best_for(planner, question, (covey_pattern)pattern);
+            best = best.estimate.choice.lanes == 0 || each.time < best.time ? each : best;
+        }
+    }
+    return best.estimate;
+}

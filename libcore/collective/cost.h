@@ -1,0 +1,80 @@
+/* The cost model: it picks how a collective crosses hosts, from facts that all ranks share. */
+#ifndef COVEY_COLLECTIVE_COST_H
+#define COVEY_COLLECTIVE_COST_H
+
+#include "bootstrap/layout.h"
+#include "collective/schedule.h"
+
+#define COVEY_FACTS_CARRIERS 32
+
+/* What the slowest host has. Rates are bytes a second in each direction. It has no padding, and travels as it is. */
+typedef struct covey_facts {
+    uint64_t nic_rate;
+    uint64_t gpu_rate; /* from a GPU to the others of its host */
+    int32_t nic_count;
+    int32_t has_rdma;
+    int32_t has_nvlink;
+    int32_t carrier_count;                   /* 0, unless all hosts agree on the local rank nearest to each NIC */
+    uint16_t carriers[COVEY_FACTS_CARRIERS]; /* ascending */
+} covey_facts;
+
+/* A row of a tuning table. The first that fits a call decides. */
+typedef struct covey_rule {
+    covey_verb verb;
+    bool on_gpu;
+    uint64_t most_bytes;
+    covey_pattern pattern;
+    int lanes;
+    uint64_t chunk_bytes;
+} covey_rule;
+
+struct covey_planner {
+    const covey_layout *layout;
+    int rank;
+    covey_facts facts;
+    bool allows_any_order;
+    int forced; /* a pattern plus one, or 0 */
+    covey_rule *rules;
+    int rule_count;
+};
+
+typedef struct covey_question {
+    covey_verb verb;
+    uint64_t count; /* of the vector, or of the longest piece; 0 for an uneven all-to-all */
+    uint64_t element_size;
+    bool on_gpu, is_uneven;
+} covey_question;
+
+typedef enum covey_reason { COVEY_REASON_MODEL, COVEY_REASON_TABLE, COVEY_REASON_SETTING } covey_reason;
+
+typedef struct covey_estimate {
+    covey_choice choice;
+    covey_reason reason;
+    double seconds;
+    double local_seconds, wire_seconds, wait_seconds; /* of one chunk */
+    uint64_t message_bytes;                           /* of a typical one */
+} covey_estimate;
+
+covey_estimate covey_cost_choose(const covey_planner *planner, const covey_question *question);
+
+/* The best that `pattern` can do. Returns false if the call cannot use it. */
+bool covey_cost_of(const covey_planner *planner, const covey_question *question, covey_pattern pattern,
+                   covey_estimate *best);
+
+/* The size by which calls are compared: that of the larger buffer. */
+uint64_t covey_question_bytes(const covey_planner *planner, const covey_question *question);
+
+/* In the order of covey_pattern, and then NULL. */
+extern const char *const covey_pattern_names[];
+
+static inline bool covey_verb_has_pairs(covey_verb verb)
+{
+    return verb == COVEY_VERB_ALL_TO_ALL || verb == COVEY_VERB_GATHER || verb == COVEY_VERB_SCATTER;
+}
+
+static inline bool covey_verb_has_pieces(covey_verb verb)
+{
+    return verb == COVEY_VERB_ALL_GATHER || verb == COVEY_VERB_REDUCE_SCATTER || covey_verb_has_pairs(verb);
+}
+
+#endif
