@@ -1,5 +1,7 @@
 #include <stdlib.h>
 
+#include "base/error.h"
+#include "base/parse.h"
 #include "collective/cost.h"
 #include "comm/cluster.h"
 
@@ -13,6 +15,9 @@ covey_status covey_planner_open(covey_comm *cluster, covey_planner **planner)
     (*planner)->rank = covey_comm_rank(cluster);
     (*planner)->facts = (covey_facts){.nic_rate = 12500000000, .gpu_rate = 25000000000, .nic_count = 1};
     (*planner)->allows_any_order = covey_comm_settings(cluster)->order == COVEY_ORDER_ANY;
+    int forced = -1;
+    covey_parse_choice(covey_comm_settings(cluster)->algorithm, covey_pattern_names, &forced);
+    (*planner)->forced = forced + 1;
     return COVEY_OK;
 }
 

@@ -17,20 +17,20 @@ void covey_draft_by_pieces(covey_draft *draft, covey_verb verb, int root, covey_
         total = 0;
     }
     const bool joins = verb == COVEY_VERB_ALL_GATHER || verb == COVEY_VERB_GATHER;
-    covey_draft_stage(draft, (covey_stage){.verb = verb,
-                                           .root = root,
-                                           .from = joins ? piece : whole,
-                                           .to = joins ? whole : piece,
-                                           .count = is_even ? counts[0] : 0,
-                                           .counts = is_even ? NULL : counts,
-                                           .from_count = joins ? counts[draft->local_rank] : total,
-                                           .to_count = joins ? total : counts[draft->local_rank]});
+    covey_draft_stage(draft, (covey_local_stage){.verb = verb,
+                                                 .root = root,
+                                                 .from = joins ? piece : whole,
+                                                 .to = joins ? whole : piece,
+                                                 .count = is_even ? counts[0] : 0,
+                                                 .counts = is_even ? NULL : counts,
+                                                 .from_count = joins ? counts[draft->local_rank] : total,
+                                                 .to_count = joins ? total : counts[draft->local_rank]});
 }
 
 void covey_draft_trade(covey_draft *draft, covey_spot from, const uint64_t *counts, covey_spot to,
                        const uint64_t *recv_counts)
 {
-    covey_stage stage = {
+    covey_local_stage stage = {
         .verb = COVEY_VERB_ALL_TO_ALL, .from = from, .to = to, .counts = counts, .recv_counts = recv_counts};
     for (int local = 0; local < draft->local_size; local++) {
         stage.from_count += counts[local];
@@ -97,4 +97,9 @@ covey_status covey_schedule_chunk(const covey_schedule *schedule, uint64_t index
     COVEY_TRY(covey_draft_begin(&draft, schedule, index, chunk));
     family_of(schedule->verb).plan(&draft);
     return draft.has_failed ? covey_fail_memory() : COVEY_OK;
+}
+
+const char *covey_schedule_name(const covey_schedule *schedule)
+{
+    return covey_pattern_names[schedule->choice.pattern];
 }

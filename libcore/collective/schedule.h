@@ -39,7 +39,7 @@ typedef struct covey_spot {
 } covey_spot;
 
 /* Stages run one after the other. */
-typedef struct covey_stage {
+typedef struct covey_local_stage {
     bool is_copy;
     covey_spot from, to; /* a collective's input and output, each meaningful only if this rank uses it */
     uint64_t count;      /* of each row of a copy; as in covey_operation for a collective */
@@ -52,7 +52,7 @@ typedef struct covey_stage {
     int root;
     const uint64_t *counts, *recv_counts; /* as in covey_operation; they live in the chunk */
     uint64_t from_count, to_count;        /* the whole of each buffer; 0 if unused */
-} covey_stage;
+} covey_local_stage;
 
 typedef enum covey_step_kind {
     COVEY_STEP_SEND,    /* starts to send `from` to `peer` */
@@ -73,7 +73,7 @@ typedef struct covey_step {
 
 /* Zeroed before its first use, and then filled again and again. */
 typedef struct covey_chunk {
-    covey_stage *before, *after;
+    covey_local_stage *before, *after;
     covey_step *steps;
     int before_count, after_count, step_count;
 
@@ -132,6 +132,9 @@ void covey_schedule_make(const covey_planner *planner, const covey_operation *op
 
 /* Sets the chunk count, the depth and the bounds from the rest. covey_schedule_make has done that. */
 void covey_schedule_bound(covey_schedule *schedule);
+
+/* The pattern's name, which is static. */
+const char *covey_schedule_name(const covey_schedule *schedule);
 
 /* Fails only if memory runs out. */
 covey_status covey_schedule_chunk(const covey_schedule *schedule, uint64_t index, covey_chunk *chunk);

@@ -88,10 +88,10 @@ static void *make_room(covey_draft *draft, void *array, int count, int *capacity
     return moved;
 }
 
-void covey_draft_stage(covey_draft *draft, covey_stage stage)
+void covey_draft_stage(covey_draft *draft, covey_local_stage stage)
 {
     covey_chunk *chunk = draft->chunk;
-    covey_stage **stages = draft->is_after ? &chunk->after : &chunk->before;
+    covey_local_stage **stages = draft->is_after ? &chunk->after : &chunk->before;
     int *count = draft->is_after ? &chunk->after_count : &chunk->before_count;
     int *capacity = draft->is_after ? &chunk->after_capacity : &chunk->before_capacity;
     *stages = make_room(draft, *stages, *count, capacity, sizeof stage);
@@ -100,7 +100,7 @@ void covey_draft_stage(covey_draft *draft, covey_stage stage)
     }
 }
 
-static bool join_copy(covey_stage *last, covey_spot from, covey_spot to, uint64_t count)
+static bool join_copy(covey_local_stage *last, covey_spot from, covey_spot to, uint64_t count)
 {
     if (!last->is_copy || last->from.space != from.space || last->to.space != to.space ||
         from.offset <= last->from.offset || to.offset <= last->to.offset) {
@@ -129,12 +129,12 @@ static bool join_copy(covey_stage *last, covey_spot from, covey_spot to, uint64_
 
 void covey_draft_copy(covey_draft *draft, covey_spot from, covey_spot to, uint64_t count)
 {
-    covey_stage *stages = draft->is_after ? draft->chunk->after : draft->chunk->before;
+    covey_local_stage *stages = draft->is_after ? draft->chunk->after : draft->chunk->before;
     const int stage_count = draft->is_after ? draft->chunk->after_count : draft->chunk->before_count;
     if (count == 0 || (stage_count > 0 && join_copy(&stages[stage_count - 1], from, to, count))) {
         return;
     }
-    covey_stage copy = {.is_copy = true, .from = from, .to = to, .count = count, .rows = 1};
+    covey_local_stage copy = {.is_copy = true, .from = from, .to = to, .count = count, .rows = 1};
     copy.from_pitch = copy.to_pitch = count;
     covey_draft_stage(draft, copy);
 }

@@ -24,7 +24,7 @@ uint64_t *covey_draft_numbers(covey_draft *draft, int count);
 
 /* Joins the copy before it, as a longer row or as another one, if it can. */
 void covey_draft_copy(covey_draft *draft, covey_spot from, covey_spot to, uint64_t count);
-void covey_draft_stage(covey_draft *draft, covey_stage stage);
+void covey_draft_stage(covey_draft *draft, covey_local_stage stage);
 void covey_draft_step(covey_draft *draft, covey_step step);
 void covey_draft_wait(covey_draft *draft);
 

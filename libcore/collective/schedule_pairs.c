@@ -64,12 +64,12 @@ static void plan_on_rails(covey_draft *draft)
                              covey_spot_plus(first, (uint64_t)local * row + (uint64_t)host * slice), slice);
         }
     }
-    covey_draft_stage(draft, (covey_stage){.verb = COVEY_VERB_ALL_TO_ALL,
-                                           .from = first,
-                                           .to = second,
-                                           .count = row,
-                                           .from_count = total,
-                                           .to_count = total});
+    covey_draft_stage(draft, (covey_local_stage){.verb = COVEY_VERB_ALL_TO_ALL,
+                                                 .from = first,
+                                                 .to = second,
+                                                 .count = row,
+                                                 .from_count = total,
+                                                 .to_count = total});
     for (uint64_t local = 0; local < (uint64_t)draft->local_size; local++) {
         for (uint64_t host = 0; host < (uint64_t)hosts; host++) {
             covey_draft_copy(draft, covey_spot_plus(second, local * row + host * slice),

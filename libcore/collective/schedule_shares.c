@@ -143,13 +143,13 @@ static void broadcast_at_root(covey_draft *draft, const shares *cut)
         return;
     }
     draft->chunk->source = covey_spot_plus(cut->output, cut->offset);
-    covey_draft_stage(draft, (covey_stage){.verb = COVEY_VERB_BROADCAST,
-                                           .root = draft->layout->local_rank_of[draft->schedule->root],
-                                           .from = cut->input,
-                                           .to = cut->output,
-                                           .count = cut->total,
-                                           .from_count = draft->rank == draft->schedule->root ? cut->total : 0,
-                                           .to_count = cut->total});
+    covey_draft_stage(draft, (covey_local_stage){.verb = COVEY_VERB_BROADCAST,
+                                                 .root = draft->layout->local_rank_of[draft->schedule->root],
+                                                 .from = cut->input,
+                                                 .to = cut->output,
+                                                 .count = cut->total,
+                                                 .from_count = draft->rank == draft->schedule->root ? cut->total : 0,
+                                                 .to_count = cut->total});
 }
 
 static void plan_broadcast(covey_draft *draft, const shares *cut)
@@ -174,9 +174,9 @@ static void plan_broadcast(covey_draft *draft, const shares *cut)
 static void plan_barrier(covey_draft *draft)
 {
     if (draft->local_size > 1) {
-        covey_draft_stage(draft, (covey_stage){.verb = COVEY_VERB_BARRIER});
+        covey_draft_stage(draft, (covey_local_stage){.verb = COVEY_VERB_BARRIER});
         draft->is_after = true;
-        covey_draft_stage(draft, (covey_stage){.verb = COVEY_VERB_BARRIER});
+        covey_draft_stage(draft, (covey_local_stage){.verb = COVEY_VERB_BARRIER});
     }
     if (draft->lane >= 0) {
         covey_lane lane;

@@ -81,9 +81,9 @@ static uint64_t start_of(const uint64_t *counts, uint64_t count, int index)
 }
 
 /* Which input, and which element of it, a rank's output has at `index`. A reduction takes that of every input. */
-static uint64_t trace(const covey_stage *calls, int size, int rank, uint64_t index, int *from)
+static uint64_t trace(const covey_local_stage *calls, int size, int rank, uint64_t index, int *from)
 {
-    const covey_stage *call = &calls[rank];
+    const covey_local_stage *call = &calls[rank];
     *from = call->root;
     if (!covey_verb_has_pieces(call->verb)) {
         return index;
@@ -99,7 +99,7 @@ static uint64_t trace(const covey_stage *calls, int size, int rank, uint64_t ind
     return index + (call->verb == COVEY_VERB_ALL_TO_ALL ? start_of(calls[*from].counts, call->count, rank) : 0);
 }
 
-static void size_call(covey_stage *call, int size, int rank)
+static void size_call(covey_local_stage *call, int size, int rank)
 {
     const covey_verb verb = call->verb;
     const uint64_t all = covey_verb_has_pieces(verb) ? start_of(call->counts, call->count, size) : call->count;
@@ -113,7 +113,7 @@ static void size_call(covey_stage *call, int size, int rank)
     }
 }
 
-static const covey_stage *stage_of(const player *me)
+static const covey_local_stage *stage_of(const player *me)
 {
     const covey_chunk *chunk = me->staging ? &me->staging->chunk : NULL;
     if (!chunk || me->next_stage == (me->is_after ? chunk->after_count : chunk->before_count)) {
@@ -125,10 +125,10 @@ static const covey_stage *stage_of(const player *me)
 static bool run_local_collective(int host)
 {
     const int size = covey_layout_local_size(layout, host);
-    covey_stage calls[MOST_RANKS];
+    covey_local_stage calls[MOST_RANKS];
     buffer inputs[MOST_RANKS];
     for (int local = 0; local < size; local++) {
-        const covey_stage *stage = stage_of(&players[covey_layout_rank(layout, host, local)]);
+        const covey_local_stage *stage = stage_of(&players[covey_layout_rank(layout, host, local)]);
         if (!stage || stage->is_copy) {
             return false;
         }
@@ -203,7 +203,7 @@ static bool run_stages(player *me)
         me->next_stage = 0;
         return true;
     }
-    const covey_stage *stage = stage_of(me);
+    const covey_local_stage *stage = stage_of(me);
     if (stage && !stage->is_copy) {
         return run_local_collective(layout->host_of[me->planner.rank]);
     }
@@ -306,7 +306,7 @@ static void draw_layout(void)
     CHECK_OK(covey_layout_create(labels, size, &layout));
 }
 
-static void give_buffers(player *me, const covey_stage *call, bool in_place)
+static void give_buffers(player *me, const covey_local_stage *call, bool in_place)
 {
     me->input = allocate(call->from_count);
     me->output = allocate(call->to_count);
@@ -335,7 +335,7 @@ static void give_slots(player *me)
     }
 }
 
-static void deal_call(covey_stage *calls)
+static void deal_call(covey_local_stage *calls)
 {
     const covey_verb verb = (covey_verb)(trial % (COVEY_VERB_BARRIER + 1));
     const bool is_long = !covey_verb_has_pieces(verb) && layout->size < 8 && draw(12) == 0;
@@ -367,7 +367,7 @@ static void deal_call(covey_stage *calls)
         }
         operation.counts = is_uneven ? me->send_counts : NULL;
         operation.recv_counts = is_uneven && verb == COVEY_VERB_ALL_TO_ALL ? me->recv_counts : NULL;
-        calls[rank] = (covey_stage){.verb = verb, .root = operation.root, .count = operation.count};
+        calls[rank] = (covey_local_stage){.verb = verb, .root = operation.root, .count = operation.count};
         calls[rank].counts = operation.counts;
         calls[rank].recv_counts = operation.recv_counts;
         size_call(&calls[rank], layout->size, rank);
@@ -398,7 +398,7 @@ static void run_all_ranks(void)
     }
 }
 
-static void check_and_free(player *me, const covey_stage *calls)
+static void check_and_free(player *me, const covey_local_stage *calls)
 {
     CHECK_EQUAL(me->ended, me->schedule.chunk_count);
     for (uint64_t i = 0; i < me->output.count; i++) {
@@ -428,7 +428,7 @@ int main(int argument_count, char **arguments)
     unsigned patterns_seen = 0;
     for (trial = 0; trial < trials; trial++) {
         seed = trial;
-        covey_stage calls[MOST_RANKS] = {0};
+        covey_local_stage calls[MOST_RANKS] = {0};
         draw_layout();
         deal_call(calls);
         run_all_ranks();
