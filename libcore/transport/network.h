@@ -30,7 +30,6 @@ typedef struct covey_network_offer {
 typedef struct covey_network_card {
     covey_endpoint endpoint;
     covey_network_offer offers[COVEY_NETWORK_DRIVERS];
-    uint32_t streams;
 } covey_network_card;
 
 /* Starts listening. Peers that open sooner may dial at once, and are answered when this rank first polls. */

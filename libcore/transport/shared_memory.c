@@ -115,8 +115,7 @@ static covey_status shared_send(covey_transport *transport, int peer, const cove
 {
     shared_transport *self = self_of(transport);
     if (frame->bytes > transport->most_payload) {
-        return covey_fail(COVEY_ERROR_ARGUMENT, "a frame holds at most %zu bytes, not %zu", transport->most_payload,
-                          frame->bytes);
+        return covey_transport_check_frame(transport, frame);
     }
     cursor *mine = &self->cursors[peer];
     channel *pipe = channel_between(self, self->site.rank, peer);
@@ -255,12 +254,6 @@ static covey_status shared_get(covey_transport *transport, int peer, uint64_t re
     return shared_leave(transport);
 }
 
-static covey_status shared_flush(covey_transport *transport)
-{
-    (void)transport;
-    return COVEY_OK;
-}
-
 static void shared_quiesce(covey_transport *transport)
 {
     const shared_transport *self = self_of(transport);
@@ -290,7 +283,6 @@ static const covey_transport_ops shared_ops = {
     .reaches = shared_reaches,
     .put = shared_put,
     .get = shared_get,
-    .flush = shared_flush,
     .address = shared_address,
     .enter = shared_enter,
     .leave = shared_leave,

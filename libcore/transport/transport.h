@@ -136,7 +136,6 @@ typedef struct covey_transport_ops {
                         uint32_t flags);
     covey_status (*get)(covey_transport *transport, int peer, uint64_t reference, void *output, size_t bytes,
                         uint32_t flags);
-    covey_status (*flush)(covey_transport *transport);
     /* An address may be used only for a short time, between an enter that succeeded and leave. What was read counts
      * only if leave succeeds too. */
     void *(*address)(covey_transport *transport, int peer, uint64_t reference);
@@ -161,5 +160,9 @@ struct covey_transport {
     int descriptor;
     covey_transport_counters counters;
 };
+
+/* For implementations. */
+covey_status covey_transport_check_frame(const covey_transport *transport, const covey_frame *frame);
+bool covey_transport_exposes_no_gpu(covey_transport *transport, int device);
 
 #endif

@@ -123,15 +123,6 @@ static void a_full_channel_refuses_and_loses_nothing(void)
     on_each_transport(fill_a_channel);
 }
 
-static void flush(covey_transport *transport)
-{
-    covey_status status = COVEY_IN_PROGRESS;
-    while (status == COVEY_IN_PROGRESS) {
-        status = transport->ops->flush(transport);
-    }
-    CHECK_OK(status);
-}
-
 static void put_and_get(covey_comm *comm, covey_transport *transport)
 {
     const covey_transport_ops *ops = transport->ops;
@@ -153,12 +144,10 @@ static void put_and_get(covey_comm *comm, covey_transport *transport)
         const uint32_t flags = round == 0 ? 0 : COVEY_TRANSFER_STREAMED;
         fill_words(words, count, rank, round);
         CHECK_OK(ops->put(transport, next, references[next] + 4, words, bytes, flags));
-        flush(transport);
         CHECK_OK(covey_barrier(comm, NULL));
         check_words(local + 1, count, previous, 0, round);
         CHECK(local[0] == 0 && local[count + 1] == 0);
         CHECK_OK(ops->get(transport, previous, references[previous] + 4, words, bytes, flags));
-        flush(transport);
         check_words(words, count, next, 0, round);
         CHECK_OK(covey_barrier(comm, NULL));
     }

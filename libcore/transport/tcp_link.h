@@ -1,0 +1,85 @@
+/* The sockets between a rank and one peer. Lane 0 carries frames and receipts, and the others pieces of transfers. */
+#ifndef COVEY_TRANSPORT_TCP_LINK_H
+#define COVEY_TRANSPORT_TCP_LINK_H
+
+#include "transport/dialogue.h"
+#include "transport/tcp.h"
+
+#define COVEY_TCP_SCRATCH_BYTES 16384
+
+typedef struct covey_tcp_link covey_tcp_link;
+
+typedef struct covey_tcp {
+    covey_transport base; /* its descriptor is an epoll set of the streams, the switchboard and the waker */
+    int size, lane_count;
+    covey_switchboard *switchboard;
+    int waker;
+    atomic_bool is_woken; /* the waker has been written to, or is about to be */
+    bool has_unread;      /* some stream has */
+    bool is_quiet;
+    covey_ledger ledger;
+    covey_tcp_link **links; /* by rank; NULL until first use */
+    covey_tcp_link *first_link;
+    uint64_t *senders;        /* a bit for each rank whose inbox holds a frame */
+    covey_address *addresses; /* of all ranks, end to end */
+    struct covey_tcp_place {
+        uint32_t first_address;
+        uint16_t count, port;
+    } *places;
+    char scratch[COVEY_TCP_SCRATCH_BYTES];
+} covey_tcp;
+
+typedef struct covey_tcp_stream {
+    covey_tcp_link *link;
+    struct covey_tcp_lane *lane;
+    covey_connection connection;
+    covey_reader reader;
+    bool watches_room;
+    bool has_unread; /* perhaps, where polling does not see it */
+    bool is_broken;  /* a write has failed. What the peer sent before can still be read */
+} covey_tcp_stream;
+
+typedef struct covey_tcp_lane {
+    covey_tcp_stream streams[2]; /* the accepted one, and the dialed one */
+    covey_tcp_stream *chosen;    /* or NULL */
+    covey_piece piece;
+    bool is_dialing;
+} covey_tcp_lane;
+
+struct covey_tcp_link {
+    covey_tcp *tcp;
+    covey_tcp_link *next;
+    int peer;
+    int wanted_lanes, last_lane;
+    bool has_said_farewell;
+    char *outbox; /* what lane 0 has not yet taken */
+    size_t outbox_start, outbox_end;
+    covey_dialogue dialogue;
+    covey_tcp_lane lanes[];
+};
+
+/* Makes it on first use. */
+covey_status covey_tcp_link_of(covey_tcp *tcp, int peer, covey_tcp_link **link);
+void covey_tcp_link_free(covey_tcp_link *link);
+
+/* As the transport's send, write and read. */
+covey_status covey_tcp_link_send(covey_tcp_link *link, const covey_frame *frame);
+covey_status covey_tcp_link_start(covey_tcp_link *link, const covey_transfer *transfer, covey_protocol_kind kind);
+
+/* Takes what the switchboard has handed over. */
+void covey_tcp_link_adopt(covey_tcp *tcp, covey_line *line);
+
+/* Reads a stream's share of what has come, and writes a share of what is due on its link. */
+void covey_tcp_link_serve(covey_tcp_stream *stream, bool is_readable);
+void covey_tcp_link_flush(covey_tcp_link *link);
+
+/* As covey_dialogue_end, and closes its sockets. */
+void covey_tcp_link_end(covey_tcp_link *link, const char *reason);
+
+/* Keeps its sockets open, but out of the epoll set. */
+void covey_tcp_link_ignore(covey_tcp_link *link);
+
+/* Says farewell once its transfers are over. Returns whether the peer's host has all that was sent. */
+bool covey_tcp_link_depart(covey_tcp_link *link);
+
+#endif
