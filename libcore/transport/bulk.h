@@ -63,6 +63,11 @@ const char *covey_bulk_admit(covey_bulk *self, const covey_protocol_header *head
 void covey_bulk_complete(covey_bulk *self, const covey_protocol_header *header);
 const char *covey_bulk_confirm(covey_bulk *self, uint64_t slots);
 
+static inline bool covey_bulk_is_idle(const covey_bulk *self)
+{
+    return (self->own_slots | self->their_slots | self->landed_slots) == 0;
+}
+
 /* Whether a transfer of the peer's is in the middle of using that exposure. */
 bool covey_bulk_uses(const covey_bulk *self, uint64_t exposure);
 #define COVEY_BULK_EVICTION "was still using memory when that was concealed"

@@ -1,11 +1,8 @@
-/* Frames. Each ordered pair of ranks has a ring with one writer and one reader. A frame starts on a cache line, with a
- * word that is 0 until the frame is whole, so a short one arrives in a single line. Before it sets that word, the
- * writer clears the word of the frame that will follow. A frame never wraps: it runs on into slack behind the ring. The
- * reader publishes how far it has read, which the writer looks at only when the ring seems full.
+/* Frames travel in rings, and transfers to and from exposures in smaller rings of their own.
  *
- * Transfers are plain copies. A reference is a region's name or, with its top bit set, an address that only the ranks
- * in its owner's process can use. A rank raises its `touching` flag and then looks at the communicator's health; a rank
- * that has seen a failure looks at the flags. So either the access does not start, or its end is awaited.
+ * Puts and gets are plain copies. A reference is a region's name or, with its top bit set, an address that only the
+ * ranks in its owner's process can use. A rank raises its `touching` flag and then looks at the communicator's health;
+ * a rank that has seen a failure looks at the flags. So either the access does not start, or its end is awaited.
  */
 #include "transport/shared_memory.h"
 
@@ -13,10 +10,10 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "base/os.h"
-
 #include "base/integer.h"
+#include "base/os.h"
 #include "cpu/reduce.h"
+#include "transport/shared_bulk.h"
 
 #define KIB ((size_t)1024)
 
@@ -26,58 +23,39 @@
 
 #define ADDRESS_BIT (UINT64_C(1) << 63)
 
-enum { FRAMES_PER_RING = 8, ALIGNED_FROM = 256 };
-
-typedef struct wire_frame {
-    _Atomic uint64_t ready; /* the payload's bytes, plus 1 */
-    uint64_t header[4];
-} wire_frame;
-
-typedef struct channel {
-    alignas(COVEY_APART) _Atomic uint64_t consumed;
-    alignas(COVEY_APART) char ring[];
-} channel;
-
 typedef struct station {
     alignas(COVEY_APART) _Atomic uint32_t touching;
-    /* A bitmap of the ranks that have ever sent here. The other rings are never read, and so take no memory. */
-    alignas(COVEY_APART) _Atomic uint64_t senders[];
 } station;
-
-typedef struct cursor {
-    uint64_t written, known_consumed; /* of the ring to the peer */
-    uint64_t read;                    /* of the ring from it */
-    bool is_announced, is_thread;
-} cursor;
-
-typedef struct layout {
-    size_t ring_bytes, station_stride, channel_stride, channels;
-} layout;
 
 typedef struct shared_transport {
     covey_transport base;
+    covey_rings frames;
     covey_transport_site site;
-    char *area;
-    layout at;
-    cursor cursors[];
+    station *stations;
+    covey_shared_bulk bulk;
+    uint32_t heard; /* the sleeper's */
+    atomic_bool is_woken;
+    bool is_thread[];
 } shared_transport;
 
-static layout lay_out(int size)
+static size_t frame_ring_bytes(int size)
 {
-    layout at = {.ring_bytes = 256 * KIB};
-    while (at.ring_bytes > 16 * KIB && at.ring_bytes * (size_t)size > 4 * KIB * KIB) {
-        at.ring_bytes /= 2;
+    size_t bytes = 256 * KIB;
+    while (bytes > 16 * KIB && bytes * (size_t)size > 4 * KIB * KIB) {
+        bytes /= 2;
     }
-    at.station_stride = covey_round_up(sizeof(station) + ((size_t)size + 63) / 64 * sizeof(uint64_t), COVEY_APART);
-    at.channel_stride = sizeof(channel) + at.ring_bytes + at.ring_bytes / FRAMES_PER_RING + COVEY_APART;
-    at.channels = (size_t)size * at.station_stride;
-    return at;
+    return bytes;
+}
+
+static size_t bulk_ring_bytes(int size)
+{
+    return frame_ring_bytes(size) / 4;
 }
 
 size_t covey_shared_transport_bytes(int size)
 {
-    const layout at = lay_out(size);
-    return at.channels + (size_t)size * (size_t)size * at.channel_stride;
+    return (size_t)size * sizeof(station) + covey_rings_bytes(size, frame_ring_bytes(size)) +
+           covey_rings_bytes(size, bulk_ring_bytes(size));
 }
 
 static shared_transport *self_of(covey_transport *transport)
@@ -85,103 +63,113 @@ static shared_transport *self_of(covey_transport *transport)
     return (shared_transport *)transport;
 }
 
-static station *station_of(const shared_transport *self, int rank)
-{
-    return (station *)(void *)(self->area + (size_t)rank * self->at.station_stride);
-}
-
-static channel *channel_between(const shared_transport *self, int sender, int receiver)
-{
-    const size_t index = (size_t)sender * (size_t)self->site.size + (size_t)receiver;
-    return (channel *)(void *)(self->area + self->at.channels + index * self->at.channel_stride);
-}
-
-static wire_frame *frame_at(const shared_transport *self, channel *pipe, uint64_t position)
-{
-    return (wire_frame *)(void *)(pipe->ring + (position & (self->at.ring_bytes - 1)));
-}
-
-static size_t payload_offset(size_t bytes)
-{
-    return bytes < ALIGNED_FROM ? sizeof(wire_frame) : COVEY_LINE;
-}
-
-static size_t frame_length(size_t bytes)
-{
-    return covey_round_up(payload_offset(bytes) + bytes, COVEY_LINE);
-}
+/* ---- Frames ---- */
 
 static covey_status shared_send(covey_transport *transport, int peer, const covey_frame *frame)
 {
     shared_transport *self = self_of(transport);
-    if (frame->bytes > transport->most_payload) {
-        return covey_transport_check_frame(transport, frame);
+    if (frame->bytes > transport->most_payload || self->bulk.peers != NULL) {
+        COVEY_TRY(covey_transport_check_frame(transport, frame));
+        COVEY_TRY(covey_shared_bulk_check(&self->bulk, peer));
     }
-    cursor *mine = &self->cursors[peer];
-    channel *pipe = channel_between(self, self->site.rank, peer);
-    const uint64_t end = mine->written + frame_length(frame->bytes);
-    if (end + COVEY_LINE - mine->known_consumed > self->at.ring_bytes) {
-        mine->known_consumed = atomic_load_explicit(&pipe->consumed, memory_order_acquire); /* see shared_release */
-        if (end + COVEY_LINE - mine->known_consumed > self->at.ring_bytes) {
-            return COVEY_IN_PROGRESS;
-        }
-    }
-    if (!mine->is_announced) {
-        mine->is_announced = true;
-        atomic_fetch_or(&station_of(self, peer)->senders[self->site.rank / 64], UINT64_C(1) << (self->site.rank % 64));
-    }
-    wire_frame *wire = frame_at(self, pipe, mine->written);
-    atomic_store_explicit(&frame_at(self, pipe, end)->ready, 0, memory_order_relaxed);
-    if (frame->bytes > 0) {
-        memcpy((char *)wire + payload_offset(frame->bytes), frame->payload, frame->bytes);
-    }
-    memcpy(wire->header, frame->header, sizeof wire->header);
-    atomic_store_explicit(&wire->ready, frame->bytes + 1, memory_order_release); /* pairs with shared_receive */
-    mine->written = end;
-    covey_bell_notify(self->site.bells, peer, COVEY_INTEREST_FRAME);
+    COVEY_TRY(covey_rings_send(&self->frames, peer, frame));
+    transport->counters.bytes_sent += frame->bytes;
     return COVEY_OK;
 }
 
 static covey_status shared_receive(covey_transport *transport, int peer, covey_frame *frame)
 {
-    const shared_transport *self = self_of(transport);
-    const wire_frame *wire = frame_at(self, channel_between(self, peer, self->site.rank), self->cursors[peer].read);
-    /* The rest of a short frame then arrives with its first line. */
-    __builtin_prefetch((const char *)wire + COVEY_LINE);
-    __builtin_prefetch((const char *)wire + 2 * (size_t)COVEY_LINE);
-    const uint64_t ready = atomic_load_explicit(&wire->ready, memory_order_acquire); /* pairs with shared_send */
-    if (ready == 0) {
-        return COVEY_IN_PROGRESS;
-    }
-    memcpy(frame->header, wire->header, sizeof frame->header);
-    frame->bytes = ready - 1;
-    frame->payload = (const char *)wire + payload_offset(frame->bytes);
-    return COVEY_OK;
+    return covey_rings_receive(&self_of(transport)->frames, peer, frame);
 }
 
 static void shared_release(covey_transport *transport, int peer)
 {
-    shared_transport *self = self_of(transport);
-    cursor *mine = &self->cursors[peer];
-    channel *pipe = channel_between(self, peer, self->site.rank);
-    mine->read +=
-        frame_length(atomic_load_explicit(&frame_at(self, pipe, mine->read)->ready, memory_order_relaxed) - 1);
-    atomic_store_explicit(&pipe->consumed, mine->read, memory_order_release); /* pairs with shared_send */
-    covey_bell_notify(self->site.bells, peer, COVEY_INTEREST_ROOM);
+    transport->counters.bytes_received += covey_rings_release(&self_of(transport)->frames, peer);
 }
 
 static int shared_next_sender(covey_transport *transport, int first)
 {
-    const shared_transport *self = self_of(transport);
-    const station *mine = station_of(self, self->site.rank);
-    for (int rank = first; rank < self->site.size; rank = (rank / 64 + 1) * 64) {
-        const uint64_t rest = atomic_load(&mine->senders[rank / 64]) >> (rank % 64);
-        if (rest != 0) {
-            return rank + __builtin_ctzll(rest);
-        }
-    }
-    return -1;
+    return covey_rings_next_sender(&self_of(transport)->frames, first);
 }
+
+/* ---- Sleep ---- */
+
+static void shared_arm(covey_transport *transport)
+{
+    shared_transport *self = self_of(transport);
+    self->heard = covey_bell_arm(self->site.bells, self->site.rank, COVEY_INTEREST_FRAME | COVEY_INTEREST_ROOM, 0);
+}
+
+static void shared_sleep(covey_transport *transport, uint64_t duration)
+{
+    shared_transport *self = self_of(transport);
+    if (duration > 0 && !atomic_load(&self->is_woken)) {
+        covey_bell_sleep(self->site.bells, self->site.rank, self->heard, duration);
+    }
+    (void)atomic_exchange(&self->is_woken, false); /* pairs with shared_wake */
+    covey_bell_disarm(self->site.bells, self->site.rank);
+}
+
+static void shared_wake(covey_transport *transport)
+{
+    shared_transport *self = self_of(transport);
+    if (!atomic_exchange(&self->is_woken, true)) { /* pairs with shared_sleep */
+        covey_bell_ring(self->site.bells, self->site.rank);
+    }
+}
+
+/* ---- Transfers ---- */
+
+static covey_status shared_expose(covey_transport *transport, const covey_extent *extent, int peer, uint32_t rights,
+                                  covey_key *key)
+{
+    return covey_ledger_expose(&self_of(transport)->bulk.ledger, extent, peer, rights, key);
+}
+
+static void shared_conceal(covey_transport *transport, const covey_key *key)
+{
+    if (covey_shared_bulk_conceal(&self_of(transport)->bulk, key)) {
+        shared_wake(transport);
+    }
+}
+
+static covey_status shared_write(covey_transport *transport, const covey_transfer *transfer)
+{
+    return covey_shared_bulk_start(&self_of(transport)->bulk, transfer, COVEY_PROTOCOL_WRITE);
+}
+
+static covey_status shared_read(covey_transport *transport, const covey_transfer *transfer)
+{
+    return covey_shared_bulk_start(&self_of(transport)->bulk, transfer, COVEY_PROTOCOL_READ);
+}
+
+/* A peer's death shows only in the communicator's health. */
+static covey_status shared_poll(covey_transport *transport, covey_event *event)
+{
+    shared_transport *self = self_of(transport);
+    COVEY_TRY(atomic_load(self->site.health) == 0 ? COVEY_OK : self->site.check(self->site.comm));
+    bool has_moved = false;
+    if (self->bulk.ledger.events.count == 0) {
+        COVEY_TRY(covey_shared_bulk_advance(&self->bulk, &has_moved));
+    }
+    if (has_moved) {
+        shared_wake(transport); /* there may be more, for which no peer will ring */
+    }
+    return covey_events_take(&self->bulk.ledger.events, event);
+}
+
+static void shared_depart(covey_transport *transport, uint64_t deadline)
+{
+    shared_transport *self = self_of(transport);
+    bool has_moved = false;
+    while (covey_shared_bulk_is_busy(&self->bulk) && covey_now() < deadline && atomic_load(self->site.health) == 0 &&
+           covey_shared_bulk_advance(&self->bulk, &has_moved) == COVEY_OK) {
+        covey_sleep(has_moved ? 0 : COVEY_MILLISECOND / 10);
+    }
+    covey_shared_bulk_leave(&self->bulk, &self->frames, COVEY_RING_DEPARTED);
+}
+
+/* ---- Loads and stores ---- */
 
 static bool is_address(uint64_t reference)
 {
@@ -200,7 +188,7 @@ static uint64_t shared_reference(covey_transport *transport, const void *memory,
 
 static bool shared_reaches(covey_transport *transport, int peer, uint64_t reference)
 {
-    return reference != 0 && (!is_address(reference) || self_of(transport)->cursors[peer].is_thread);
+    return reference != 0 && (!is_address(reference) || self_of(transport)->is_thread[peer]);
 }
 
 static void *shared_address(covey_transport *transport, int peer, uint64_t reference)
@@ -215,14 +203,14 @@ static void *shared_address(covey_transport *transport, int peer, uint64_t refer
 static covey_status shared_leave(covey_transport *transport)
 {
     const shared_transport *self = self_of(transport);
-    atomic_store(&station_of(self, self->site.rank)->touching, 0); /* pairs with shared_quiesce */
+    atomic_store(&self->stations[self->site.rank].touching, 0); /* pairs with shared_quiesce */
     return atomic_load(self->site.health) == 0 ? COVEY_OK : self->site.check(self->site.comm);
 }
 
 static covey_status shared_enter(covey_transport *transport)
 {
     const shared_transport *self = self_of(transport);
-    atomic_store(&station_of(self, self->site.rank)->touching, 1); /* pairs with shared_quiesce */
+    atomic_store(&self->stations[self->site.rank].touching, 1); /* pairs with shared_quiesce */
     return atomic_load(self->site.health) == 0 ? COVEY_OK : shared_leave(transport);
 }
 
@@ -260,16 +248,24 @@ static void shared_quiesce(covey_transport *transport)
     const uint64_t deadline = covey_deadline(PROCESS_PATIENCE);
     covey_fence(); /* orders the sight of the failure before the loads below; pairs with shared_enter */
     for (int peer = 0; peer < self->site.size; peer++) {
-        while (atomic_load(&station_of(self, peer)->touching) != 0 &&
-               (self->cursors[peer].is_thread || covey_now() < deadline)) {
+        while (atomic_load(&self->stations[peer].touching) != 0 && (self->is_thread[peer] || covey_now() < deadline)) {
             covey_sleep(COVEY_MILLISECOND / 10);
         }
     }
 }
 
+/* ---- Beginning and ending ---- */
+
+/* A user of frames and copies alone leaves it to the communicator to tell of its end. */
 static void shared_close(covey_transport *transport)
 {
-    free(transport);
+    shared_transport *self = self_of(transport);
+    if (self->bulk.peers != NULL) {
+        covey_shared_bulk_leave(&self->bulk, &self->frames, COVEY_RING_CUT);
+    }
+    covey_shared_bulk_close(&self->bulk);
+    covey_rings_close(&self->frames);
+    free(self);
 }
 
 static const covey_transport_ops shared_ops = {
@@ -279,6 +275,15 @@ static const covey_transport_ops shared_ops = {
     .receive = shared_receive,
     .release = shared_release,
     .next_sender = shared_next_sender,
+    .exposes_gpu = covey_transport_exposes_no_gpu,
+    .expose = shared_expose,
+    .conceal = shared_conceal,
+    .write = shared_write,
+    .read = shared_read,
+    .poll = shared_poll,
+    .arm = shared_arm,
+    .sleep = shared_sleep,
+    .wake = shared_wake,
     .reference = shared_reference,
     .reaches = shared_reaches,
     .put = shared_put,
@@ -286,6 +291,7 @@ static const covey_transport_ops shared_ops = {
     .address = shared_address,
     .enter = shared_enter,
     .leave = shared_leave,
+    .depart = shared_depart,
     .quiesce = shared_quiesce,
     .close = shared_close,
 };
@@ -293,17 +299,23 @@ static const covey_transport_ops shared_ops = {
 covey_status covey_shared_transport_open(const covey_transport_site *site, void *area, covey_transport **transport)
 {
     const int size = site->size;
-    shared_transport *self = calloc(1, sizeof *self + (size_t)size * sizeof(cursor));
+    shared_transport *self = calloc(1, sizeof *self + (size_t)size * sizeof(bool));
     if (self == NULL) {
         return covey_fail_memory();
     }
-    self->at = lay_out(size);
-    self->base =
-        (covey_transport){.ops = &shared_ops, .most_payload = self->at.ring_bytes / FRAMES_PER_RING, .descriptor = -1};
     self->site = *site;
-    self->area = area;
+    self->stations = area;
+    char *frame_area = (char *)(self->stations + size);
+    char *bulk_area = frame_area + covey_rings_bytes(size, frame_ring_bytes(size));
+    if (covey_rings_open(&self->frames, site, frame_area, frame_ring_bytes(size)) != COVEY_OK ||
+        covey_rings_open(&self->bulk.rings, site, bulk_area, bulk_ring_bytes(size)) != COVEY_OK) {
+        shared_close(&self->base);
+        return covey_fail_memory();
+    }
+    self->base = (covey_transport){.ops = &shared_ops, .most_payload = self->frames.most_payload, .descriptor = -1};
+    self->bulk.ledger = (covey_ledger){.rank = site->rank, .counters = &self->base.counters};
     for (int peer = 0; peer < size; peer++) {
-        self->cursors[peer].is_thread = site->shares_process(site->comm, peer);
+        self->is_thread[peer] = site->shares_process(site->comm, peer);
     }
     *transport = &self->base;
     return COVEY_OK;

@@ -492,8 +492,7 @@ bool covey_tcp_link_depart(covey_tcp_link *link)
     if (has_ended(link) || link->peer == link->tcp->ledger.rank) {
         return true;
     }
-    if (!link->has_said_farewell && (bulk->own_slots | bulk->their_slots | bulk->landed_slots) == 0 &&
-        has_room(link, 0)) {
+    if (!link->has_said_farewell && covey_bulk_is_idle(bulk) && has_room(link, 0)) {
         link->has_said_farewell = true;
         say(link, &(covey_protocol_header){.kind = COVEY_PROTOCOL_FAREWELL}, NULL);
         covey_tcp_link_flush(link);
