@@ -4,7 +4,7 @@
 #define COVEY_COLLECTIVE_CLUSTER_ENGINE_H
 
 #include "collective/exchange.h"
-#include "collective/operation.h"
+#include "collective/schedule.h"
 #include "comm/comm.h"
 
 /* It stands at COVEY_MODULE_HOST, and opens after the local communicator. It serves covey_call_exchange too. */
@@ -12,6 +12,11 @@ extern const covey_module_ops covey_cluster_engine_module;
 
 /* As covey_host_run. */
 covey_status covey_cluster_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
+
+const covey_planner *covey_cluster_engine_planner(const covey_comm *comm);
+
+/* What collectives and messages have moved over the network so far. */
+covey_transport_counters covey_cluster_engine_counters(covey_comm *comm);
 
 /* Whoever drives the engine calls these, under its lock, whether or not it has work of its own. */
 typedef struct covey_cluster_guest {

@@ -82,10 +82,9 @@ static int gather_members(covey_host_collective *self, const covey_operation *ba
         covey_host_member *member = &self->members[self->member_count];
         covey_host_plan_make(&self->facts, operation, &member->plan);
         member->operation = operation;
-        member->maps_input =
-            operation->custom != NULL && covey_custom_op_maps_input(operation->custom, operation->type);
-        member->maps_output =
-            operation->custom != NULL && covey_custom_op_maps_output(operation->custom, operation->type);
+        const bool may_map = operation->custom != NULL && !operation->only_combines;
+        member->maps_input = may_map && covey_custom_op_maps_input(operation->custom, operation->type);
+        member->maps_output = may_map && covey_custom_op_maps_output(operation->custom, operation->type);
         member->offset = *filled + (operation->op == COVEY_PREMUL_SUM ? sizeof(uint64_t) : 0);
         if (!member->plan.is_small || member->plan.footprint >= ALIGNED_FROM) {
             member->offset = covey_round_up(member->offset, COVEY_LINE);
@@ -187,9 +186,10 @@ static void start_small(covey_host_collective *self, size_t filled, bool is_exch
 static bool is_as_planned(const covey_host_collective *self, const covey_operation *operation)
 {
     const covey_signature *planned = &self->planned;
-    const bool is_same_op = operation->custom == NULL ? operation->op == planned->op
+    const uint64_t rest = planned->rest ^ operation->outer;
+    const bool is_same_op = operation->custom == NULL ? operation->op == planned->op && rest == 0
                                                       : planned->op == COVEY_SIGNATURE_CUSTOM_OP &&
-                                                            planned->rest == covey_custom_op_hash(operation->custom);
+                                                            rest == covey_custom_op_hash(operation->custom);
     return self->is_planned && operation->counts == NULL && operation->count == planned->count &&
            operation->verb == planned->verb && operation->type == planned->type && is_same_op &&
            operation->root == planned->root;

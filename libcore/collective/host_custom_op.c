@@ -1,5 +1,7 @@
 /* Running a custom op's host functions. Data passes them in blocks that stay in the first-level cache, and no function
  * is given two arrays that overlap. */
+#include "collective/host_custom_op.h"
+
 #include <string.h>
 
 #include "base/types.h"
@@ -16,7 +18,11 @@ typedef struct block {
 
 /* A stretch of work in which the caller's functions run. */
 typedef struct visit {
-    covey_host_collective *collective;
+    covey_custom_site site;
+    bool *has_failed;
+    const void **inputs; /* of a combine */
+    int input_count;
+    void **outputs;
     const covey_operation *operation;
     const covey_custom_op *op;
     covey_stage stage; /* of the function that runs */
@@ -34,16 +40,15 @@ void covey_op_fail(const char *reason)
 {
     static const char *const stages[COVEY_STAGES] = {"combine", "prologue", "epilogue"};
     const visit *run = current;
-    if (run == NULL || run->collective->has_failed) {
+    if (run == NULL || *run->has_failed) {
         return;
     }
-    covey_host_collective *self = run->collective;
-    self->has_failed = true;
-    covey_health_fail(self->calls->comm,
-                      covey_fail_ranks(COVEY_ERROR_ABORTED, &self->rank, 1,
+    *run->has_failed = true;
+    covey_health_fail(run->site.comm,
+                      covey_fail_ranks(COVEY_ERROR_ABORTED, &run->site.rank, 1,
                                        "%s: the %s of the op %s failed on rank %d: %s",
                                        covey_verb_name(run->operation->verb), stages[run->stage], run->op->config.name,
-                                       self->rank, reason != NULL ? reason : "it gave no reason"));
+                                       run->site.rank, reason != NULL ? reason : "it gave no reason"));
 }
 
 static size_t widest(covey_type type, size_t bytes)
@@ -52,22 +57,30 @@ static size_t widest(covey_type type, size_t bytes)
     return own > bytes ? own : bytes;
 }
 
-static void enter(visit *run, covey_host_collective *self, const covey_host_member *member)
+static void begin(visit *run, const covey_custom_site *site, const covey_operation *operation, bool *has_failed)
 {
-    const covey_operation *operation = member->operation;
     const size_t buffers = widest(covey_custom_op_input_type(operation->custom, operation->type),
                                   widest(covey_custom_op_output_type(operation->custom, operation->type), 1));
     *run = (visit){
-        .collective = self,
+        .site = *site,
         .operation = operation,
         .op = operation->custom,
-        .element = member->plan.element,
+        .element = covey_type_size(operation->type),
         .most = (size_t)BLOCK_BYTES >> __builtin_ctzll(widest(operation->type, buffers)),
         .outer = current,
-        .outer_comm = covey_health_swap_callback(self->calls->comm),
+        .outer_comm = covey_health_swap_callback(site->comm),
         .mode = covey_float_mode_enter(),
     };
+    run->has_failed = has_failed;
     current = run;
+}
+
+static void enter(visit *run, covey_host_collective *self, const covey_host_member *member)
+{
+    begin(run, &(covey_custom_site){self->calls->comm, self->rank, self->simd}, member->operation, &self->has_failed);
+    run->inputs = self->inputs;
+    run->input_count = self->size;
+    run->outputs = self->outputs;
 }
 
 static void leave(const visit *run)
@@ -80,7 +93,7 @@ static void leave(const visit *run)
 /* The elements of the block that starts `done` bytes into `bytes`; 0 at the end, and after a failure. */
 static size_t next_count(const visit *run, size_t done, size_t bytes)
 {
-    const size_t left = run->collective->has_failed ? 0 : (bytes - done) >> __builtin_ctzll(run->element);
+    const size_t left = *run->has_failed ? 0 : (bytes - done) >> __builtin_ctzll(run->element);
     return left < run->most ? left : run->most;
 }
 
@@ -97,7 +110,7 @@ static const void *present(const visit *run, covey_type type, const void *stored
     if (!is_converted(type)) {
         return stored;
     }
-    covey_cpu_widen(run->collective->simd, type, run->stage == COVEY_STAGE_COMBINE, room, stored, count);
+    covey_cpu_widen(run->site.simd, type, run->stage == COVEY_STAGE_COMBINE, room, stored, count);
     return room;
 }
 
@@ -140,9 +153,9 @@ static void map_block(visit *run, covey_stage stage, void *output, covey_type to
         input = present(run, from, input, count, result);
     }
     if (is_converted(to)) {
-        covey_cpu_narrow(run->collective->simd, to, false, output, input, count);
+        covey_cpu_narrow(run->site.simd, to, false, output, input, count);
     } else {
-        covey_cpu_make_canonical(run->collective->simd, to, output, count);
+        covey_cpu_make_canonical(run->site.simd, to, output, count);
     }
 }
 
@@ -187,10 +200,10 @@ void covey_host_map_output(covey_host_collective *self, const covey_host_member 
     leave(&run);
 }
 
-static bool is_input_from(const covey_host_collective *self, int first_rank, const void *memory)
+static bool is_input_from(const visit *run, int first_rank, const void *memory)
 {
-    for (int rank = first_rank; rank < self->size; rank++) {
-        if (self->inputs[rank] == memory) {
+    for (int rank = first_rank; rank < run->input_count; rank++) {
+        if (run->inputs[rank] == memory) {
             return true;
         }
     }
@@ -198,39 +211,38 @@ static bool is_input_from(const covey_host_collective *self, int first_rank, con
 }
 
 /* An output that is an input is in the cache already. */
-static bool streams_to(const covey_host_collective *self, int output, uint32_t streamed)
+static bool streams_to(const visit *run, int output, uint32_t streamed)
 {
-    return (streamed >> (output < 31 ? output : 31) & 1) != 0 && !is_input_from(self, 0, self->outputs[output]);
+    return (streamed >> (output < 31 ? output : 31) & 1) != 0 && !is_input_from(run, 0, run->outputs[output]);
 }
 
 /* An output can gather the result itself, which saves a copy, unless a later term lies in it. */
-static void *choose_accumulator(const covey_host_collective *self, int output_count, uint32_t streamed, void *room)
+static void *choose_accumulator(const visit *run, int output_count, uint32_t streamed, void *room)
 {
     for (int output = 0; output < output_count; output++) {
-        if (self->outputs[output] == self->inputs[0] && !is_input_from(self, 1, self->inputs[0])) {
-            return self->outputs[output];
+        if (run->outputs[output] == run->inputs[0] && !is_input_from(run, 1, run->inputs[0])) {
+            return run->outputs[output];
         }
     }
-    const bool is_free = output_count == 1 && streamed == 0 && !is_input_from(self, 1, self->outputs[0]);
-    return is_free ? self->outputs[0] : room;
+    const bool is_free = output_count == 1 && streamed == 0 && !is_input_from(run, 1, run->outputs[0]);
+    return is_free ? run->outputs[0] : room;
 }
 
 static void combine_block(visit *run, size_t count, int output_count, uint32_t streamed)
 {
-    const covey_host_collective *self = run->collective;
     const covey_op_config *config = &run->op->config;
     const covey_type type = run->operation->type;
     const covey_type wide = covey_type_widened(type);
     const size_t bytes = count * run->element;
     block sum;
     block term;
-    void *result = is_converted(type) ? sum.bytes : choose_accumulator(self, output_count, streamed, sum.bytes);
+    void *result = is_converted(type) ? sum.bytes : choose_accumulator(run, output_count, streamed, sum.bytes);
     run->stage = COVEY_STAGE_COMBINE;
-    if (present(run, type, self->inputs[0], count, result) != result) {
-        memcpy(result, self->inputs[0], bytes);
+    if (present(run, type, run->inputs[0], count, result) != result) {
+        memcpy(result, run->inputs[0], bytes);
     }
-    for (int rank = 1; rank < self->size && !self->has_failed; rank++) {
-        const void *next = present(run, type, self->inputs[rank], count, term.bytes);
+    for (int rank = 1; rank < run->input_count && !*run->has_failed; rank++) {
+        const void *next = present(run, type, run->inputs[rank], count, term.bytes);
         if (config->scalar_combine != NULL) {
             covey_scalar_combine(config->scalar_combine, wide, result, next, count);
         } else {
@@ -238,24 +250,24 @@ static void combine_block(visit *run, size_t count, int output_count, uint32_t s
         }
     }
     if (is_converted(type)) {
-        result = streamed == 0 && output_count == 1 ? self->outputs[0] : term.bytes;
-        covey_cpu_narrow(self->simd, type, true, result, sum.bytes, count);
+        result = streamed == 0 && output_count == 1 ? run->outputs[0] : term.bytes;
+        covey_cpu_narrow(run->site.simd, type, true, result, sum.bytes, count);
     } else {
-        covey_cpu_make_canonical(self->simd, type, result, count);
+        covey_cpu_make_canonical(run->site.simd, type, result, count);
     }
     for (int output = 0; output < output_count; output++) {
-        if (streams_to(self, output, streamed)) {
-            covey_cpu_copy_streaming(self->simd, self->outputs[output], result, bytes);
-        } else if (self->outputs[output] != result) {
-            memcpy(self->outputs[output], result, bytes);
+        if (streams_to(run, output, streamed)) {
+            covey_cpu_copy_streaming(run->site.simd, run->outputs[output], result, bytes);
+        } else if (run->outputs[output] != result) {
+            memcpy(run->outputs[output], result, bytes);
         }
     }
 }
 
 /* Reduces a block, and moves the inputs and outputs on to the next. */
-static void reduce_block(visit *run, const covey_host_member *member, size_t count, int output_count, uint32_t streamed)
+static void reduce_block(visit *run, covey_host_collective *self, const covey_host_member *member, size_t count,
+                         int output_count, uint32_t streamed)
 {
-    covey_host_collective *self = run->collective;
     const size_t bytes = count * run->element;
     if (run->op->has[COVEY_STAGE_COMBINE]) {
         combine_block(run, count, output_count, streamed);
@@ -287,7 +299,7 @@ void covey_host_reduce_custom(covey_host_collective *self, const covey_host_memb
             self->outputs[0] = result.bytes;
         }
         if (!self->has_failed) {
-            reduce_block(&run, member, count, share->output_count, member->maps_output ? 0 : share->streamed);
+            reduce_block(&run, self, member, count, share->output_count, member->maps_output ? 0 : share->streamed);
         }
         if (member->maps_output && !self->has_failed) {
             run_epilogue(&run, result.bytes, share->output_start + done, count);
@@ -295,4 +307,51 @@ void covey_host_reduce_custom(covey_host_collective *self, const covey_host_memb
     }
     self->inputs[self->rank] = self->outputs[0] = NULL;
     leave(&run);
+}
+
+bool covey_custom_map_input(const covey_custom_site *site, const covey_operation *operation, void *target,
+                            uint64_t first, size_t count)
+{
+    bool has_failed = false;
+    visit run;
+    begin(&run, site, operation, &has_failed);
+    for (size_t done = 0, some; (some = next_count(&run, done, count * run.element)) > 0; done += some * run.element) {
+        run_prologue(&run, (char *)target + done, first * run.element + done, some);
+    }
+    leave(&run);
+    return !has_failed;
+}
+
+bool covey_custom_map_output(const covey_custom_site *site, const covey_operation *operation, const void *source,
+                             uint64_t first, size_t count)
+{
+    bool has_failed = false;
+    visit run;
+    begin(&run, site, operation, &has_failed);
+    for (size_t done = 0, some; (some = next_count(&run, done, count * run.element)) > 0; done += some * run.element) {
+        run_epilogue(&run, (const char *)source + done, first * run.element + done, some);
+    }
+    leave(&run);
+    return !has_failed;
+}
+
+bool covey_custom_combine(const covey_custom_site *site, const covey_operation *operation, void *target,
+                          const void *left, const void *right, size_t count)
+{
+    bool has_failed = false;
+    const void *inputs[2];
+    void *output = NULL;
+    visit run;
+    begin(&run, site, operation, &has_failed);
+    run.inputs = inputs;
+    run.input_count = 2;
+    run.outputs = &output;
+    for (size_t done = 0, some; (some = next_count(&run, done, count * run.element)) > 0; done += some * run.element) {
+        inputs[0] = (const char *)left + done;
+        inputs[1] = (const char *)right + done;
+        output = (char *)target + done;
+        combine_block(&run, some, 1, 0);
+    }
+    leave(&run);
+    return !has_failed;
 }

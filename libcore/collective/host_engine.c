@@ -57,7 +57,7 @@ static void *run_in_background(void *argument)
     return NULL;
 }
 
-static covey_status refuse_reentry(void)
+covey_status covey_host_refuse_reentry(void)
 {
     return covey_fail(COVEY_ERROR_STATE, "a callback made a call on the communicator whose work it interrupted; "
                                          "make the call after the callback has returned");
@@ -69,12 +69,12 @@ static covey_status take_over(host_engine *engine)
     if (!engine->has_thread) {
         const bool was_entered = engine->is_entered;
         engine->is_entered = true;
-        return was_entered ? refuse_reentry() : COVEY_OK;
+        return was_entered ? covey_host_refuse_reentry() : COVEY_OK;
     }
     atomic_store_explicit(&engine->wanted, true, memory_order_relaxed);
     const int error = pthread_mutex_lock(&engine->lock);
     atomic_store_explicit(&engine->wanted, false, memory_order_relaxed);
-    return error != 0 ? refuse_reentry() : COVEY_OK;
+    return error != 0 ? covey_host_refuse_reentry() : COVEY_OK;
 }
 
 static void rouse_thread(host_engine *engine)
@@ -192,16 +192,7 @@ covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int 
 static covey_status exchange(covey_comm *comm, const covey_signature *signature, uint64_t timeout, const void *mine,
                              size_t bytes, void *all)
 {
-    const covey_operation gather = {
-        .verb = COVEY_VERB_ALL_GATHER,
-        .type = COVEY_UINT8,
-        .input = mine,
-        .output = all,
-        .input_bytes = bytes,
-        .output_bytes = bytes * (size_t)covey_comm_size(comm),
-        .count = bytes,
-        .timeout = timeout,
-    };
+    const covey_operation gather = covey_operation_of_exchange(mine, bytes, all, covey_comm_size(comm), timeout);
     host_engine *engine = engine_of(comm);
     COVEY_TRY(take_over(engine));
     if (!covey_thread_is_ours()) {

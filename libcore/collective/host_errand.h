@@ -30,6 +30,9 @@ void covey_host_errands_leave(covey_comm *comm);
 /* Fails the communicator, unless it has failed already. Every errand is then done, and no peer touches its buffers. */
 void covey_host_errands_fail(covey_comm *comm, covey_status status);
 
+/* The error of a call that a callback makes on the communicator whose work it interrupted. */
+covey_status covey_host_refuse_reentry(void);
+
 static inline bool covey_host_errand_is_done(const covey_host_errand *errand)
 {
     return atomic_load_explicit(&errand->is_done, memory_order_acquire); /* pairs with the store in finish_errand */

@@ -43,6 +43,20 @@ covey_signature covey_operation_signature(const covey_operation *operations, int
     return signature;
 }
 
+covey_operation covey_operation_of_exchange(const void *mine, size_t bytes, void *all, int size, uint64_t timeout)
+{
+    return (covey_operation){
+        .verb = COVEY_VERB_ALL_GATHER,
+        .type = COVEY_UINT8,
+        .input = mine,
+        .output = all,
+        .input_bytes = bytes,
+        .output_bytes = bytes * (size_t)size,
+        .count = bytes,
+        .timeout = timeout,
+    };
+}
+
 static const uint64_t *copy_counts(const uint64_t *counts, int size, uint64_t **space)
 {
     if (counts == NULL) {

@@ -30,6 +30,7 @@ typedef struct covey_operation {
      * in size never overlap. Whoever made the operation keeps both of these alive. */
     covey_custom_op *custom;
     const covey_parameter_values *arguments; /* NULL if the op has no parameters */
+    bool only_combines; /* on host memory: the op's other functions are left out, and the buffers hold `type` */
 
     bool on_gpu;
     bool copy_engine; /* set only for collectives that move data and do not reduce */
@@ -61,6 +62,9 @@ static inline covey_type covey_operation_output_type(const covey_operation *oper
 
 /* The signature of `count` collectives that run under one sequence number. */
 covey_signature covey_operation_signature(const covey_operation *operations, int count, int size);
+
+/* The all-gather that covey_call_exchange stands for. */
+covey_operation covey_operation_of_exchange(const void *mine, size_t bytes, void *all, int size, uint64_t timeout);
 
 /* A deep copy, which holds its own counts, arguments and references to custom ops. NULL if memory ran out. */
 covey_operation *covey_operation_copy(const covey_operation *operations, int count, int size);

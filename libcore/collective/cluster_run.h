@@ -1,0 +1,38 @@
+/* The interpreter of a chunk's steps, for calls on host and on GPU memory alike. It never waits. */
+#ifndef COVEY_COLLECTIVE_CLUSTER_RUN_H
+#define COVEY_COLLECTIVE_CLUSTER_RUN_H
+
+#include "collective/cluster_arithmetic.h"
+#include "collective/exchange.h"
+#include "collective/schedule.h"
+
+/* All that it points to stays in place until the run is done, or the exchange has dropped its parcels. */
+typedef struct covey_run_setting {
+    const covey_chunk *chunk;
+    const covey_arithmetic *arithmetic;
+    covey_exchange *exchange;
+    covey_envelope envelope; /* the channel, the number and the check */
+    char *source, *result, *scratch;
+} covey_run_setting;
+
+/* Zeroed before its first use, and then started again and again. */
+typedef struct covey_run {
+    covey_run_setting setting;
+    bool is_done;
+    int cursor;
+    int started, settled; /* parcels since the last wait, and how many of the first are known to be done */
+    int capacity;
+    covey_parcel *parcels;
+} covey_run;
+
+covey_status covey_run_start(covey_run *run, const covey_run_setting *setting);
+
+/* Takes the steps that it can. COVEY_IN_PROGRESS if there was none. The caller advances the exchange. */
+covey_status covey_run_advance(covey_run *run);
+
+/* Adds the ranks that it waits for to the `count` in `peers`, up to `capacity`, and returns the new count. */
+int covey_run_list_waits(const covey_run *run, int *peers, int count, int capacity);
+
+void covey_run_free(covey_run *run);
+
+#endif
