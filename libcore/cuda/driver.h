@@ -79,7 +79,9 @@ typedef enum CUdevice_attribute {
     CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102,
     CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103,
     CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR = 106,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING = 118,
     CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS = 122,
+    CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124,
     CU_DEVICE_ATTRIBUTE_MEM_SYNC_DOMAIN_COUNT = 126,
     CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132,
     CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133
@@ -194,6 +196,8 @@ typedef enum CUmemAllocationHandleType {
     CU_MEM_HANDLE_TYPE_NONE = 0,
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1
 } CUmemAllocationHandleType;
+
+typedef enum CUmemRangeHandleType { CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1 } CUmemRangeHandleType;
 
 typedef struct CUmemLocation {
     CUmemLocationType type;
@@ -333,6 +337,8 @@ typedef struct CUipcMemHandle {
     X(cuFuncGetParamInfo, cuFuncGetParamInfo, (CUfunction, size_t, size_t *, size_t *)) \
     X(cuMemcpyBatchAsync, cuMemcpyBatchAsync_v2, \
       (CUdeviceptr *, CUdeviceptr *, size_t *, size_t, CUmemcpyAttributes *, size_t *, size_t, CUstream)) \
+    X(cuMemGetHandleForAddressRange, cuMemGetHandleForAddressRange, \
+      (void *, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long)) \
     X(cuMulticastGetGranularity, cuMulticastGetGranularity, \
       (size_t *, const CUmulticastObjectProp *, CUmulticastGranularity_flags)) \
     X(cuMulticastCreate, cuMulticastCreate, (CUmemGenericAllocationHandle *, const CUmulticastObjectProp *)) \
