@@ -59,8 +59,18 @@ static void close_stream(covey_tcp_stream *stream)
     }
 }
 
+static void drop_from_outbox(covey_tcp_link *link, size_t bytes)
+{
+    link->tcp->base.counters.bytes_held -= bytes;
+    link->outbox_start += bytes;
+    if (link->outbox_start == link->outbox_end) {
+        link->outbox_start = link->outbox_end = 0;
+    }
+}
+
 static void close_lanes(covey_tcp_link *link)
 {
+    drop_from_outbox(link, link->outbox_end - link->outbox_start);
     for (covey_tcp_lane *lane = link->lanes; lane < link->lanes + link->tcp->lane_count; lane++) {
         close_stream(&lane->streams[0]);
         close_stream(&lane->streams[1]);
@@ -327,6 +337,7 @@ static void say(covey_tcp_link *link, const covey_protocol_header *header, const
     for (int index = 0; index < count; index++) {
         memcpy(link->outbox + link->outbox_end, pieces[index].iov_base, pieces[index].iov_len);
         link->outbox_end += pieces[index].iov_len;
+        link->tcp->base.counters.bytes_held += pieces[index].iov_len;
     }
 }
 
@@ -335,10 +346,7 @@ static void flush_control(covey_tcp_link *link)
     covey_tcp_stream *stream = link->lanes->chosen;
     if (link->outbox_start < link->outbox_end) {
         const struct iovec waiting = {link->outbox + link->outbox_start, link->outbox_end - link->outbox_start};
-        link->outbox_start += write_some(stream, &waiting, 1);
-    }
-    if (link->outbox_start == link->outbox_end) {
-        link->outbox_start = link->outbox_end = 0;
+        drop_from_outbox(link, write_some(stream, &waiting, 1));
     }
     covey_protocol_header receipt;
     if (has_room(link, 0) && covey_dialogue_take_receipt(&link->dialogue, &receipt)) {
@@ -477,6 +485,7 @@ void covey_tcp_link_free(covey_tcp_link *link)
 
 void covey_tcp_link_ignore(covey_tcp_link *link)
 {
+    drop_from_outbox(link, link->outbox_end - link->outbox_start);
     for (int index = 0; index < 2 * link->tcp->lane_count; index++) {
         covey_tcp_stream *stream = &link->lanes[index / 2].streams[index % 2];
         if (is_open(stream)) {

@@ -84,12 +84,13 @@ typedef struct covey_event {
     covey_status status; /* not COVEY_OK for LOST and for a failed transfer, and the thread's error then says why */
 } covey_event;
 
-/* They only grow, but for `connections`. */
+/* They only grow, but for `connections` and `bytes_held`. */
 typedef struct covey_transport_counters {
     uint64_t bytes_sent, bytes_received; /* of payloads and transfers */
     uint64_t bytes_copied;               /* of transfers, through a buffer of the transport's */
     uint64_t connections;                /* sockets or queue pairs that are open now */
     uint64_t most_writes_in_flight;      /* pieces of writes that were under way at once */
+    uint64_t bytes_held;                 /* of what was sent, that needs more polling to leave this process */
 } covey_transport_counters;
 
 /* Later releases only append, and a caller checks `size` before it uses what they add. */
