@@ -1,5 +1,6 @@
-/* Rendezvous by "host:port". All ranks are on one host, so they meet on a local socket named after the port, and the
- * network sees nothing. The address is still checked as listening on it would check it. */
+/* Rendezvous by "host:port". At a loopback address ranks meet on a local socket named after the port, and the network
+ * sees nothing. The address is still checked as listening on it would check it. */
+#include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
 #include <netdb.h>
@@ -15,6 +16,8 @@
 #include "bootstrap/place.h"
 
 #define HOST_BYTES 256
+#define FIRST_PORT 12000
+#define PORT_COUNT 14000
 
 typedef struct host_facts {
     int lookup_error; /* from getaddrinfo, or 0 */
@@ -130,10 +133,41 @@ static host_facts examine(const char *host, unsigned port)
     return facts;
 }
 
-bool covey_host_is_distant(const char *host)
+/* By its spelling: a host's own name often resolves to loopback there, and to its real address elsewhere. */
+static bool names_loopback(const char *host)
 {
-    const host_facts facts = examine(host, 0);
-    return facts.lookup_error == 0 && !facts.is_local;
+    covey_address address = {{[10] = 0xff, 0xff}};
+    const bool is_literal =
+        inet_pton(AF_INET, host, address.bytes + 12) == 1 || inet_pton(AF_INET6, host, &address) == 1;
+    return is_literal ? covey_address_is_loopback(&address) : strcasecmp(host, "localhost") == 0;
+}
+
+covey_status covey_place_set_root(covey_place *place, const char *host, uint16_t port)
+{
+    if (names_loopback(host)) {
+        return COVEY_OK;
+    }
+    place->root_is_here = examine(host, 0).is_local;
+    if (!is_own_name(host)) {
+        return covey_endpoint_resolve(host, port, &place->root);
+    }
+    if (covey_endpoint_of_loopback(&place->root) != COVEY_OK) {
+        COVEY_TRY(covey_endpoint_of_host("", &place->root));
+    }
+    place->root.port = port;
+    return COVEY_OK;
+}
+
+uint16_t covey_port_from_seed(uint64_t seed)
+{
+    return (uint16_t)(FIRST_PORT + seed % PORT_COUNT);
+}
+
+bool covey_port_is_free(uint16_t port)
+{
+    struct sockaddr_in any = {.sin_family = AF_INET, .sin_port = htons(port)};
+    return !is_taken(
+        &(struct addrinfo){.ai_family = AF_INET, .ai_addr = (struct sockaddr *)&any, .ai_addrlen = sizeof any});
 }
 
 covey_status covey_rendezvous_from_address(const char *address, int rank, int size, covey_rendezvous *rendezvous)
@@ -147,7 +181,7 @@ covey_status covey_rendezvous_from_address(const char *address, int rank, int si
                           address != NULL ? address : "");
     }
     COVEY_TRY(covey_rendezvous_check_rank(rank, size));
-    const host_facts facts = examine(host, rank == 0 ? port : 0);
+    const host_facts facts = examine(host, rank == 0 && names_loopback(host) ? port : 0);
     if (facts.lookup_error != 0) {
         return covey_fail(COVEY_ERROR_ARGUMENT, "cannot resolve the host \"%s\": %s; for this host, use localhost:%u",
                           host, gai_strerror(facts.lookup_error), port);
@@ -161,9 +195,8 @@ covey_status covey_rendezvous_from_address(const char *address, int rank, int si
     snprintf(service, sizeof service, "%u", port);
     covey_place place = {.key = covey_digest_with(covey_place_user_key("address"), service)};
     snprintf(place.label, sizeof place.label, "at %.150s", address);
-    if (!facts.is_local) {
-        snprintf(place.distance, sizeof place.distance, "%.200s is not an address of rank %d's host", host, rank);
-    }
+    place.network_key = covey_digest_of(service, strlen(service));
+    COVEY_TRY(covey_place_set_root(&place, host, (uint16_t)port));
     covey_rendezvous_store(rendezvous, &place, rank, size);
     return COVEY_OK;
 }

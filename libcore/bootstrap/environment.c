@@ -1,5 +1,5 @@
 /* Rendezvous from a launcher's variables. Each launcher gives a rank, a size, and something that tells its job from
- * every other on the host, which becomes the key. */
+ * every other on the host, which becomes the key. A job on several hosts also needs a way to rank 0. */
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +9,9 @@
 #include "base/os.h"
 #include "base/parse.h"
 #include "bootstrap/ancestry.h"
+#include "bootstrap/host.h"
 #include "bootstrap/place.h"
+#include "bootstrap/process_manager.h"
 
 #define SLURM_FIRST_SPECIAL_STEP 0xfffffff0U
 
@@ -37,9 +39,8 @@ static uint64_t number_or(const char *name, uint64_t fallback)
     return text != NULL && covey_parse_integer(text, &number) ? number : fallback;
 }
 
-static covey_digest job_key(const launcher *self)
+static covey_digest add_job(const launcher *self, covey_digest key)
 {
-    covey_digest key = covey_place_user_key(self->name);
     for (const char *const *name = self->variables + 2; *name != NULL; name++) {
         const char *text = variable(*name);
         key = covey_digest_with(key, text != NULL ? text : "");
@@ -47,15 +48,39 @@ static covey_digest job_key(const launcher *self)
     return key;
 }
 
-static covey_status require_one_host(const launcher *self, const char *name, uint64_t expected)
+static covey_digest job_key(const launcher *self)
 {
-    const uint64_t number = number_or(name, expected);
-    if (number == expected) {
-        return COVEY_OK;
+    return add_job(self, covey_place_user_key(self->name));
+}
+
+/* For a launcher that tells all ranks where rank 0 is. They derive its port from the job's name. */
+static covey_status meet_at(const launcher *self, const char *host, covey_place *place)
+{
+    covey_settings settings;
+    COVEY_TRY(covey_settings_read(&settings));
+    COVEY_TRY(covey_place_check_port(&settings));
+    place->network_key = add_job(self, covey_digest_of(self->name, strlen(self->name)));
+    const uint64_t seed = covey_digest_start(covey_digest_with(place->network_key, "port"));
+    return covey_place_set_root(place, host, settings.port != 0 ? (uint16_t)settings.port : covey_port_from_seed(seed));
+}
+
+/* For a launcher that can pass rank 0's bytes to all. It does so once: later creations differ by their turn. */
+static covey_status meet_by_id(const launcher *self, covey_id_broadcast broadcast, covey_place *place)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static covey_unique_id id;
+    static bool is_known;
+    const int rank = (int)number_or(self->variables[0], 0);
+    covey_status status = COVEY_OK;
+    pthread_mutex_lock(&lock);
+    if (!is_known) {
+        status = rank == 0 ? covey_bootstrap_public_id(&id) : COVEY_OK;
+        status = status == COVEY_OK ? broadcast(rank, &id) : status;
+        is_known = status == COVEY_OK;
     }
-    return covey_fail(COVEY_ERROR_UNAVAILABLE,
-                      "%s spread this job over several hosts (%s is %llu, not %llu), and " COVEY_ONE_HOST_ONLY,
-                      self->name, name, (unsigned long long)number, (unsigned long long)expected);
+    covey_place_from_id(&id, place);
+    pthread_mutex_unlock(&lock);
+    return status;
 }
 
 static covey_status locate_covey(const launcher *self, int size, covey_place *place)
@@ -88,26 +113,14 @@ static covey_status locate_torch(const launcher *self, int size, covey_place *pl
     place->key = job_key(self);
     const char *master = variable("MASTER_ADDR");
     const uint64_t local_size = number_or("LOCAL_WORLD_SIZE", 0);
-    if (master == NULL || local_size == (uint64_t)size) {
-        return COVEY_OK;
-    }
-    /* Several agents can share a host, which is certain only if they meet on its loopback. */
-    const bool is_loopback =
-        strcmp(master, "localhost") == 0 || strncmp(master, "127.", 4) == 0 || strcmp(master, "::1") == 0;
-    if (local_size != 0 && !is_loopback) {
-        snprintf(place->distance, sizeof place->distance,
-                 "this job spans several hosts (LOCAL_WORLD_SIZE is %llu, not %d)", (unsigned long long)local_size,
-                 size);
-    } else if (covey_host_is_distant(master)) {
-        snprintf(place->distance, sizeof place->distance, "MASTER_ADDR=%.200s is not an address of this host", master);
-    }
-    return COVEY_OK;
+    return master == NULL || local_size == (uint64_t)size ? COVEY_OK : meet_at(self, master, place);
 }
 
 static covey_status locate_open_mpi(const launcher *self, int size, covey_place *place)
 {
     place->key = job_key(self);
-    return require_one_host(self, "OMPI_COMM_WORLD_LOCAL_SIZE", (uint64_t)size);
+    const bool is_local = number_or("OMPI_COMM_WORLD_LOCAL_SIZE", (uint64_t)size) == (uint64_t)size;
+    return is_local ? COVEY_OK : meet_by_id(self, covey_pmix_broadcast, place);
 }
 
 /* A batch script and salloc's shell have SLURM_PROCID too, but are no task of a step that srun started. */
@@ -121,7 +134,22 @@ static covey_status locate_slurm(const launcher *self, int size, covey_place *pl
 {
     (void)size;
     place->key = job_key(self);
-    return require_one_host(self, "SLURM_STEP_NUM_NODES", 1);
+    if (number_or("SLURM_STEP_NUM_NODES", 1) == 1) {
+        return COVEY_OK;
+    }
+    const char *nodes = variable("SLURM_STEP_NODELIST");
+    char first[256];
+    if (nodes == NULL || !covey_slurm_first_node(nodes, first, sizeof first)) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "SLURM_STEP_NODELIST=\"%.200s\" is not valid: expected a list of nodes",
+                          nodes != NULL ? nodes : "");
+    }
+    if (number_or("SLURM_PROCID", 0) == 0 && number_or("SLURM_NODEID", 0) != 0) {
+        return covey_fail(COVEY_ERROR_UNAVAILABLE,
+                          "srun put task 0 on another node than the step's first, %s, where the "
+                          "others look for it: use a block or cyclic distribution, or connect by address",
+                          first);
+    }
+    return meet_at(self, first, place);
 }
 
 /* srun's own PMI plugin sets the rank and size too, but not Hydra's count of local ranks. */
@@ -133,7 +161,9 @@ static bool hydra_is_present(void)
 /* Hydra puts no name of the job in the environment, but one proxy process starts all of a host's ranks. */
 static covey_status locate_hydra(const launcher *self, int size, covey_place *place)
 {
-    COVEY_TRY(require_one_host(self, "MPI_LOCALNRANKS", (uint64_t)size));
+    if (number_or("MPI_LOCALNRANKS", (uint64_t)size) != (uint64_t)size) {
+        return meet_by_id(self, covey_pmi_broadcast, place);
+    }
     const pid_t proxy = covey_ancestry_origin(self->variables).process;
     if (proxy == 0) {
         return covey_fail(COVEY_ERROR_UNAVAILABLE,
@@ -225,7 +255,7 @@ covey_status covey_rendezvous_from_environment(covey_rendezvous *rendezvous)
     }
     int rank = 0;
     int size = 0;
-    COVEY_TRY(read_number(chosen->variables[1], 1, COVEY_BOOTSTRAP_MAX_RANKS, &size));
+    COVEY_TRY(read_number(chosen->variables[1], 1, COVEY_CLUSTER_MAX_RANKS, &size));
     COVEY_TRY(read_number(chosen->variables[0], 0, size - 1, &rank));
     COVEY_TRY(chosen->locate(chosen, size, &place));
     covey_log(COVEY_LOG_INFO, "rank %d of %d, from %s", rank, size, chosen->name);

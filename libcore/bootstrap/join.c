@@ -144,22 +144,16 @@ static covey_status check_distance(const covey_meeting *meeting)
         return COVEY_OK;
     }
     if (meeting->join->settings->runtime_dir[0] == '\0') {
-        return covey_fail(COVEY_ERROR_UNAVAILABLE,
-                          "%s, and " COVEY_ONE_HOST_ONLY "; for containers on one host, share a COVEY_RUNTIME_DIR",
+        return covey_fail(COVEY_ERROR_UNAVAILABLE, "%s; for containers on one host, share a COVEY_RUNTIME_DIR",
                           meeting->place.distance);
     }
     covey_log(COVEY_LOG_INFO, "%s; trying COVEY_RUNTIME_DIR", meeting->place.distance);
     return COVEY_OK;
 }
 
-static covey_status join_others(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor)
+void covey_meeting_start(covey_meeting *meeting, const covey_rendezvous *rendezvous, const covey_join *join)
 {
-    COVEY_TRY(covey_rendezvous_check_rank(rendezvous->rank, rendezvous->size));
-    if (rendezvous->size == 1) {
-        COVEY_TRY(covey_shared_memory_create("covey", join->shared_bytes, descriptor));
-        return covey_join_settle(join, *descriptor);
-    }
-    covey_meeting meeting = {
+    *meeting = (covey_meeting){
         .join = join,
         .place = covey_rendezvous_place(rendezvous),
         .hello = {.wire_version = COVEY_WIRE_VERSION,
@@ -170,9 +164,24 @@ static covey_status join_others(const covey_rendezvous *rendezvous, const covey_
         .start = covey_now(),
         .deadline = covey_deadline(join->timeout),
     };
+    covey_settings_agreed(join->settings, meeting->hello.agreed);
+}
+
+static covey_status join_others(const covey_rendezvous *rendezvous, const covey_join *join, int *descriptor)
+{
+    COVEY_TRY(covey_rendezvous_check_rank(rendezvous->rank, rendezvous->size));
+    if (rendezvous->size > COVEY_BOOTSTRAP_MAX_RANKS) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "the size is %d, but on one host it must be from 1 to %d",
+                          rendezvous->size, COVEY_BOOTSTRAP_MAX_RANKS);
+    }
+    if (rendezvous->size == 1) {
+        COVEY_TRY(covey_shared_memory_create("covey", join->shared_bytes, descriptor));
+        return covey_join_settle(join, *descriptor);
+    }
+    covey_meeting meeting;
+    covey_meeting_start(&meeting, rendezvous, join);
     meeting.hello.proof = covey_digest_with(meeting.place.key, COVEY_WIRE_HELLO_PROOF);
     meeting.answer_proof = covey_digest_with(meeting.place.key, COVEY_WIRE_ANSWER_PROOF);
-    covey_settings_agreed(join->settings, meeting.hello.agreed);
 
     covey_status status = check_distance(&meeting);
     if (status == COVEY_OK) {

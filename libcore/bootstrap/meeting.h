@@ -19,6 +19,9 @@ typedef struct covey_meeting {
     uint64_t next_poll;
 } covey_meeting;
 
+/* Fills in all but the proofs. */
+void covey_meeting_start(covey_meeting *meeting, const covey_rendezvous *rendezvous, const covey_join *join);
+
 /* Calls the join's poll if that is due. */
 static inline covey_status covey_meeting_poll(covey_meeting *meeting)
 {

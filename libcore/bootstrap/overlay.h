@@ -12,7 +12,8 @@
 #define COVEY_OVERLAY_MOST_FRAME ((size_t)64 << 10)
 #define COVEY_OVERLAY_MOST_RECORD ((size_t)2048)
 
-/* The last frame from a neighbour: its connection has ended, for whatever reason. Other kinds are the caller's own. */
+/* The last frame from a neighbour: its connection has ended. It holds an int32_t: errno, or 0 for an orderly end. Other
+ * kinds are the caller's own. */
 #define COVEY_OVERLAY_ENDED 0
 
 typedef struct covey_overlay covey_overlay;

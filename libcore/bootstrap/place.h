@@ -4,14 +4,15 @@
 
 #include "base/digest.h"
 #include "bootstrap/bootstrap.h"
-
-/* How every error about ranks on several hosts ends. */
-#define COVEY_ONE_HOST_ONLY "this version of Covey connects only ranks on one host"
+#include "bootstrap/endpoint.h"
 
 /* How every error about a rank that did not come ends. */
 #define COVEY_ABSENCE_ADVICE                                                                                        \
     "all ranks must run on this host as one user, and share a network namespace or COVEY_RUNTIME_DIR; if they are " \
     "only slow to start, raise COVEY_CONNECT_TIMEOUT"
+#define COVEY_REACH_ADVICE                                                                                           \
+    "check that all ranks run, and that no firewall keeps them from rank 0's port; if they are only slow to start, " \
+    "raise COVEY_CONNECT_TIMEOUT"
 
 typedef struct covey_place {
     covey_digest key; /* equal on exactly the ranks that are to meet */
@@ -20,6 +21,11 @@ typedef struct covey_place {
     /* If not empty, why some ranks seem to be on another host. A container can look like one, so this stops a join
      * only if no COVEY_RUNTIME_DIR could bridge the gap. */
     char distance[288];
+    covey_endpoint root;      /* where rank 0 is to listen; its port is 0 if all ranks are known to be on one host */
+    covey_digest network_key; /* as `key`, but the same for all users and turns */
+    bool is_guarded;          /* that key is a secret */
+    bool root_is_here;        /* `root` is this host */
+    bool root_listens;        /* it did before this rank came, so if it does not now it is gone */
 } covey_place;
 
 covey_status covey_rendezvous_check_rank(int rank, int size);
@@ -29,11 +35,16 @@ covey_place covey_rendezvous_place(const covey_rendezvous *rendezvous);
 /* The start of a key that holds no secret. It differs between users, so that their jobs cannot collide. */
 covey_digest covey_place_user_key(const char *kind);
 
-/* Takes any bytes as the secret. If they are a real id, it also notes whether that was made on another host. */
+/* Takes any bytes as the secret. If they are a real id, it also notes where that was made. */
 void covey_place_from_id(const covey_unique_id *id, covey_place *place);
 
-/* Whether `host` resolves, and to no address of this host. */
-bool covey_host_is_distant(const char *host);
+/* Makes rank 0 listen on the port, and the others call it at `host`, unless that is a name of loopback. */
+covey_status covey_place_set_root(covey_place *place, const char *host, uint16_t port);
+
+/* A port that no client is given by default, nor any common server. Equal seeds give equal ports. */
+uint16_t covey_port_from_seed(uint64_t seed);
+bool covey_port_is_free(uint16_t port);
+covey_status covey_place_check_port(const covey_settings *settings);
 
 /* Lets the next creation from the environment take the turn of one that failed. */
 void covey_environment_return_turn(uint64_t turn);

@@ -9,10 +9,6 @@
 #include "bootstrap/meeting.h"
 #include "bootstrap/roster.h"
 
-/* Once the join is sure to fail, rank 0 waits this long for the ranks still on their way. They then get the real
- * error, and appear in it, instead of waiting in vain for rank 0. */
-#define GRACE (2 * COVEY_SECOND)
-
 #define SHORT_ANSWER_BYTES offsetof(covey_answer, rank_count)
 
 typedef struct reception {
@@ -22,6 +18,7 @@ typedef struct reception {
     covey_answer answer;
     struct pollfd watches[COVEY_ROSTER_ROOM + COVEY_LOBBY_WATCHES];
     covey_roster roster;
+    covey_arrival arrivals[COVEY_ROSTER_ROOM];
 } reception;
 
 static void end_within(reception *self, uint64_t duration)
@@ -49,7 +46,7 @@ static void hear_departure(reception *self, covey_arrival *arrival)
         }
         covey_descriptor_close(arrival->connection);
         arrival->connection = -1;
-        end_within(self, GRACE);
+        end_within(self, COVEY_ROSTER_GRACE);
     }
 }
 
@@ -83,7 +80,7 @@ static covey_status admit_next(reception *self, bool *has_heard)
     }
     covey_socket_send(connection, &self->answer, SHORT_ANSWER_BYTES, -1);
     if (self->roster.has_conflict) {
-        end_within(self, GRACE);
+        end_within(self, COVEY_ROSTER_GRACE);
     }
     return COVEY_OK;
 }
@@ -218,7 +215,7 @@ covey_status covey_reception_run(covey_meeting *meeting, covey_listener *listene
     self->lobby.listener = *listener;
     self->answer.proof = meeting->answer_proof;
     self->answer.kind = COVEY_ANSWER_ADMITTED;
-    covey_roster_add(&self->roster, &meeting->hello, -1);
+    covey_roster_start(&self->roster, self->arrivals, COVEY_BOOTSTRAP_MAX_RANKS, &meeting->hello);
 
     covey_status status = decide(self, descriptor);
     const size_t bytes = status == COVEY_OK ? SHORT_ANSWER_BYTES : sizeof self->answer;

@@ -19,25 +19,43 @@ enum {
     FACTS
 };
 
+#define MOST_LISTED 1024
+
 typedef struct rank_set {
-    bool has[COVEY_BOOTSTRAP_MAX_RANKS];
+    uint64_t words[COVEY_CLUSTER_MAX_RANKS / 64];
 } rank_set;
 
 typedef struct rank_list {
-    int count;
-    int ranks[COVEY_BOOTSTRAP_MAX_RANKS];
-    char text[200];
+    int count; /* of the first ones */
+    int total;
+    int ranks[MOST_LISTED];
+    char text[232];
 } rank_list;
+
+static void add_if(rank_set *set, int rank, bool condition)
+{
+    set->words[rank / 64] |= (uint64_t)condition << rank % 64;
+}
+
+static bool has(const rank_set *set, int rank)
+{
+    return set->words[rank / 64] >> rank % 64 & 1;
+}
 
 static void list_ranks(const rank_set *set, rank_list *list)
 {
-    list->count = 0;
-    for (int rank = 0; rank < COVEY_BOOTSTRAP_MAX_RANKS; rank++) {
-        if (set->has[rank]) {
-            list->ranks[list->count++] = rank;
+    list->count = list->total = 0;
+    for (int word = 0; word < COVEY_CLUSTER_MAX_RANKS / 64; word++) {
+        for (uint64_t bits = set->words[word]; bits != 0; bits &= bits - 1) {
+            if (list->total++ < MOST_LISTED) {
+                list->ranks[list->count++] = 64 * word + __builtin_ctzll(bits);
+            }
         }
     }
-    covey_format_ranks(list->text, sizeof list->text, list->ranks, list->count);
+    const size_t length = strlen(covey_format_ranks(list->text, 200, list->ranks, list->count));
+    if (list->total > list->count) {
+        snprintf(list->text + length, sizeof list->text - length, " and %d more", list->total - list->count);
+    }
 }
 
 static uint64_t fact_of(const covey_hello *hello, int fact)
@@ -71,10 +89,11 @@ static void format_fact(char *text, size_t capacity, int fact, uint64_t value)
 
 bool covey_roster_add(covey_roster *roster, const covey_hello *hello, int connection)
 {
-    if (hello->rank < 0 || hello->rank >= hello->size || hello->size > COVEY_BOOTSTRAP_MAX_RANKS ||
-        roster->count == COVEY_ROSTER_ROOM) {
+    if (hello->rank < 0 || hello->rank >= hello->size || hello->size > roster->most_ranks ||
+        roster->count == roster->most_ranks + COVEY_ROSTER_SPARE) {
         return false;
     }
+    roster->index_of[hello->rank] = (uint16_t)roster->count;
     roster->arrivals[roster->count++] = (covey_arrival){.hello = *hello, .connection = connection};
     if (roster->claims[hello->rank]++ == 0) {
         roster->distinct_ranks++;
@@ -90,6 +109,13 @@ bool covey_roster_add(covey_roster *roster, const covey_hello *hello, int connec
     return true;
 }
 
+void covey_roster_start(covey_roster *roster, covey_arrival *arrivals, int most_ranks, const covey_hello *own)
+{
+    roster->arrivals = arrivals;
+    roster->most_ranks = most_ranks;
+    covey_roster_add(roster, own, -1);
+}
+
 bool covey_roster_is_complete(const covey_roster *roster)
 {
     return roster->distinct_ranks == roster->largest_size;
@@ -99,7 +125,7 @@ static covey_status judge_claims(const covey_roster *roster, const char *label)
 {
     rank_set twice = {0};
     for (int rank = 0; rank < roster->largest_size; rank++) {
-        twice.has[rank] = roster->claims[rank] > 1;
+        add_if(&twice, rank, roster->claims[rank] > 1);
     }
     rank_list list;
     list_ranks(&twice, &list);
@@ -115,28 +141,26 @@ static covey_status judge_claims(const covey_roster *roster, const char *label)
 /* Blames all but the largest group, or among equals the one with the lowest rank. */
 static covey_status judge_fact(const covey_roster *roster, int fact)
 {
-    const covey_hello *hello_of[COVEY_BOOTSTRAP_MAX_RANKS] = {0};
-    for (int index = 0; index < roster->count; index++) {
-        hello_of[roster->arrivals[index].hello.rank] = &roster->arrivals[index].hello;
-    }
+    rank_set grouped = {0};
     char groups[MAX_GROUPS_SHOWN * 300] = "";
     int group_count = 0;
     int most_members = 0;
     uint64_t common_value = 0;
     rank_list list;
     for (int first = 0; first < roster->largest_size; first++) {
-        if (hello_of[first] == NULL) {
+        if (roster->claims[first] == 0 || has(&grouped, first)) {
             continue;
         }
-        const uint64_t value = fact_of(hello_of[first], fact);
+        const uint64_t value = fact_of(&roster->arrivals[roster->index_of[first]].hello, fact);
         rank_set group = {0};
         for (int rank = first; rank < roster->largest_size; rank++) {
-            group.has[rank] = hello_of[rank] != NULL && fact_of(hello_of[rank], fact) == value;
-            hello_of[rank] = group.has[rank] ? NULL : hello_of[rank];
+            add_if(&group, rank,
+                   roster->claims[rank] > 0 && fact_of(&roster->arrivals[roster->index_of[rank]].hello, fact) == value);
+            add_if(&grouped, rank, has(&group, rank));
         }
         list_ranks(&group, &list);
-        if (list.count > most_members) {
-            most_members = list.count;
+        if (list.total > most_members) {
+            most_members = list.total;
             common_value = value;
         }
         if (group_count++ < MAX_GROUPS_SHOWN) {
@@ -152,7 +176,8 @@ static covey_status judge_fact(const covey_roster *roster, int fact)
     }
     rank_set blamed = {0};
     for (int index = 0; index < roster->count; index++) {
-        blamed.has[roster->arrivals[index].hello.rank] = fact_of(&roster->arrivals[index].hello, fact) != common_value;
+        add_if(&blamed, roster->arrivals[index].hello.rank,
+               fact_of(&roster->arrivals[index].hello, fact) != common_value);
     }
     list_ranks(&blamed, &list);
     return covey_fail_ranks(COVEY_ERROR_MISMATCH, list.ranks, list.count,
@@ -168,9 +193,9 @@ static covey_status judge_departures(const covey_roster *roster)
     for (int index = 0; index < roster->count; index++) {
         const covey_arrival *arrival = &roster->arrivals[index];
         if (arrival->departure == COVEY_ERROR_PEER_LOST) {
-            died.has[arrival->hello.rank] = true;
+            add_if(&died, arrival->hello.rank, true);
         } else if (arrival->departure != COVEY_OK && arrival->departure != COVEY_ERROR_TIMEOUT) {
-            cancelled.has[arrival->hello.rank] = true;
+            add_if(&cancelled, arrival->hello.rank, true);
         }
     }
     rank_list list;
@@ -193,7 +218,7 @@ static covey_status judge_patience(const covey_roster *roster)
     rank_set gone = {0};
     for (int index = 0; index < roster->count; index++) {
         const covey_arrival *arrival = &roster->arrivals[index];
-        gone.has[arrival->hello.rank] = arrival->departure == COVEY_ERROR_TIMEOUT && arrival->connection < 0;
+        add_if(&gone, arrival->hello.rank, arrival->departure == COVEY_ERROR_TIMEOUT && arrival->connection == -1);
     }
     rank_list list;
     list_ranks(&gone, &list);
@@ -211,13 +236,13 @@ static covey_status judge_absences(const covey_roster *roster, const char *label
     }
     rank_set absent = {0};
     for (int rank = 0; rank < roster->largest_size; rank++) {
-        absent.has[rank] = roster->claims[rank] == 0;
+        add_if(&absent, rank, roster->claims[rank] == 0);
     }
     rank_list list;
     list_ranks(&absent, &list);
-    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, list.ranks, list.count,
-                            "%s of %d did not arrive %s within %.1f s: " COVEY_ABSENCE_ADVICE, list.text,
-                            roster->largest_size, label, (double)waited / (double)COVEY_SECOND);
+    return covey_fail_ranks(COVEY_ERROR_TIMEOUT, list.ranks, list.count, "%s of %d did not arrive %s within %.1f s: %s",
+                            list.text, roster->largest_size, label, (double)waited / (double)COVEY_SECOND,
+                            roster->most_ranks > COVEY_BOOTSTRAP_MAX_RANKS ? COVEY_REACH_ADVICE : COVEY_ABSENCE_ADVICE);
 }
 
 covey_status covey_roster_judge(const covey_roster *roster, const char *label, uint64_t waited)

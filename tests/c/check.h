@@ -36,6 +36,12 @@
 static _Thread_local int check_rank_ = -1;
 static const char *check_test_ = "main";
 
+/* No test listens on a real network, unless it is in a namespace of its own and says so. */
+__attribute__((constructor)) static void check_keep_to_loopback_(void)
+{
+    setenv("COVEY_INTERFACE", "lo", 0);
+}
+
 /* ---- Checks ---------------------------------------------------------------------------------------------------- */
 
 COVEY_PRINTF(3, 4) static inline _Noreturn void check_fail(const char *file, int line, const char *format, ...)

@@ -2,10 +2,9 @@
 
 import contextlib
 import os
+import secrets
 import signal
 from collections.abc import Mapping, Sequence
-
-from covey import _core
 
 # They would tell a rank that it belongs to the job that launched this one.
 _OTHER_LAUNCHERS = frozenset(
@@ -26,7 +25,7 @@ def environments(size: int) -> list[dict[str, str]]:
         for name, value in os.environ.items()
         if name not in _OTHER_LAUNCHERS and not name.startswith("OMPI_COMM_WORLD_")
     }
-    common |= {"COVEY_SIZE": str(size), "COVEY_ID": _core.unique_id().hex()}
+    common |= {"COVEY_SIZE": str(size), "COVEY_ID": secrets.token_hex(128)}  # with no address, so no port
     common.setdefault("PYTHONUNBUFFERED", "1")  # or a rank that is killed takes its last lines with it
     common.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // size)))
     return [common | {"COVEY_RANK": str(rank)} for rank in range(size)]
