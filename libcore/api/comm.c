@@ -1,9 +1,10 @@
 /* Entry points that create, inspect and close communicators. */
 #include "api/arguments.h"
 #include "api/group.h"
+#include "collective/cluster_gpu.h"
 #include "collective/engine.h"
 #include "collective/relay.h"
-#include "comm/call.h"
+#include "comm/cluster.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
 #include "comm/region.h"
@@ -14,6 +15,10 @@ static const covey_module_ops *const modules[COVEY_MODULE_COUNT] = {
     [COVEY_MODULE_CALLS] = &covey_calls_module, [COVEY_MODULE_REGIONS] = &covey_regions_module,
     [COVEY_MODULE_HOST] = &covey_host_module,   [COVEY_MODULE_GPU] = &covey_gpu_module,
     [COVEY_MODULE_RELAY] = &covey_relay_module,
+};
+
+static const covey_module_ops *const cluster_modules[COVEY_MODULE_COUNT] = {
+    [COVEY_MODULE_GPU] = &covey_cluster_gpu_module,
 };
 
 static covey_status check_device(const char *function, int device)
@@ -75,8 +80,11 @@ static covey_status prepare(const char *function, const covey_config *config, co
                             covey_blueprint *blueprint)
 {
     COVEY_TRY(clear_result(function, comm));
-    *blueprint =
-        (covey_blueprint){.name = "", .device = COVEY_DEVICE_AUTO, .modules = modules, .attach = covey_gpu_attach};
+    *blueprint = (covey_blueprint){.name = "",
+                                   .device = COVEY_DEVICE_AUTO,
+                                   .modules = modules,
+                                   .cluster_modules = cluster_modules,
+                                   .attach = covey_gpu_attach};
     COVEY_TRY(covey_settings_read(&blueprint->settings));
     return apply_config(function, config, blueprint);
 }
@@ -94,7 +102,7 @@ static covey_status check_place(const char *function, int rank, int size)
 
 covey_status covey_unique_id_create(covey_unique_id *id)
 {
-    return id ? covey_bootstrap_unique_id(id) : COVEY_REFUSE("unique_id_create: the place for the id is NULL");
+    return id ? covey_bootstrap_public_id(id) : COVEY_REFUSE("unique_id_create: the place for the id is NULL");
 }
 
 covey_status covey_comm_create(const covey_unique_id *id, int rank, int size, const covey_config *config,
@@ -218,7 +226,7 @@ static covey_status pass_to_gpu(covey_comm *comm, covey_status status)
         return status;
     }
     const covey_error cause = *covey_error_current();
-    covey_gpu_note_failure(comm);
+    covey_gpu_note_failure(covey_comm_is_cluster(comm) ? covey_cluster_local(comm) : comm);
     covey_error_restore(&cause);
     return status;
 }

@@ -6,8 +6,9 @@
 
 #include "api/arguments.h"
 #include "api/overlap.h"
+#include "collective/cluster_gpu.h"
 #include "collective/engine.h"
-#include "comm/call.h"
+#include "comm/cluster.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
 #include "comm/request.h"
@@ -51,6 +52,10 @@ covey_status covey_group_forbid(const char *function)
 static covey_status run_batch(covey_comm *comm, const covey_operation *operations, int count, covey_request *request)
 {
     COVEY_TRY(covey_comm_enter(comm));
+    if (covey_comm_is_cluster(comm)) {
+        return operations->on_gpu ? covey_cluster_gpu_run(comm, operations, count, request)
+                                  : covey_cluster_refuse(comm, "a call on host memory");
+    }
     return operations->on_gpu ? covey_gpu_run(comm, operations, count, request)
                               : covey_host_run(comm, operations, count, request);
 }

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/integer.h"
 #include "comm/call_meeting.h"
+#include "comm/cluster_state.h"
 #include "comm/wait_graph.h"
 
 #define KIB ((size_t)1024)
@@ -208,18 +209,19 @@ bool covey_meeting_poll(covey_calls *calls)
 
 void covey_call_set_exchanger(covey_comm *comm, covey_exchanger exchanger)
 {
-    covey_calls_of(comm)->exchanger = exchanger;
+    *(comm->cluster ? &comm->cluster->exchanger : &covey_calls_of(comm)->exchanger) = exchanger;
 }
 
 covey_status covey_call_exchange(covey_comm *comm, const covey_signature *signature, uint64_t timeout, const void *mine,
                                  size_t bytes, void *all)
 {
     const covey_calls *calls = covey_calls_of(comm);
-    if (calls == NULL || calls->exchanger == NULL) {
+    const covey_exchanger exchanger = comm->cluster ? comm->cluster->exchanger : calls ? calls->exchanger : NULL;
+    if (exchanger == NULL) {
         return covey_fail(COVEY_ERROR_STATE, "%s needs a communicator that is open",
                           covey_verb_name((covey_verb)signature->verb));
     }
-    return calls->exchanger(comm, signature, timeout, mine, bytes, all);
+    return exchanger(comm, signature, timeout, mine, bytes, all);
 }
 
 static void wake_sleepers(void *bells, int size)

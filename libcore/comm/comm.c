@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "comm/state.h"
+#include "comm/cluster_state.h"
 
 int covey_comm_rank(const covey_comm *comm)
 {
@@ -12,16 +12,6 @@ int covey_comm_rank(const covey_comm *comm)
 int covey_comm_size(const covey_comm *comm)
 {
     return comm ? comm->size : 0;
-}
-
-int covey_comm_local_rank(const covey_comm *comm)
-{
-    return covey_comm_rank(comm);
-}
-
-int covey_comm_local_size(const covey_comm *comm)
-{
-    return covey_comm_size(comm);
 }
 
 int covey_comm_device(const covey_comm *comm)
@@ -51,7 +41,7 @@ uint64_t covey_comm_flags(const covey_comm *comm)
 
 uint64_t covey_comm_id(const covey_comm *comm)
 {
-    return comm->header->id;
+    return comm->cluster ? comm->cluster->joined.id : comm->header->id;
 }
 
 uint64_t covey_comm_process_of(const covey_comm *comm, int rank)
@@ -80,6 +70,9 @@ bool covey_comm_is_crowded(const covey_comm *comm)
 void covey_comm_set_device(covey_comm *comm, int ordinal)
 {
     comm->device = ordinal;
+    if (comm->outer) {
+        comm->outer->device = ordinal;
+    }
 }
 
 void covey_comm_set_algorithm(covey_comm *comm, const char *name)
@@ -140,10 +133,13 @@ void covey_comm_retain(covey_comm *comm)
 void covey_comm_release(covey_comm *comm)
 {
     while (comm && atomic_fetch_sub(&comm->references, 1) == 1) {
-        covey_comm *lender = comm->lender;
+        covey_comm *referred = comm->outer ? comm->outer : comm->lender;
+        if (comm->cluster) {
+            covey_cluster_free(comm->cluster);
+        }
         pthread_mutex_destroy(&comm->lock);
         free(comm);
-        comm = lender;
+        comm = referred;
     }
 }
 
@@ -205,18 +201,33 @@ covey_status covey_comm_enter(covey_comm *comm)
     return covey_health_check(comm);
 }
 
+const covey_module_ops *covey_comm_module(const covey_comm *comm, int module)
+{
+    static const covey_module_ops empty;
+    const covey_module_ops *ops = (comm->cluster ? comm->blueprint.cluster_modules : comm->blueprint.modules)[module];
+    return ops ? ops : &empty;
+}
+
+/* The communicator whose modules come after this one's, or NULL. */
+static covey_comm *inner_of(const covey_comm *comm)
+{
+    return comm->cluster ? comm->cluster->local : NULL;
+}
+
 covey_status covey_comm_drain(covey_comm *comm)
 {
     const uint32_t interrupt_count = comm->interrupt_count;
     covey_comm_await(comm);
     covey_status outcome = COVEY_OK;
     covey_error first;
-    for (int module = 0; module < comm->open_modules; module++) {
-        const covey_module_ops *ops = comm->blueprint.modules[module];
-        const covey_status status = ops->synchronize ? ops->synchronize(comm) : COVEY_OK;
-        if (status != COVEY_OK && outcome == COVEY_OK) {
-            outcome = status;
-            first = *covey_error_current();
+    for (covey_comm *level = comm; level; level = inner_of(level)) {
+        for (int module = 0; module < level->open_modules; module++) {
+            const covey_module_ops *ops = covey_comm_module(level, module);
+            const covey_status status = ops->synchronize ? ops->synchronize(level) : COVEY_OK;
+            if (status != COVEY_OK && outcome == COVEY_OK) {
+                outcome = status;
+                first = *covey_error_current();
+            }
         }
     }
     /* A module goes on waiting after an interrupt, until its calls have ended, and then sees only the abort. */
@@ -243,7 +254,7 @@ void covey_comm_let_close(covey_comm *comm)
 static covey_status finish_modules(covey_comm *comm, covey_status status)
 {
     for (int module = 0; module < comm->open_modules; module++) {
-        const covey_module_ops *ops = comm->blueprint.modules[module];
+        const covey_module_ops *ops = covey_comm_module(comm, module);
         if (ops->finish) {
             const covey_error earlier = *covey_error_current();
             const covey_status finished = ops->finish(comm);
@@ -251,6 +262,38 @@ static covey_status finish_modules(covey_comm *comm, covey_status status)
         }
     }
     return status;
+}
+
+/* Afterwards neither another thread's abort nor the monitor calls the modules. */
+static void stop_work(covey_comm *comm)
+{
+    comm->phase = COVEY_PHASE_CLOSED;
+    while (comm->holds != 0) {
+        covey_sleep(COVEY_MILLISECOND / 10);
+    }
+    covey_monitor_drop_watchers(comm);
+}
+
+static void close_modules(covey_comm *comm)
+{
+    while (comm->open_modules > 0) {
+        const covey_module_ops *ops = covey_comm_module(comm, --comm->open_modules);
+        if (ops->close) {
+            ops->close(comm);
+        }
+    }
+}
+
+static void dismantle(covey_comm *comm)
+{
+    close_modules(comm);
+    covey_header *header = comm->header;
+    if (header) {
+        header->seats[comm->rank].presence = COVEY_CLOSED;
+        covey_monitor_remove(comm);
+        covey_health_disconnect(comm);
+        covey_mapping_release(comm->mapping);
+    }
 }
 
 covey_status covey_comm_destroy(covey_comm *comm)
@@ -263,7 +306,10 @@ covey_status covey_comm_destroy(covey_comm *comm)
         covey_comm_revoke(comm);
     }
     const bool was_reported = comm->reported;
-    const covey_status status = finish_modules(comm, covey_comm_drain(comm));
+    covey_status status = covey_comm_drain(comm);
+    for (covey_comm *level = comm; level; level = inner_of(level)) {
+        status = finish_modules(level, status);
+    }
     covey_error outcome;
     outcome.status = COVEY_OK;
     if (status != COVEY_OK && (!was_reported || status == COVEY_ERROR_INTERRUPTED)) {
@@ -272,21 +318,15 @@ covey_status covey_comm_destroy(covey_comm *comm)
     if (comm->has_creator) {
         pthread_join(comm->creator, NULL);
     }
-
-    comm->phase = COVEY_PHASE_CLOSED;
-    while (comm->holds != 0) {
-        covey_sleep(COVEY_MILLISECOND / 10);
-    }
-    covey_monitor_drop_watchers(comm);
-    while (comm->open_modules > 0) {
-        comm->blueprint.modules[--comm->open_modules]->close(comm);
-    }
-    covey_header *header = comm->header;
-    if (header) {
-        header->seats[comm->rank].presence = COVEY_CLOSED;
-        covey_monitor_remove(comm);
-        covey_health_disconnect(comm);
-        covey_mapping_release(comm->mapping);
+    stop_work(comm);
+    if (comm->cluster) {
+        covey_cluster_drop_wakers(comm);
+        close_modules(comm);
+        stop_work(comm->cluster->local);
+        dismantle(comm->cluster->local);
+        covey_cluster_close(comm->cluster);
+    } else {
+        dismantle(comm);
     }
     covey_comm_release(comm);
     return outcome.status == COVEY_OK ? COVEY_OK : covey_error_restore(&outcome);

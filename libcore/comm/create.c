@@ -1,7 +1,9 @@
 /* From a rendezvous to a communicator. Ranks meet twice in the new segment: once all are seated, and once all have
  * opened their modules, so that creation succeeds on every rank or on none. */
 #include <stdlib.h>
+#include <string.h>
 
+#include "comm/cluster.h"
 #include "comm/state.h"
 
 /* The largest page of the supported machines. */
@@ -102,13 +104,14 @@ static bool is_crowded(const covey_comm *comm)
         }
         cores += __builtin_popcountll(usable);
     }
-    return comm->size > cores;
+    /* Hosts that talk over loopback share a machine. */
+    return (comm->outer && covey_cluster_access(comm->outer)->is_loopback ? comm->outer->size : comm->size) > cores;
 }
 
 /* Makes an error of this rank's alone fit to be every rank's. */
 static covey_status blame_self(const covey_comm *comm, covey_status status)
 {
-    if (status == COVEY_OK || status == COVEY_ERROR_INTERRUPTED) {
+    if (status == COVEY_OK || status == COVEY_ERROR_INTERRUPTED || comm->failed) {
         return status;
     }
     const covey_error cause = *covey_error_current();
@@ -129,9 +132,16 @@ static covey_status open_modules(covey_comm *comm, covey_comm *parent)
 {
     const covey_blueprint *blueprint = &comm->blueprint;
     for (; comm->open_modules < COVEY_MODULE_COUNT; comm->open_modules++) {
-        COVEY_TRY(blueprint->modules[comm->open_modules]->open(comm, parent));
+        const covey_module_ops *ops = covey_comm_module(comm, comm->open_modules);
+        COVEY_TRY(ops->open ? ops->open(comm, parent) : COVEY_OK);
     }
-    return blueprint->device >= 0 ? blueprint->attach(comm, blueprint->device) : COVEY_OK;
+    return blueprint->device >= 0 && !comm->cluster ? blueprint->attach(comm, blueprint->device) : COVEY_OK;
+}
+
+covey_status covey_comm_open_modules(covey_comm *comm, covey_comm *parent)
+{
+    const bool takes_local = parent && parent->cluster && !comm->cluster;
+    return blame_self(comm, open_modules(comm, takes_local ? covey_cluster_local(parent) : parent));
 }
 
 /* The context of the join's callbacks. */
@@ -176,7 +186,7 @@ static covey_status finish_forming(covey_comm *comm, covey_comm *parent, uint64_
 {
     COVEY_TRY(await_all(comm, COVEY_STAGE_SEATED, seating_deadline));
     comm->crowded = is_crowded(comm);
-    COVEY_TRY(blame_self(comm, open_modules(comm, parent)));
+    COVEY_TRY(covey_comm_open_modules(comm, parent));
     COVEY_TRY(covey_health_check(comm)); /* a rank that has given up waiting for this one must not fail alone */
     arrive(comm, COVEY_STAGE_OPEN);
     return await_all(comm, COVEY_STAGE_OPEN, covey_deadline(comm->blueprint.settings.connect_timeout));
@@ -229,6 +239,21 @@ static covey_status poll_creation(void *comm)
     return covey_health_poll(comm);
 }
 
+static covey_status create(covey_comm *comm, const covey_rendezvous *rendezvous)
+{
+    const covey_join join = {.settings = &comm->blueprint.settings,
+                             .timeout = comm->blueprint.settings.connect_timeout,
+                             .poll = poll_creation,
+                             .context = comm};
+    covey_joined joined;
+    COVEY_TRY(covey_cluster_join(rendezvous, &join, &joined));
+    const covey_status status = covey_cluster_form(comm, &joined, NULL, poll_creation, comm);
+    if (status != COVEY_OK && memcmp(&joined.local, rendezvous, sizeof *rendezvous) != 0) {
+        covey_rendezvous_abandon(rendezvous);
+    }
+    return status;
+}
+
 typedef struct creation {
     covey_comm *comm;
     covey_rendezvous rendezvous;
@@ -237,7 +262,7 @@ typedef struct creation {
 static void *create_in_background(void *argument)
 {
     creation *job = argument;
-    covey_comm_conclude(job->comm, covey_comm_form(job->comm, &job->rendezvous, NULL, poll_creation, job->comm));
+    covey_comm_conclude(job->comm, create(job->comm, &job->rendezvous));
     free(job);
     return NULL;
 }
@@ -262,10 +287,9 @@ covey_status covey_comm_start(const covey_blueprint *blueprint, const covey_rend
 {
     covey_comm *made = NULL;
     COVEY_TRY(covey_comm_allocate(blueprint, rendezvous->rank, rendezvous->size, &made));
-    const covey_status status =
-        blueprint->flags & COVEY_CONFIG_NONBLOCKING
-            ? start_in_background(made, rendezvous)
-            : covey_comm_conclude(made, covey_comm_form(made, rendezvous, NULL, poll_creation, made));
+    const covey_status status = blueprint->flags & COVEY_CONFIG_NONBLOCKING
+                                    ? start_in_background(made, rendezvous)
+                                    : covey_comm_conclude(made, create(made, rendezvous));
     if (status != COVEY_OK && status != COVEY_IN_PROGRESS) {
         return covey_comm_discard(made, status);
     }

@@ -13,6 +13,12 @@
 
 #define NAME_LIMIT 200
 
+/* The communicator that the user knows. */
+static covey_comm *whole_of(covey_comm *comm)
+{
+    return comm->outer ? comm->outer : comm;
+}
+
 const _Atomic uint32_t *covey_health_word(const covey_comm *comm)
 {
     return comm->failure_word;
@@ -45,7 +51,9 @@ static void post(covey_comm *comm)
 static void announce(const covey_comm *comm)
 {
     covey_monitor_poke();
-    covey_log(COVEY_LOG_ERROR, "rank %d: %s", comm->rank, comm->failure.message);
+    if (!comm->outer) {
+        covey_log(COVEY_LOG_ERROR, "rank %d: %s", comm->rank, comm->failure.message);
+    }
 }
 
 const covey_error *covey_health_failure(covey_comm *comm)
@@ -58,6 +66,10 @@ const covey_error *covey_health_failure(covey_comm *comm)
             announce(comm);
         }
     }
+    /* Only verdicts are posted on a local communicator, and a peer's may come sooner than the overlay's. */
+    if (comm->failed && comm->outer && !comm->outer->failed) {
+        covey_cluster_adopt(comm->outer->cluster, &comm->failure);
+    }
     return comm->failed ? &comm->failure : NULL;
 }
 
@@ -67,13 +79,12 @@ covey_status covey_health_check(covey_comm *comm)
         return COVEY_OK;
     }
     if (!covey_thread_is_ours()) {
-        comm->reported = true;
+        whole_of(comm)->reported = true;
     }
     return covey_error_restore(covey_health_failure(comm));
 }
 
-/* The thread's error, as every rank will report it. */
-static void compose(const covey_comm *comm, covey_status status, covey_error *error)
+void covey_health_compose(const covey_comm *comm, covey_status status, covey_error *error)
 {
     const covey_error *cause = covey_error_current();
     *error = *cause;
@@ -86,22 +97,35 @@ static void compose(const covey_comm *comm, covey_status status, covey_error *er
     }
 }
 
-static void record(covey_comm *comm, covey_status status)
+void covey_health_impose(covey_comm *comm, const covey_error *error)
 {
     pthread_mutex_lock(&comm->lock);
     bool is_news = false;
     if (!comm->failed && comm->header) {
-        compose(comm, status, &comm->header->seats[comm->rank].error);
+        comm->header->seats[comm->rank].error = *error;
         post(comm);
         is_news = adopt(comm);
     } else if (!comm->failed) {
-        compose(comm, status, &comm->failure);
+        comm->failure = *error;
         comm->failed = 1;
+        is_news = comm->cluster != NULL;
     }
     pthread_mutex_unlock(&comm->lock);
     if (is_news) {
         announce(comm);
     }
+}
+
+static void record(covey_comm *comm, covey_status status)
+{
+    covey_cluster *cluster = whole_of(comm)->cluster;
+    if (cluster) {
+        covey_cluster_fail(cluster, comm, status);
+        return;
+    }
+    covey_error error;
+    covey_health_compose(comm, status, &error);
+    covey_health_impose(comm, &error);
 }
 
 covey_status covey_health_fail(covey_comm *comm, covey_status status)
@@ -117,7 +141,7 @@ covey_status covey_health_fail(covey_comm *comm, covey_status status)
         covey_error_restore(&cause);
     }
     if (status == COVEY_ERROR_INTERRUPTED) {
-        comm->reported = true;
+        whole_of(comm)->reported = true;
         return status;
     }
     return covey_health_check(comm);
@@ -127,7 +151,8 @@ void covey_comm_revoke(covey_comm *comm)
 {
     const int rank = comm->rank;
     const char *stage = covey_comm_is_creating(comm) ? " during its creation" : "";
-    comm->reported = true;
+    comm->revoked = true;
+    whole_of(comm)->reported = true;
     covey_health_fail(comm, covey_fail_ranks(COVEY_ERROR_ABORTED, &rank, rank >= 0,
                                              "rank %d aborted the communicator%s", rank, stage));
 }
@@ -150,7 +175,7 @@ const covey_comm *covey_health_swap_callback(const covey_comm *comm)
 
 bool covey_health_is_in_callback(const covey_comm *comm)
 {
-    return calling_back == comm;
+    return calling_back == comm || (calling_back && calling_back->outer == comm);
 }
 
 covey_status covey_health_poll_interrupt(covey_comm *comm)
@@ -165,7 +190,7 @@ covey_status covey_health_poll_interrupt(covey_comm *comm)
     if (!is_interrupted) {
         return COVEY_OK;
     }
-    comm->interrupt_count++;
+    whole_of(comm)->interrupt_count++;
     return covey_health_fail_interrupted(comm);
 }
 

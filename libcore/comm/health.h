@@ -9,6 +9,8 @@
 #include "base/error.h"
 #include "covey.h"
 
+#define COVEY_SLOWNESS_ADVICE "if that is only slowness, raise the timeout (COVEY_TIMEOUT)"
+
 /* Non-zero once the communicator has failed. It lies in shared memory, and hot paths may keep the pointer. */
 const _Atomic uint32_t *covey_health_word(const covey_comm *comm);
 
@@ -21,7 +23,8 @@ covey_status covey_health_fail(covey_comm *comm, covey_status status);
 
 /* Whether that rank is gone: it has closed, or its process has ended. That is a failure at once for a wait that needs
  * it. A rank that closed, or left through exit() with no call unfinished, fails nothing else. Any other end also fails
- * the communicator once the calls that were merely finishing have had their time; liveness.c gives the rule. */
+ * the communicator once the calls that were merely finishing have had their time; liveness.c gives the rule. On a
+ * cluster it turns true a moment later, so that what the rank sent has had time to arrive. */
 bool covey_health_has_closed(const covey_comm *comm, int rank);
 
 /* Whether it is gone in any but those two orderly ways. */

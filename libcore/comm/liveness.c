@@ -6,7 +6,7 @@
  * A kill looks the same from here as the _exit() with which a worker process ends after its last call, while its peers
  * are still finishing that call. So a vanished rank is a failure
  *   - at once, for a wait that needs it;
- *   - after GRACE, if a call on this rank has stayed unfinished that long, or when covey_comm_check asks.
+ *   - after a grace, if a call on this rank has stayed unfinished that long, or when covey_comm_check asks.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -18,10 +18,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "comm/call.h"
-#include "comm/state.h"
-
-#define GRACE (500 * COVEY_MILLISECOND)
+#include "comm/cluster_state.h"
 
 static const char vanished_words[] = "died: its process was killed, crashed, or ended without closing the communicator";
 
@@ -36,19 +33,28 @@ void covey_liveness_describe_self(covey_seat *seat)
     }
 }
 
+static uint32_t presence_of(const covey_comm *comm, int rank)
+{
+    return comm->cluster ? comm->cluster->ranks[rank].presence : comm->header->seats[rank].presence;
+}
+
 bool covey_health_has_closed(const covey_comm *comm, int rank)
 {
-    return comm->header->seats[rank].presence != COVEY_PRESENT;
+    if (comm->cluster) {
+        const uint64_t left_at = comm->cluster->ranks[rank].left_at;
+        return left_at != 0 && covey_now() - left_at >= COVEY_LOSS_GRACE;
+    }
+    return presence_of(comm, rank) != COVEY_PRESENT;
 }
 
 bool covey_health_has_vanished(const covey_comm *comm, int rank)
 {
-    return comm->header->seats[rank].presence == COVEY_VANISHED;
+    return presence_of(comm, rank) == COVEY_VANISHED;
 }
 
 const char *covey_health_departure(const covey_comm *comm, int rank)
 {
-    switch (comm->header->seats[rank].presence) {
+    switch (presence_of(comm, rank)) {
     case COVEY_EXITED:
         return "exited without closing the communicator";
     case COVEY_VANISHED:
@@ -106,19 +112,23 @@ static bool has_ended(covey_comm *comm, int rank)
     return false;
 }
 
-static covey_status fail_for_loss(covey_comm *comm)
+covey_status covey_liveness_describe_loss(const covey_comm *comm)
 {
     int ranks[COVEY_ERROR_MAX_RANKS];
     int count = 0;
     for (int rank = 0; rank < comm->size && count < COVEY_ERROR_MAX_RANKS; rank++) {
-        if (comm->header->seats[rank].presence == COVEY_VANISHED) {
+        if (covey_health_has_vanished(comm, rank)) {
             ranks[count++] = rank;
         }
     }
     char names[1024];
-    return covey_health_fail(comm,
-                             covey_fail_ranks(COVEY_ERROR_PEER_LOST, ranks, count, "%s %s",
-                                              covey_format_ranks(names, sizeof names, ranks, count), vanished_words));
+    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, ranks, count, "%s %s",
+                            covey_format_ranks(names, sizeof names, ranks, count), vanished_words);
+}
+
+static covey_status fail_for_loss(covey_comm *comm)
+{
+    return covey_health_fail(comm, covey_liveness_describe_loss(comm));
 }
 
 /* Marks the peers that have ended, and returns whether any has vanished. */
@@ -145,6 +155,7 @@ void covey_liveness_tick(covey_comm *comm, bool busy)
     covey_watch *watch = &comm->watch;
     const uint64_t now = covey_now();
     comm->header->seats[comm->rank].lifeline.heartbeat++;
+    watch->was_busy = busy;
     if (!busy) {
         watch->idle_at = now;
     }
@@ -154,7 +165,7 @@ void covey_liveness_tick(covey_comm *comm, bool busy)
     if (watch->loss_at == 0) {
         watch->loss_at = now;
     }
-    if (now - watch->loss_at >= GRACE && now - watch->idle_at >= GRACE) {
+    if (now - watch->loss_at >= COVEY_LOSS_GRACE && now - watch->idle_at >= COVEY_LOSS_GRACE) {
         fail_for_loss(comm);
     }
 }
@@ -163,5 +174,5 @@ covey_status covey_comm_inspect(covey_comm *comm)
 {
     COVEY_TRY(covey_health_check(comm));
     const uint64_t loss_at = comm->watch.loss_at;
-    return loss_at != 0 && covey_now() - loss_at >= GRACE ? fail_for_loss(comm) : COVEY_OK;
+    return loss_at != 0 && covey_now() - loss_at >= COVEY_LOSS_GRACE ? fail_for_loss(comm) : COVEY_OK;
 }

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "comm/cluster.h"
 #include "comm/state.h"
 
 #define TICK (100 * COVEY_MILLISECOND)
@@ -30,6 +31,12 @@ static struct {
 static covey_seat *seat_of(const covey_comm *comm)
 {
     return &comm->header->seats[comm->rank];
+}
+
+/* A cluster has no seat, and is watched through its local communicator. */
+static covey_watch *watch_of(covey_comm *comm)
+{
+    return comm->cluster ? &covey_cluster_local(comm)->watch : &comm->watch;
 }
 
 static bool run_watchers(covey_comm *comm)
@@ -85,7 +92,7 @@ __attribute__((constructor)) static void prepare_for_forks(void)
 
 void covey_health_count_held(covey_comm *comm, int change)
 {
-    comm->watch.held_messages += change;
+    watch_of(comm)->held_messages += change;
 }
 
 /* Tells peers that the end they are about to see is in good order. Returns whether messages are still on their way. */
@@ -103,12 +110,15 @@ static bool mark_exit(bool is_overdue)
         comm->watch.delays_exit |= comm->watch.held_messages > 0; /* it stays busy for a moment after the last one */
         const bool is_idle = covey_comm_is_open(comm) && !run_watchers(comm);
         seat_of(comm)->exiting = is_idle;
+        if (is_idle && comm->outer && covey_comm_is_open(comm->outer)) {
+            covey_cluster_note_exit(comm->outer->cluster);
+        }
         waits |= comm->watch.delays_exit && !is_idle && *comm->failure_word == 0;
         if (is_overdue && comm->watch.held_messages > 0) {
             covey_log(COVEY_LOG_WARN,
                       "rank %d exits with messages that their receivers have not taken, and those are lost; close the "
                       "communicator first, which waits for them",
-                      comm->rank);
+                      comm->outer ? comm->outer->rank : comm->rank);
         }
     }
     pthread_mutex_unlock(&monitor.lock);
@@ -204,11 +214,13 @@ void covey_monitor_remove(covey_comm *comm)
 covey_status covey_health_watch(covey_comm *comm, bool (*watch)(void *context), void *context)
 {
     pthread_mutex_lock(&monitor.lock);
-    const int index = comm->watch.watcher_count;
+    covey_watch *list = watch_of(comm);
+    const int index = list->watcher_count;
     if (index < COVEY_WATCHER_LIMIT) {
-        comm->watch.watchers[index].run = watch;
-        comm->watch.watchers[index].context = context;
-        comm->watch.watcher_count++;
+        list->watchers[index].run = watch;
+        list->watchers[index].context = context;
+        list->watchers[index].owner = comm;
+        list->watcher_count++;
     }
     pthread_mutex_unlock(&monitor.lock);
     if (index == COVEY_WATCHER_LIMIT) {
@@ -220,6 +232,13 @@ covey_status covey_health_watch(covey_comm *comm, bool (*watch)(void *context), 
 void covey_monitor_drop_watchers(covey_comm *comm)
 {
     pthread_mutex_lock(&monitor.lock);
-    comm->watch.watcher_count = 0;
+    covey_watch *list = watch_of(comm);
+    int kept = 0;
+    for (int index = 0; index < list->watcher_count; index++) {
+        if (list->watchers[index].owner != comm) {
+            list->watchers[kept++] = list->watchers[index];
+        }
+    }
+    list->watcher_count = kept;
     pthread_mutex_unlock(&monitor.lock);
 }

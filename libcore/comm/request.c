@@ -360,7 +360,8 @@ covey_status covey_request_order_comm(covey_request *request, const covey_comm *
     pthread_mutex_lock(&request->lock);
     for (const covey_part *part = request->parts; part && status == COVEY_OK; part = part->next) {
         /* A part that was given up on may still touch its buffers. */
-        if ((part->state == PART_LAUNCHED || part->give_up_at != 0) && (!comm || part->comm == comm)) {
+        if ((part->state == PART_LAUNCHED || part->give_up_at != 0) &&
+            (!comm || part->comm == comm || part->comm->outer == comm)) {
             status = order_part(part, stream);
         }
     }

@@ -1,15 +1,22 @@
-/* Splitting: the ranks trade colors, keys and fresh ids, each color takes its first rank's id, and creation does the
- * rest. A non-blocking split borrows the parent for a thread of its own; the parent's next call waits for it. */
+/* Splitting: the ranks trade colors, keys and places to meet, each color takes its first rank's place, and creation
+ * does the rest. A non-blocking split borrows the parent for a thread of its own; the parent's next call waits for it.
+ */
 #include <stdlib.h>
+#include <string.h>
 
-#include "comm/call.h"
+#include "comm/cluster.h"
 #include "comm/state.h"
 
 typedef struct wish {
     int32_t color;
     int32_t key;
-    covey_unique_id id;
+    union {
+        covey_unique_id id;
+        covey_endpoint door; /* in a cluster */
+    };
 } wish;
+
+_Static_assert(sizeof(wish) <= COVEY_EXCHANGE_MAX_BYTES, "wishes are exchanged whole");
 
 typedef struct split {
     covey_comm *parent;
@@ -53,7 +60,7 @@ static covey_status poll_split(void *context)
         if (job->wishes[rank].color != job->mine.color) {
             continue;
         }
-        if (job->parent->header->seats[rank].abandoned_split == job->number) {
+        if (!job->parent->cluster && job->parent->header->seats[rank].abandoned_split == job->number) {
             return covey_fail_ranks(COVEY_ERROR_ABORTED, &rank, 1,
                                     "split cannot finish: rank %d cancelled it, or failed in it", rank);
         }
@@ -71,25 +78,74 @@ static void note_abandonment(const split *job)
 {
     const covey_error *error = covey_error_current();
     const bool is_own = error->rank_count == 0 || job->child->failed;
-    if (!job->child->header && is_own) {
+    if (job->child->header || job->child->cluster || !is_own) {
+        return;
+    }
+    if (job->parent->cluster) { /* it has no seats to leave a note in */
+        const covey_error cause = *error;
+        const int rank = job->parent->rank;
+        covey_health_fail(job->parent,
+                          covey_fail_ranks(COVEY_ERROR_ABORTED, &rank, 1,
+                                           "split cannot finish: rank %d cancelled it, or failed in it", rank));
+        covey_error_restore(&cause);
+    } else {
         job->parent->header->seats[job->parent->rank].abandoned_split = job->number;
     }
+}
+
+static covey_status form_on_one_host(split *job)
+{
+    const int leader = find_place(job);
+    covey_rendezvous rendezvous;
+    COVEY_TRY(covey_rendezvous_from_id(&job->wishes[leader].id, job->child->rank, job->child->size, &rendezvous));
+    return covey_comm_form(job->child, &rendezvous, job->parent, poll_split, job);
+}
+
+/* It takes over the door. */
+static covey_status form_across_hosts(split *job, covey_switchboard *door)
+{
+    const int leader = find_place(job);
+    const covey_split_place place = {.parent = covey_cluster_access(job->parent),
+                                     .number = job->number,
+                                     .rank = job->child->rank,
+                                     .size = job->child->size,
+                                     .host = covey_comm_host_of(job->parent, job->parent->rank),
+                                     .root = job->wishes[leader].door,
+                                     .door = door};
+    const covey_settings *settings = covey_comm_settings(job->child);
+    const covey_join join = {
+        .settings = settings, .timeout = settings->connect_timeout, .poll = poll_split, .context = job};
+    covey_joined joined;
+    COVEY_TRY(covey_cluster_join_split(&place, &join, &joined));
+    return covey_cluster_form(job->child, &joined, job->parent, poll_split, job);
+}
+
+static covey_status offer_place(split *job, covey_switchboard **door)
+{
+    if (!job->parent->cluster) {
+        return covey_bootstrap_unique_id(&job->mine.id);
+    }
+    return job->child ? covey_cluster_open_door(covey_cluster_access(job->parent), job->number, door, &job->mine.door)
+                      : COVEY_OK;
 }
 
 static covey_status run(split *job)
 {
     covey_comm *parent = job->parent;
     const covey_signature signature = {.verb = COVEY_VERB_SPLIT};
-    COVEY_TRY(covey_health_fail(parent, covey_bootstrap_unique_id(&job->mine.id)));
-    COVEY_TRY(covey_call_exchange(parent, &signature, covey_comm_settings(parent)->timeout, &job->mine,
-                                  sizeof job->mine, job->wishes));
-    if (!job->child) {
-        return COVEY_OK;
+    covey_switchboard *door = NULL;
+    covey_status status = covey_health_fail(parent, offer_place(job, &door));
+    if (status == COVEY_OK) {
+        status = covey_call_exchange(parent, &signature, covey_comm_settings(parent)->timeout, &job->mine,
+                                     sizeof job->mine, job->wishes);
     }
-    const int leader = find_place(job);
-    covey_rendezvous rendezvous;
-    COVEY_TRY(covey_rendezvous_from_id(&job->wishes[leader].id, job->child->rank, job->child->size, &rendezvous));
-    const covey_status status = covey_comm_form(job->child, &rendezvous, job->parent, poll_split, job);
+    if (status != COVEY_OK || !job->child) {
+        if (door) {
+            covey_switchboard_destroy(door);
+        }
+        return status;
+    }
+    status = parent->cluster ? form_across_hosts(job, door) : form_on_one_host(job);
     if (status != COVEY_OK) {
         note_abandonment(job);
     }
@@ -145,7 +201,9 @@ covey_status covey_comm_start_split(const covey_blueprint *blueprint, covey_comm
     }
     job->parent = parent;
     job->number = ++parent->split_count;
-    job->mine = (wish){.color = color, .key = key};
+    memset(&job->mine, 0, sizeof job->mine);
+    job->mine.color = color;
+    job->mine.key = key;
     job->child = made;
 
     covey_status status = COVEY_OK;

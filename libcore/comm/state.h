@@ -11,13 +11,18 @@
 #include <stdalign.h>
 
 #include "base/os.h"
+#include "bootstrap/cluster_join.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
 #include "comm/mapping.h"
 
 #define COVEY_CORE_WORDS 64
-#define COVEY_WATCHER_LIMIT 8
+#define COVEY_WATCHER_LIMIT 16
 #define COVEY_POLL_INTERVAL (20 * COVEY_MILLISECOND)
+/* How long calls may go on after a rank has vanished, and how long what it sent may take to be noticed. */
+#define COVEY_LOSS_GRACE (500 * COVEY_MILLISECOND)
+
+typedef struct covey_cluster covey_cluster;
 
 /* How far a rank has come in creation. */
 typedef enum covey_stage { COVEY_STAGE_SEATED = 1, COVEY_STAGE_OPEN = 2 } covey_stage;
@@ -73,9 +78,11 @@ typedef struct covey_watch {
     struct {
         bool (*run)(void *context);
         void *context;
+        const covey_comm *owner; /* this communicator, or the cluster around it */
     } watchers[COVEY_WATCHER_LIMIT];
     _Atomic int held_messages;
     bool delays_exit;
+    bool was_busy;            /* at the last tick */
     uint32_t *heartbeats;     /* each peer's, as last seen */
     uint64_t idle_at;         /* when this rank last had no call unfinished */
     _Atomic uint64_t loss_at; /* when a vanished rank was first seen, or 0 */
@@ -98,7 +105,8 @@ struct covey_comm {
     covey_header *header;
     covey_mapping *mapping;
     _Atomic uint32_t failed; /* set once `failure` is final */
-    atomic_bool reported;    /* a user's thread has been given the failure */
+    atomic_bool revoked;
+    atomic_bool reported; /* a user's thread has been given the failure */
     _Atomic uint32_t interrupt_count;
     covey_error failure;
 
@@ -107,7 +115,9 @@ struct covey_comm {
     bool has_creator;  /* the thread of a non-blocking creation of this communicator, or of its latest such split */
     pthread_t creator;
     uint32_t split_count;
-    covey_comm *lender; /* a reference to the parent of a non-blocking split */
+    covey_comm *lender;             /* a reference to the parent of a non-blocking split */
+    covey_cluster *_Atomic cluster; /* NULL on one host */
+    covey_comm *outer;              /* a reference to the cluster whose local communicator this is */
     covey_watch watch;
     covey_blueprint blueprint;
 };
@@ -119,15 +129,35 @@ void covey_comm_set_phase(covey_comm *comm, covey_phase phase);
 /* Waits until the phase is neither creating nor lent. An interrupt fails the communicator, which ends both. */
 covey_status covey_comm_await(covey_comm *comm);
 
+/* From the table that fits the communicator. An empty slot has no ops. */
+const covey_module_ops *covey_comm_module(const covey_comm *comm, int module);
+
+/* cluster.c. Forming takes over what was joined, and makes an ordinary communicator if that is on one host. */
+covey_status covey_cluster_form(covey_comm *comm, const covey_joined *joined, covey_comm *parent,
+                                covey_status (*poll)(void *context), void *context);
+void covey_cluster_drop_wakers(covey_comm *comm);
+void covey_cluster_note_exit(covey_cluster *cluster);
+void covey_cluster_close(covey_cluster *cluster);
+void covey_cluster_free(covey_cluster *cluster);
+
+/* cluster_health.c. Both return once the cluster has failed. `origin` is it or its local communicator. */
+void covey_cluster_fail(covey_cluster *cluster, const covey_comm *origin, covey_status status);
+void covey_cluster_adopt(covey_cluster *cluster, const covey_error *verdict);
+
 /* create.c. `poll` bounds the rendezvous. */
 covey_status covey_comm_form(covey_comm *comm, const covey_rendezvous *rendezvous, covey_comm *parent,
                              covey_status (*poll)(void *context), void *context);
+covey_status covey_comm_open_modules(covey_comm *comm, covey_comm *parent);
 covey_status covey_comm_conclude(covey_comm *comm, covey_status status);
 covey_status covey_comm_discard(covey_comm *comm, covey_status status);
 
 /* health.c. Between these two, failures pass through the segment. */
 void covey_health_connect(covey_comm *comm, covey_header *header);
 void covey_health_disconnect(covey_comm *comm);
+
+/* The thread's error, as every rank will report it; and failing with such an error as it is. */
+void covey_health_compose(const covey_comm *comm, covey_status status, covey_error *error);
+void covey_health_impose(covey_comm *comm, const covey_error *error);
 
 /* The failure or NULL, from any thread, even during and after close. */
 const covey_error *covey_health_failure(covey_comm *comm);
@@ -138,6 +168,7 @@ covey_status covey_health_fail_interrupted(covey_comm *comm);
 
 /* liveness.c */
 void covey_liveness_describe_self(covey_seat *seat);
+covey_status covey_liveness_describe_loss(const covey_comm *comm);
 void covey_liveness_tick(covey_comm *comm, bool busy);
 
 /* monitor.c */

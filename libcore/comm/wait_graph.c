@@ -13,11 +13,10 @@
 #include "base/error.h"
 #include "base/integer.h"
 #include "base/os.h"
+#include "comm/health.h"
 
 /* A live waiter renews its record at least ten times a second. One that does not has been stopped. */
 #define RECORD_LIFETIME (500 * COVEY_MILLISECOND)
-
-#define SLOWNESS_ADVICE "if that is only slowness, raise the timeout (COVEY_TIMEOUT)"
 
 enum { UNSEEN = -1, MOST_EDGES_SHOWN = 12 };
 
@@ -298,8 +297,9 @@ covey_status covey_wait_graph_time_out(covey_wait_graph *graph, const char *what
     }
     culprits = culprits > 0 ? culprits : awaited;
     qsort(graph->queue, (size_t)culprits, sizeof(int), compare_ranks);
-    const char *advice = covey_call_shares_thread(calls, graph->queue[0]) ? SLOWNESS_ADVICE "; " COVEY_ONE_THREAD_ADVICE
-                                                                          : SLOWNESS_ADVICE;
+    const char *advice = covey_call_shares_thread(calls, graph->queue[0]) ? COVEY_SLOWNESS_ADVICE
+                             "; " COVEY_ONE_THREAD_ADVICE
+                                                                          : COVEY_SLOWNESS_ADVICE;
     char names[512];
     return covey_fail_ranks(
         COVEY_ERROR_TIMEOUT, graph->queue, culprits, "%s timed out after %.3g s: %s did not arrive or stopped%s; %s",

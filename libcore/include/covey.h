@@ -179,6 +179,14 @@ int covey_comm_local_size(const covey_comm *comm);
 int covey_comm_device(const covey_comm *comm); /* COVEY_DEVICE_AUTO until it is known */
 const char *covey_comm_name(const covey_comm *comm);
 
+/* Hosts are numbered from 0, in the order of their lowest ranks. A rank that there is not gives -1. Until a
+ * non-blocking creation has ended, these and the local rank and size may answer as if all ranks were on one host. */
+int covey_comm_host_count(const covey_comm *comm);
+int covey_comm_host_of(const covey_comm *comm, int rank);
+
+/* What carries data between hosts, such as "tcp" or "verbs", or "" on one host. It is valid until close. */
+const char *covey_comm_transport(const covey_comm *comm);
+
 /* Never waits. Returns COVEY_OK, COVEY_IN_PROGRESS during creation, or the failure, which is sticky. */
 covey_status covey_comm_check(covey_comm *comm);
 

@@ -1,0 +1,283 @@
+/* A cluster's queries, its creation once the ranks have joined, and its end. The overlay is served from the start, so a
+ * failure in creation reaches every rank as any other does. */
+#include <stdlib.h>
+
+#include "comm/cluster_state.h"
+#include "transport/network.h"
+
+/* How long the last words may take to leave, and how long the last meeting of creation outlasts a failure. */
+#define FAREWELL_PATIENCE COVEY_SECOND
+#define LAST_MEETING_PATIENCE COVEY_SECOND
+
+bool covey_comm_is_cluster(const covey_comm *comm)
+{
+    return comm->cluster != NULL;
+}
+
+covey_comm *covey_cluster_local(const covey_comm *comm)
+{
+    return comm->cluster->local;
+}
+
+const covey_layout *covey_cluster_layout(const covey_comm *comm)
+{
+    return comm->cluster->joined.layout;
+}
+
+const covey_access *covey_cluster_access(const covey_comm *comm)
+{
+    return &comm->cluster->joined.access;
+}
+
+covey_comm *covey_cluster_around(const covey_comm *comm)
+{
+    return comm->outer;
+}
+
+int covey_comm_host_count(const covey_comm *comm)
+{
+    return !comm ? 0 : comm->cluster ? covey_cluster_layout(comm)->host_count : 1;
+}
+
+int covey_comm_host_of(const covey_comm *comm, int rank)
+{
+    if (rank < 0 || rank >= covey_comm_size(comm)) {
+        return -1;
+    }
+    return comm->cluster ? covey_cluster_layout(comm)->host_of[rank] : 0;
+}
+
+int covey_comm_local_rank(const covey_comm *comm)
+{
+    return comm && comm->cluster ? covey_cluster_layout(comm)->local_rank_of[comm->rank] : covey_comm_rank(comm);
+}
+
+int covey_comm_local_size(const covey_comm *comm)
+{
+    if (!comm || !comm->cluster) {
+        return covey_comm_size(comm);
+    }
+    return covey_layout_local_size(covey_cluster_layout(comm), covey_comm_host_of(comm, comm->rank));
+}
+
+const char *covey_comm_transport(const covey_comm *comm)
+{
+    return comm && comm->cluster ? comm->cluster->transport : "";
+}
+
+covey_status covey_cluster_refuse(covey_comm *comm, const char *what)
+{
+    COVEY_TRY(covey_comm_enter(comm));
+    if (!comm->cluster) {
+        return COVEY_OK;
+    }
+    return covey_fail(COVEY_ERROR_UNAVAILABLE,
+                      "%s does not work across hosts, and this communicator spans %d; split it by host", what,
+                      covey_comm_host_count(comm));
+}
+
+void covey_cluster_set_waker(covey_comm *comm, covey_module module, void (*wake)(void *context), void *context)
+{
+    covey_cluster *cluster = comm->cluster;
+    pthread_mutex_lock(&cluster->lock);
+    cluster->wakers[module].wake = wake;
+    cluster->wakers[module].context = context;
+    pthread_mutex_unlock(&cluster->lock);
+}
+
+/* ---- Gathering ---- */
+
+typedef struct gathering {
+    covey_comm *comm;
+    uint64_t since;
+    uint64_t failed_at;
+} gathering;
+
+static covey_status poll_gathering(void *context, int awaited)
+{
+    const gathering *self = context;
+    COVEY_TRY(covey_health_poll_interrupt(self->comm));
+    return covey_cluster_inspect(self->comm, "creation", &awaited, 1, covey_now() - self->since,
+                                 self->comm->blueprint.settings.connect_timeout);
+}
+
+/* A peer may already have finished creation and then aborted, which does not undo creation here. */
+static covey_status poll_last_meeting(void *context, int awaited)
+{
+    gathering *self = context;
+    const covey_status status = poll_gathering(context, awaited);
+    if (status == COVEY_OK || status == COVEY_ERROR_INTERRUPTED || self->comm->revoked) {
+        return status;
+    }
+    self->failed_at = self->failed_at != 0 ? self->failed_at : covey_now();
+    return covey_now() - self->failed_at < LAST_MEETING_PATIENCE ? COVEY_OK : status;
+}
+
+static covey_status gather(covey_comm *comm, const void *mine, size_t bytes, void *all,
+                           covey_status (*poll)(void *context, int awaited))
+{
+    covey_cluster *cluster = comm->cluster;
+    gathering self = {.comm = comm, .since = covey_now()};
+    const covey_status status = covey_overlay_all_gather(cluster->joined.overlay, mine, bytes, all, poll, &self);
+    for (int index = 0; index < cluster->neighbor_count; index++) {
+        cluster->ranks[cluster->neighbors[index].rank].awaited_at = 0;
+    }
+    return status == COVEY_OK ? COVEY_OK : covey_health_fail(comm, status);
+}
+
+covey_status covey_cluster_all_gather(covey_comm *comm, const void *mine, size_t bytes, void *all)
+{
+    return gather(comm, mine, bytes, all, poll_gathering);
+}
+
+covey_status covey_cluster_open_network(covey_comm *comm, const char *purpose, covey_transport **transport)
+{
+    covey_network_card *cards = malloc((size_t)comm->size * sizeof *cards);
+    if (!cards) {
+        return covey_fail_memory();
+    }
+    const covey_network_site site = {.rank = comm->rank,
+                                     .size = comm->size,
+                                     .access = *covey_cluster_access(comm),
+                                     .purpose = purpose,
+                                     .settings = covey_comm_settings(comm)};
+    covey_network *network = NULL;
+    covey_network_card card;
+    const covey_signature signature = {.verb = COVEY_VERB_WINDOW_CREATE};
+    covey_status status = covey_network_prepare(&site, &network, &card);
+    if (status == COVEY_OK) {
+        status = covey_comm_is_creating(comm)
+                     ? covey_cluster_all_gather(comm, &card, sizeof card, cards)
+                     : covey_call_exchange(comm, &signature, site.settings->timeout, &card, sizeof card, cards);
+        if (status == COVEY_OK) {
+            status = covey_network_open(network, cards, transport);
+        } else {
+            covey_network_discard(network);
+        }
+    }
+    if (status == COVEY_OK) {
+        comm->cluster->transport = (*transport)->ops->name;
+    }
+    free(cards);
+    return status;
+}
+
+/* ---- Creation ---- */
+
+static covey_status allocate(covey_comm *comm, const covey_joined *joined)
+{
+    covey_blueprint blueprint = comm->blueprint;
+    blueprint.name = ""; /* errors get the cluster's */
+    covey_comm *local = NULL;
+    covey_cluster *cluster = calloc(1, sizeof *cluster + (size_t)comm->size * sizeof *cluster->ranks);
+    if (!cluster || covey_comm_allocate(&blueprint, joined->local.rank, joined->local.size, &local) != COVEY_OK) {
+        free(cluster);
+        covey_overlay_destroy(joined->overlay, 0);
+        covey_layout_destroy(joined->layout);
+        return covey_fail_memory();
+    }
+    local->maker = comm->maker;
+    local->outer = comm;
+    covey_comm_retain(comm);
+    cluster->comm = comm;
+    cluster->local = local;
+    cluster->joined = *joined;
+    cluster->transport = "";
+    pthread_mutex_init(&cluster->lock, NULL);
+    for (int track = 0; track < COVEY_TRACK_COUNT; track++) {
+        pthread_mutex_init(&cluster->ledgers[track].lock, NULL);
+    }
+    comm->cluster = cluster;
+    return COVEY_OK;
+}
+
+typedef struct forming {
+    covey_comm *comm;
+    covey_status (*poll)(void *context);
+    void *context;
+} forming;
+
+/* What the caller's poll finds is the cluster's failure, and must not pass for one with local ranks. */
+static covey_status poll_local(void *context)
+{
+    const forming *self = context;
+    return covey_health_fail(self->comm, self->poll(self->context));
+}
+
+static covey_status meet_last(covey_comm *comm)
+{
+    const char mine = 0;
+    char *all = malloc((size_t)comm->size);
+    const covey_status status = all ? gather(comm, &mine, sizeof mine, all, poll_last_meeting) : covey_fail_memory();
+    free(all);
+    return status;
+}
+
+static covey_status form(covey_comm *comm, covey_comm *parent, covey_status (*poll)(void *context), void *context)
+{
+    covey_cluster *cluster = comm->cluster;
+    covey_comm *local = cluster->local;
+    covey_status status = covey_gossip_start(cluster);
+    if (status == COVEY_OK && comm->failed) { /* aborted just as the rendezvous ended */
+        covey_cluster_adopt(cluster, &comm->failure);
+    }
+    if (status == COVEY_OK) {
+        forming self = {comm, poll, context};
+        status = covey_comm_form(local, &cluster->joined.local, parent, poll_local, &self);
+    }
+    COVEY_TRY(covey_comm_conclude(local, status));
+    comm->crowded = local->crowded;
+    COVEY_TRY(covey_health_watch(local, covey_cluster_tick, cluster));
+    COVEY_TRY(covey_comm_open_modules(comm, parent));
+    COVEY_TRY(covey_health_check(comm));
+    return meet_last(comm);
+}
+
+covey_status covey_cluster_form(covey_comm *comm, const covey_joined *joined, covey_comm *parent,
+                                covey_status (*poll)(void *context), void *context)
+{
+    if (!joined->layout) {
+        return covey_comm_form(comm, &joined->local, parent, poll, context);
+    }
+    COVEY_TRY(allocate(comm, joined));
+    return form(comm, parent, poll, context);
+}
+
+/* ---- The end ---- */
+
+void covey_cluster_drop_wakers(covey_comm *comm)
+{
+    for (int module = 0; module < COVEY_MODULE_COUNT; module++) {
+        covey_cluster_set_waker(comm, (covey_module)module, NULL, NULL);
+    }
+}
+
+void covey_cluster_note_exit(covey_cluster *cluster)
+{
+    pthread_mutex_lock(&cluster->lock);
+    covey_cluster_bid_farewell(cluster, COVEY_EXITED);
+    pthread_mutex_unlock(&cluster->lock);
+}
+
+void covey_cluster_close(covey_cluster *cluster)
+{
+    covey_comm *local = cluster->local;
+    pthread_mutex_lock(&cluster->lock);
+    cluster->local = NULL;
+    covey_cluster_bid_farewell(cluster, COVEY_CLOSED);
+    pthread_mutex_unlock(&cluster->lock);
+    covey_gossip_stop(cluster);
+    covey_overlay_destroy(cluster->joined.overlay, FAREWELL_PATIENCE);
+    covey_comm_release(local);
+}
+
+void covey_cluster_free(covey_cluster *cluster)
+{
+    for (int track = 0; track < COVEY_TRACK_COUNT; track++) {
+        pthread_mutex_destroy(&cluster->ledgers[track].lock);
+    }
+    pthread_mutex_destroy(&cluster->lock);
+    covey_layout_destroy(cluster->joined.layout);
+    free(cluster->inquiry.testimonies);
+    free(cluster);
+}

@@ -1,0 +1,161 @@
+/* A cluster's own struct, and what its ranks tell each other on the overlay.
+ *
+ * News is flooded: a rank passes on to all its neighbours whatever it had not yet heard. So no rank has more sockets
+ * than neighbours, and a stopped or dead one cuts nobody off. A healthy job says only which call each rank has paused
+ * in, and only to neighbours. `lock` guards all that is not marked otherwise. Nobody waits while
+ * holding it, and the communicators' locks are taken inside it.
+ */
+#ifndef COVEY_COMM_CLUSTER_STATE_H
+#define COVEY_COMM_CLUSTER_STATE_H
+
+#include "comm/cluster.h"
+#include "comm/state.h"
+
+enum { COVEY_CALL_HISTORY = 256, COVEY_CALLS_TOLD = 4, COVEY_PEERS_TOLD = 16, COVEY_DEPARTURES_TOLD = 256 };
+
+/* ---- The wire: a frame of each kind is its struct as it lies. None has padding. ---- */
+
+typedef enum covey_news_kind {
+    COVEY_NEWS_CALLS = 1, /* a covey_standing, for neighbours only */
+    COVEY_NEWS_FAREWELL,  /* the sender's covey_departure, which holds once its connection ends */
+    COVEY_NEWS_DEPARTURES,
+    COVEY_NEWS_TESTIMONY,
+    COVEY_NEWS_PROPOSAL, /* a covey_error, as is a verdict */
+    COVEY_NEWS_VERDICT
+} covey_news_kind;
+
+typedef struct covey_track_standing {
+    uint64_t begun, finished;
+    uint64_t last;                                /* the latest call that is told; at most `begun` */
+    covey_signature signatures[COVEY_CALLS_TOLD]; /* of call `last`, and of those before it */
+} covey_track_standing;
+
+typedef struct covey_standing {
+    covey_track_standing tracks[COVEY_TRACK_COUNT];
+} covey_standing;
+
+typedef struct covey_departure {
+    int32_t rank;
+    uint32_t presence;
+    uint64_t finished[COVEY_TRACK_COUNT]; /* unless it vanished */
+} covey_departure;
+
+/* A rank's answer to the inquiry. The first that a rank hears is also the question. */
+typedef struct covey_testimony {
+    int32_t rank;
+    uint32_t edition;                  /* from 1 */
+    uint64_t focus[COVEY_TRACK_COUNT]; /* the earliest call that anyone asks about */
+    covey_standing standing;
+    int64_t peer_count;
+    int32_t peers[COVEY_PEERS_TOLD]; /* whom it waits for */
+} covey_testimony;
+
+_Static_assert(sizeof(covey_standing) == 240 && sizeof(covey_departure) == 24 && sizeof(covey_testimony) == 336 &&
+                   sizeof(covey_error) == 3080,
+               "the wire format is fixed");
+
+/* ---- A rank's state ---- */
+
+typedef struct covey_neighbor {
+    int rank;
+    covey_standing standing; /* as it last said */
+    covey_departure farewell;
+} covey_neighbor;
+
+/* It has a lock of its own, taken last, so that a call never waits for the overlay's thread. */
+typedef struct covey_ledger {
+    pthread_mutex_t lock;
+    uint64_t begun, finished;
+    covey_signature history[COVEY_CALL_HISTORY]; /* by number */
+} covey_ledger;
+
+typedef struct covey_inquiry {
+    covey_testimony *testimonies; /* by rank; NULL until someone asks */
+    uint64_t focus[COVEY_TRACK_COUNT];
+    uint64_t conclude_at; /* 0 unless this rank has asked, and has yet to conclude */
+    covey_error cause;    /* why it asked */
+} covey_inquiry;
+
+/* It is used without the lock. */
+typedef struct covey_whereabouts {
+    _Atomic uint32_t presence;
+    _Atomic uint64_t left_at;
+    _Atomic uint64_t awaited_at; /* when a slow wait of this rank's last named it */
+} covey_whereabouts;
+
+/* It lives as long as the communicator's struct. */
+struct covey_cluster {
+    covey_comm *comm;  /* these four change only in creation and close */
+    covey_comm *local; /* NULL once it has closed */
+    covey_joined joined;
+    covey_exchanger exchanger;
+    const char *_Atomic transport;
+
+    pthread_mutex_t lock;
+    struct {
+        void (*wake)(void *context);
+        void *context;
+    } wakers[COVEY_MODULE_COUNT];
+
+    bool is_serving; /* the thread runs, and so a failure can be agreed on */
+    pthread_t thread;
+    int doorbell; /* an eventfd */
+    covey_neighbor neighbors[COVEY_OVERLAY_MOST_NEIGHBOURS];
+    int neighbor_count;
+
+    covey_ledger ledgers[COVEY_TRACK_COUNT];
+    uint64_t seen[COVEY_TRACK_COUNT], told[COVEY_TRACK_COUNT]; /* `begun` at the last tick, and as neighbours know it */
+
+    covey_departure earliest[COVEY_TRACK_COUNT]; /* of those who left in order, who had finished fewest calls */
+    covey_departure unsent[COVEY_DEPARTURES_TOLD];
+    size_t unsent_count;
+    uint64_t send_at; /* 0 if there are none */
+
+    covey_inquiry inquiry;
+    covey_error proposal; /* the least so far */
+    uint64_t settle_at;   /* 0 until there is one */
+    bool is_settled;
+
+    covey_whereabouts ranks[];
+};
+
+/* Unless it says otherwise, each of these is called with the lock held. */
+
+/* cluster_gossip.c. Starting and stopping take the lock themselves. */
+covey_status covey_gossip_start(covey_cluster *cluster);
+void covey_gossip_stop(covey_cluster *cluster);
+void covey_gossip_tell(covey_cluster *cluster, covey_news_kind kind, const void *news, size_t bytes);
+void covey_gossip_ring(covey_cluster *cluster); /* makes the thread look at its timers */
+
+/* cluster_health.c. The `hear` functions return whether the news is well-formed. */
+bool covey_cluster_hear_departures(covey_cluster *cluster, const covey_departure *departures, size_t count);
+bool covey_cluster_hear_farewell(covey_neighbor *neighbor, const covey_departure *farewell);
+bool covey_cluster_hear_error(covey_cluster *cluster, covey_news_kind kind, const covey_error *error);
+void covey_cluster_lose_neighbor(covey_cluster *cluster, const covey_neighbor *neighbor, int error_number);
+void covey_cluster_bid_farewell(covey_cluster *cluster, covey_presence presence);
+void covey_cluster_propose(covey_cluster *cluster, covey_status status); /* the thread's error */
+uint64_t covey_cluster_advance(covey_cluster *cluster);                  /* returns when it must next be called */
+bool covey_cluster_tick(void *cluster);                                  /* the monitor's watcher; it takes the lock */
+
+static inline bool covey_cluster_is_failing(const covey_cluster *cluster)
+{
+    return cluster->settle_at != 0 || cluster->is_settled;
+}
+
+/* cluster_calls.c. The first three need no lock. `focus` bounds the calls that are told, and may be NULL. */
+void covey_cluster_read_standing(covey_cluster *cluster, const uint64_t *focus, covey_standing *standing);
+bool covey_standing_is_valid(const covey_standing *standing);
+const covey_signature *covey_standing_find(const covey_track_standing *standing, uint64_t number); /* or NULL */
+bool covey_cluster_hear_calls(covey_cluster *cluster, covey_neighbor *neighbor, const covey_standing *standing);
+void covey_cluster_tell_calls(covey_cluster *cluster);
+bool covey_cluster_watch_calls(covey_cluster *cluster); /* returns whether one is running */
+
+/* cluster_inquiry.c. `ask` takes the thread's error as the cause, and `focus` may be NULL for the latest calls. */
+void covey_inquiry_ask(covey_cluster *cluster, covey_status status, const uint64_t *focus);
+bool covey_inquiry_hear(covey_cluster *cluster, const covey_testimony *testimony);
+uint64_t covey_inquiry_advance(covey_cluster *cluster);
+
+/* cluster_translate.c. Rewrites the thread's error, which a local stage has made, in the job's terms. */
+void covey_cluster_translate(covey_cluster *cluster, covey_status status);
+
+#endif
