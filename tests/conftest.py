@@ -1,8 +1,12 @@
 import functools
+import os
 import subprocess
 import sys
 
 import pytest
+
+# No test listens on a real network, unless it is in a namespace of its own and says so.
+os.environ["COVEY_INTERFACE"] = "lo"
 
 
 @functools.cache

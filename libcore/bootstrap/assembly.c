@@ -40,7 +40,7 @@ covey_status covey_assembly_take_link(covey_assembly *self, covey_mail *mail)
     return status;
 }
 
-/* The patience lets a rank that knows why a dial failed speak first. */
+/* The patience lets a rank whose dial has timed out speak first, since it knows more. */
 static covey_status poll_linking(void *context, int awaited)
 {
     covey_assembly *self = context;

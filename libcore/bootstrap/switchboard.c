@@ -49,7 +49,8 @@ struct covey_switchboard {
     int epoll, timer, listener;
     uint64_t number;
     uint64_t rest_until; /* the listener is not watched before then; 0 while it is */
-    bool has_warned;
+    covey_endpoint own;  /* the only addresses that guests may call; none for all */
+    bool has_warned, has_run_out;
     dialing *dialings;
     attempt *guests[GUEST_ROOM]; /* oldest first */
     int guest_count;
@@ -141,6 +142,30 @@ static void rest_listener(covey_switchboard *board)
     board->rest_until = covey_deadline(FIRST_PAUSE);
 }
 
+static void note_shortage(covey_switchboard *board, int error)
+{
+    if ((error == EMFILE || error == ENFILE) && !board->has_run_out) {
+        covey_log(COVEY_LOG_WARN, "a connection must wait, because no descriptor is free: raise ulimit -n");
+        board->has_run_out = true;
+    }
+    errno = error;
+}
+
+/* A listener for several addresses is bound to all of the host's. */
+static bool has_called_own_address(const covey_switchboard *board, int socket)
+{
+    struct sockaddr_storage called = {0};
+    covey_address address = {0};
+    if (getsockname(socket, (struct sockaddr *)&called, &(socklen_t){sizeof called}) == 0) {
+        covey_address_from_socket((const struct sockaddr *)&called, &address, NULL);
+    }
+    bool is_own = board->own.count == 0;
+    for (int index = 0; index < board->own.count; index++) {
+        is_own |= memcmp(&board->own.addresses[index], &address, sizeof address) == 0;
+    }
+    return is_own;
+}
+
 static void admit_guest(covey_switchboard *board)
 {
     if (board->guest_count == GUEST_ROOM) {
@@ -156,12 +181,14 @@ static void admit_guest(covey_switchboard *board)
     MAKE_DESCRIPTOR(socket, accept4(board->listener, (struct sockaddr *)&from, &length, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (socket < 0) {
         if (errno != EAGAIN && errno != ECONNABORTED) {
-            rest_listener(board); /* out of descriptors, most likely */
+            note_shortage(board, errno);
+            rest_listener(board);
         }
         return;
     }
     attempt *guest = malloc(sizeof *guest);
-    if (guest == NULL || !watch(board, EPOLL_CTL_ADD, socket, EPOLLIN, guest)) {
+    if (guest == NULL || !has_called_own_address(board, socket) ||
+        !watch(board, EPOLL_CTL_ADD, socket, EPOLLIN, guest)) {
         covey_descriptor_close(socket);
         free(guest);
         return;
@@ -224,7 +251,7 @@ static void note_failure(const covey_switchboard *board, attempt *failed, covey_
     }
 }
 
-static void try_address(const covey_switchboard *board, attempt *one)
+static void try_address(covey_switchboard *board, attempt *one)
 {
     const covey_dial *dial = &one->dialing->dial;
     struct sockaddr_storage to;
@@ -237,6 +264,7 @@ static void try_address(const covey_switchboard *board, attempt *one)
     one->is_connecting = true;
     if (made < 0 || (connect(made, (const struct sockaddr *)&to, length) != 0 && errno != EINPROGRESS) ||
         !watch(board, EPOLL_CTL_ADD, made, EPOLLOUT, one)) {
+        note_shortage(board, errno);
         note_failure(board, one, COVEY_HANDSHAKE_DROPPED, errno);
         return;
     }
@@ -305,7 +333,7 @@ static covey_status describe_failure(const dialing *failed, bool has_expired)
 }
 
 /* Starts the tries that are due. Returns when the dial next needs a look, or 0 if it has failed. */
-static uint64_t tend_dial(const covey_switchboard *board, dialing *each, uint64_t now)
+static uint64_t tend_dial(covey_switchboard *board, dialing *each, uint64_t now)
 {
     uint64_t due = each->dial.deadline;
     bool has_hope = false;
@@ -445,9 +473,11 @@ covey_status covey_switchboard_listen(covey_switchboard *switchboard, uint64_t n
     COVEY_TRY(access->is_loopback
                   ? covey_endpoint_of_loopback(endpoint)
                   : covey_endpoint_of_host(access->interfaces != NULL ? access->interfaces : "", endpoint));
+    const bool is_loopback = covey_address_is_loopback(endpoint->addresses); /* which comes last, so nothing else */
+    endpoint->count = is_loopback ? 1 : endpoint->count;
     /* Peers that know a port were given the address by the user, and it may be any of this host's. */
-    const covey_endpoint any = {0};
-    switchboard->listener = bind_listener(port != 0 && !access->is_loopback ? &any : endpoint, port);
+    switchboard->own = port != 0 && !is_loopback ? (covey_endpoint){0} : *endpoint;
+    switchboard->listener = bind_listener(&switchboard->own, port);
     switchboard->number = number;
     struct sockaddr_storage bound = {0};
     if (switchboard->listener < 0 ||

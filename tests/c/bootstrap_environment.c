@@ -59,12 +59,15 @@ static void bad_variables_and_several_hosts_are_refused(void)
     CHECK_ERROR(locate("COVEY_RANK=1", &rendezvous), COVEY_ERROR_ARGUMENT, "COVEY_SIZE");
     CHECK_ERROR(locate("RANK=1 WORLD_SIZE=2", &rendezvous), COVEY_ERROR_ARGUMENT, "MASTER_PORT");
     CHECK_ERROR(locate("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2", &rendezvous),
-                COVEY_ERROR_UNAVAILABLE, "one host");
-    CHECK_ERROR(locate("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2", &rendezvous),
-                COVEY_ERROR_UNAVAILABLE, "one host");
-    CHECK_ERROR(locate("PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=2", &rendezvous), COVEY_ERROR_UNAVAILABLE, "one host");
-    CHECK_OK(locate(TORCHRUN "MASTER_ADDR=first RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", &rendezvous));
-    join_fails(&rendezvous, COVEY_NEVER, COVEY_ERROR_UNAVAILABLE, "one host");
+                COVEY_ERROR_ARGUMENT, "SLURM_STEP_NODELIST");
+    CHECK_ERROR(locate("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2", &rendezvous),
+                COVEY_ERROR_UNAVAILABLE, "libpmix");
+    CHECK_ERROR(locate("PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2", &rendezvous), COVEY_ERROR_UNAVAILABLE, "PMI_FD");
+    CHECK_OK(
+        locate(TORCHRUN "MASTER_ADDR=192.0.2.1 COVEY_PORT=77 RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", &rendezvous));
+    CHECK_EQUAL(covey_rendezvous_place(&rendezvous).root.port, 77);
+    CHECK_OK(locate(TORCHRUN "MASTER_ADDR=192.0.2.1 RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4", &rendezvous));
+    CHECK_EQUAL(covey_rendezvous_place(&rendezvous).root.port, 0);
 }
 
 /* The launcher's other variables, then the names of its rank, its size, and one that tells jobs apart. */

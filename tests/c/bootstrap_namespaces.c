@@ -30,8 +30,6 @@ static void stay_apart(int rank, int size, void *context)
     covey_rendezvous rendezvous = rendezvous_of(&id, rank, size);
     join_fails(&rendezvous, 200 * COVEY_MILLISECOND, COVEY_ERROR_TIMEOUT, "COVEY_RUNTIME_DIR");
     check_blames_only(1 - rank);
-    CHECK_OK(covey_rendezvous_from_address("192.0.2.1:29400", rank, size, &rendezvous));
-    join_fails(&rendezvous, 200 * COVEY_MILLISECOND, COVEY_ERROR_UNAVAILABLE, "one host");
 }
 
 static void meet(int rank, int size, void *context)
