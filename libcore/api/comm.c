@@ -1,6 +1,7 @@
 /* Entry points that create, inspect and close communicators. */
 #include "api/arguments.h"
 #include "api/group.h"
+#include "collective/cluster_engine.h"
 #include "collective/cluster_gpu.h"
 #include "collective/engine.h"
 #include "collective/relay.h"
@@ -18,6 +19,7 @@ static const covey_module_ops *const modules[COVEY_MODULE_COUNT] = {
 };
 
 static const covey_module_ops *const cluster_modules[COVEY_MODULE_COUNT] = {
+    [COVEY_MODULE_HOST] = &covey_cluster_engine_module,
     [COVEY_MODULE_GPU] = &covey_cluster_gpu_module,
 };
 

@@ -6,6 +6,7 @@
 
 #include "api/arguments.h"
 #include "api/overlap.h"
+#include "collective/cluster_engine.h"
 #include "collective/cluster_gpu.h"
 #include "collective/engine.h"
 #include "comm/cluster.h"
@@ -54,7 +55,7 @@ static covey_status run_batch(covey_comm *comm, const covey_operation *operation
     COVEY_TRY(covey_comm_enter(comm));
     if (covey_comm_is_cluster(comm)) {
         return operations->on_gpu ? covey_cluster_gpu_run(comm, operations, count, request)
-                                  : covey_cluster_refuse(comm, "a call on host memory");
+                                  : covey_cluster_run(comm, operations, count, request);
     }
     return operations->on_gpu ? covey_gpu_run(comm, operations, count, request)
                               : covey_host_run(comm, operations, count, request);

@@ -7,6 +7,7 @@
 #ifndef COVEY_COLLECTIVE_EXCHANGE_H
 #define COVEY_COLLECTIVE_EXCHANGE_H
 
+#include "base/error.h"
 #include "transport/transport.h"
 
 #define COVEY_EXCHANGE_SMALL ((size_t)64 << 10)
@@ -47,29 +48,34 @@ typedef struct covey_parcel {
 } covey_parcel;
 
 covey_status covey_exchange_open(covey_transport *transport, int rank, int size, covey_exchange **exchange);
-void covey_exchange_close(covey_exchange *exchange);
+void covey_exchange_close(covey_exchange *self);
 
 /* Either may finish the parcel at once. After an error from these or from advancing, only dropping is left. */
-covey_status covey_exchange_send(covey_exchange *exchange, covey_parcel *parcel);
-covey_status covey_exchange_receive(covey_exchange *exchange, covey_parcel *parcel);
+covey_status covey_exchange_send(covey_exchange *self, covey_parcel *parcel);
+covey_status covey_exchange_receive(covey_exchange *self, covey_parcel *parcel);
 
 /* COVEY_IN_PROGRESS if nothing happened. */
-covey_status covey_exchange_advance(covey_exchange *exchange);
+covey_status covey_exchange_advance(covey_exchange *self);
 
 /* Whether sends that have finished are still on their way out of this process. */
-bool covey_exchange_is_holding(const covey_exchange *exchange);
+bool covey_exchange_is_holding(const covey_exchange *self);
 
 /* A peer for which it holds one, or -1. */
-int covey_exchange_find_held(const covey_exchange *exchange);
+int covey_exchange_find_held(const covey_exchange *self);
 
 /* The sender of a message that has come on `channel` and that no receive will take, or -1. Such a message is for a
  * collective before `number`, or for that one but with another `check`. */
-int covey_exchange_find_stray(const covey_exchange *exchange, covey_channel channel, uint64_t number, uint64_t check);
+int covey_exchange_find_stray(const covey_exchange *self, covey_channel channel, uint64_t number, uint64_t check);
+
+/* Why a peer was lost while nothing waited for it, or NULL. Users' small sends to it are dropped, which is right only
+ * if it has left in good order. Once that is known, excusing it brings up the next. */
+const covey_error *covey_exchange_find_loss(const covey_exchange *self, int *peer);
+void covey_exchange_excuse_loss(covey_exchange *self);
 
 /* After COVEY_ERROR_MISMATCH: the envelope of the message in dispute. Otherwise NULL. */
-const covey_envelope *covey_exchange_dispute(const covey_exchange *exchange);
+const covey_envelope *covey_exchange_dispute(const covey_exchange *self);
 
 /* After a failure: forgets every parcel without finishing it. Nothing touches their memory once it has returned. */
-void covey_exchange_drop(covey_exchange *exchange);
+void covey_exchange_drop(covey_exchange *self);
 
 #endif

@@ -1,0 +1,121 @@
+#include "collective/cluster_run.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+
+covey_status covey_run_start(covey_run *run, const covey_run_setting *setting)
+{
+    int most = 0;
+    for (int index = 0, open = 0; index < setting->chunk->step_count; index++) {
+        const covey_step_kind kind = setting->chunk->steps[index].kind;
+        open = kind == COVEY_STEP_WAIT ? 0 : open + (kind == COVEY_STEP_SEND || kind == COVEY_STEP_RECEIVE);
+        most = open > most ? open : most;
+    }
+    if (most > run->capacity) {
+        covey_parcel *parcels = realloc(run->parcels, (size_t)most * sizeof *parcels);
+        if (parcels == NULL) {
+            return covey_fail_memory();
+        }
+        run->parcels = parcels;
+        run->capacity = most;
+    }
+    *run = (covey_run){.setting = *setting, .capacity = run->capacity, .parcels = run->parcels};
+    return COVEY_OK;
+}
+
+static char *address_of(const covey_run_setting *setting, const covey_step *step, covey_spot spot)
+{
+    char *base = spot.space == COVEY_SPACE_SOURCE   ? setting->source
+                 : spot.space == COVEY_SPACE_RESULT ? setting->result
+                                                    : setting->scratch;
+    return step->count > 0 ? base + spot.offset * setting->arithmetic->element : NULL;
+}
+
+static covey_status start_parcel(covey_run *run, const covey_step *step)
+{
+    const covey_run_setting *setting = &run->setting;
+    const bool sends = step->kind == COVEY_STEP_SEND;
+    covey_parcel *parcel = &run->parcels[run->started++];
+    *parcel = (covey_parcel){.peer = step->peer,
+                             .envelope = setting->envelope,
+                             .memory = address_of(setting, step, sends ? step->from : step->to)};
+    parcel->envelope.tag = step->tag;
+    parcel->envelope.bytes = step->count * setting->arithmetic->element;
+    return sends ? covey_exchange_send(setting->exchange, parcel) : covey_exchange_receive(setting->exchange, parcel);
+}
+
+static covey_status await_parcels(covey_run *run)
+{
+    for (; run->settled < run->started; run->settled++) {
+        if (!run->parcels[run->settled].is_done) {
+            return COVEY_IN_PROGRESS;
+        }
+    }
+    run->started = run->settled = 0;
+    return COVEY_OK;
+}
+
+static covey_status take_step(covey_run *run, const covey_step *step)
+{
+    const covey_run_setting *setting = &run->setting;
+    if (step->kind == COVEY_STEP_WAIT) {
+        return await_parcels(run);
+    }
+    if (step->kind == COVEY_STEP_SEND || step->kind == COVEY_STEP_RECEIVE) {
+        return start_parcel(run, step);
+    }
+    if (step->count == 0) {
+        return COVEY_OK;
+    }
+    char *target = address_of(setting, step, step->to);
+    const char *source = address_of(setting, step, step->from);
+    if (step->kind == COVEY_STEP_COMBINE) {
+        return covey_arithmetic_combine(setting->arithmetic, target, source, address_of(setting, step, step->with),
+                                        step->count);
+    }
+    if (target != source) {
+        memcpy(target, source, step->count * setting->arithmetic->element);
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_run_advance(covey_run *run)
+{
+    if (run->is_done) {
+        return COVEY_IN_PROGRESS;
+    }
+    const covey_chunk *chunk = run->setting.chunk;
+    const int first = run->cursor;
+    covey_status status = COVEY_OK;
+    while (run->cursor < chunk->step_count && (status = take_step(run, &chunk->steps[run->cursor])) == COVEY_OK) {
+        run->cursor++;
+    }
+    if (status == COVEY_OK) {
+        status = await_parcels(run);
+        run->is_done = status == COVEY_OK;
+    }
+    return status == COVEY_IN_PROGRESS && run->cursor > first ? COVEY_OK : status;
+}
+
+int covey_run_list_waits(const covey_run *run, int *peers, int count, int capacity)
+{
+    for (int index = run->settled; index < run->started && count < capacity; index++) {
+        const covey_parcel *parcel = &run->parcels[index];
+        bool is_new = !parcel->is_done;
+        for (int listed = 0; listed < count; listed++) {
+            is_new &= peers[listed] != parcel->peer;
+        }
+        if (is_new) {
+            peers[count++] = parcel->peer;
+        }
+    }
+    return count;
+}
+
+void covey_run_free(covey_run *run)
+{
+    free(run->parcels);
+    *run = (covey_run){0};
+}

@@ -1,0 +1,129 @@
+/* What leaves the exchange: frames, in order for each peer, and writes. */
+#include <string.h>
+
+#include "base/integer.h"
+#include "collective/exchange_state.h"
+
+#define MOST_HELD ((uint64_t)64 << 20)
+
+static covey_frame frame_of(frame_kind kind, const covey_envelope *envelope, const void *payload, size_t bytes)
+{
+    const uint64_t first = (uint64_t)kind | (uint64_t)envelope->channel << 8 | envelope->number << 16;
+    return (covey_frame){{first, envelope->tag, envelope->bytes, envelope->check}, payload, bytes};
+}
+
+static covey_status send_data(covey_exchange *self, covey_parcel *parcel)
+{
+    covey_transport *transport = self->transport;
+    do {
+        const size_t bytes = covey_smaller(parcel->envelope.bytes - parcel->moved, transport->most_payload);
+        const covey_frame frame = frame_of(parcel->moved == 0 ? FRAME_SMALL : FRAME_MORE, &parcel->envelope,
+                                           bytes > 0 ? (char *)parcel->memory + parcel->moved : NULL, bytes);
+        COVEY_TRY(transport->ops->send(transport, parcel->peer, &frame));
+        parcel->moved += bytes;
+    } while (parcel->moved < parcel->envelope.bytes);
+    return COVEY_OK;
+}
+
+static covey_status send_frames(covey_exchange *self, covey_parcel *parcel)
+{
+    if (is_small(parcel)) {
+        return send_data(self, parcel);
+    }
+    const covey_frame frame =
+        parcel->phase == PHASE_EXPOSED
+            ? (covey_frame){{FRAME_READY, parcel->peer_ticket, parcel->ticket}, &parcel->key, sizeof parcel->key}
+            : frame_of(FRAME_OFFER, &parcel->envelope, &parcel->ticket, sizeof parcel->ticket);
+    return self->transport->ops->send(self->transport, parcel->peer, &frame);
+}
+
+static covey_status empty_outbox(covey_exchange *self, covey_partner *peer)
+{
+    for (covey_parcel_queue *outbox = &peer->queues[QUEUE_OUTBOX]; outbox->first != NULL;) {
+        COVEY_TRY(send_frames(self, outbox->first));
+        covey_parcel *parcel = take_after(outbox, NULL);
+        self->has_moved = true;
+        if (is_small(parcel)) {
+            finish(self, parcel);
+        } else {
+            push(&peer->queues[parcel->phase == PHASE_EXPOSED ? QUEUE_LANDING : QUEUE_OFFERED], parcel);
+        }
+    }
+    return COVEY_OK;
+}
+
+static covey_status start_writes(covey_exchange *self, covey_partner *peer)
+{
+    for (covey_parcel_queue *ready = &peer->queues[QUEUE_READY]; ready->first != NULL;) {
+        const covey_parcel *parcel = ready->first;
+        const covey_transfer write = {.peer = peer->rank,
+                                      .key = parcel->key,
+                                      .local = {.memory = parcel->memory, .bytes = parcel->envelope.bytes},
+                                      .cookie = parcel->ticket,
+                                      .note = parcel->peer_ticket};
+        COVEY_TRY(self->transport->ops->write(self->transport, &write));
+        push(&peer->queues[QUEUE_WRITING], take_after(ready, NULL));
+        self->has_moved = true;
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_exchange_flush(covey_exchange *self, covey_partner *peer)
+{
+    const covey_status frames = empty_outbox(self, peer);
+    const covey_status writes = frames > COVEY_IN_PROGRESS ? frames : start_writes(self, peer);
+    if (writes > COVEY_IN_PROGRESS && (writes != COVEY_ERROR_PEER_LOST || peer->has_closed)) {
+        return writes;
+    }
+    if ((frames != COVEY_OK || writes != COVEY_OK) && !peer->is_busy) {
+        peer->is_busy = true;
+        peer->next_busy = self->first_busy;
+        self->first_busy = peer;
+    }
+    return COVEY_OK;
+}
+
+/* Lets a small send finish, by putting a copy in its place at the end of the outbox. */
+static void hold(covey_exchange *self, covey_parcel_queue *outbox, covey_parcel *before, covey_parcel *parcel)
+{
+    const uint64_t bytes = sizeof *parcel + parcel->envelope.bytes;
+    covey_parcel *copy =
+        self->held_bytes + bytes <= MOST_HELD ? own_parcel(parcel->peer, &parcel->envelope, PHASE_HELD) : NULL;
+    if (copy == NULL) {
+        return;
+    }
+    if (parcel->envelope.bytes > 0) {
+        memcpy(copy->memory, parcel->memory, parcel->envelope.bytes);
+    }
+    copy->moved = parcel->moved;
+    self->held_count++;
+    self->held_bytes += bytes;
+    take_after(outbox, before);
+    push(outbox, copy);
+    finish(self, parcel);
+}
+
+covey_status covey_exchange_send(covey_exchange *self, covey_parcel *parcel)
+{
+    covey_partner *peer = partner_of(self, parcel->peer);
+    if (peer == NULL) {
+        return covey_fail_memory();
+    }
+    parcel->phase = PHASE_SEND;
+    parcel->ticket = ++self->tickets;
+    if (peer->has_closed) {
+        if (!may_drop(peer, parcel)) {
+            return fail_gone(self, peer);
+        }
+        finish(self, parcel);
+        return COVEY_OK;
+    }
+    covey_parcel_queue *outbox = &peer->queues[QUEUE_OUTBOX];
+    covey_parcel *before = outbox->last;
+    push(outbox, parcel);
+    COVEY_TRY(covey_exchange_flush(self, peer));
+    if (outbox->first != NULL && is_small(parcel)) {
+        hold(self, outbox, outbox->first == parcel ? NULL : before, parcel);
+    }
+    return COVEY_OK;
+}

@@ -1,0 +1,159 @@
+/* What the exchange's three files share. */
+#ifndef COVEY_COLLECTIVE_EXCHANGE_STATE_H
+#define COVEY_COLLECTIVE_EXCHANGE_STATE_H
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "collective/exchange.h"
+
+#define NUMBER_MASK ((UINT64_C(1) << 48) - 1)
+
+/* The first word of a header holds the kind, the channel and the number. For the first two kinds the others hold the
+ * tag, the size and the check. A ticket names a large parcel to its own rank. */
+typedef enum frame_kind {
+    FRAME_SMALL, /* the start of the data */
+    FRAME_OFFER, /* the sender's ticket */
+    FRAME_MORE,  /* more of the latest small message */
+    FRAME_READY  /* a key; the header goes on with the sender's ticket and the receiver's */
+} frame_kind;
+
+/* What a parcel is. The last two are the exchange's own, lie on the heap, and have their data behind them. */
+enum phase { PHASE_SEND, PHASE_RECEIVE, PHASE_EXPOSED, PHASE_HELD, PHASE_EARLY };
+
+/* Where it waits. */
+typedef enum queue_name {
+    QUEUE_OUTBOX,  /* for room for its frames */
+    QUEUE_OFFERED, /* for FRAME_READY */
+    QUEUE_READY,   /* for room for its write */
+    QUEUE_WRITING, /* for COVEY_EVENT_DONE */
+    QUEUE_POSTED,  /* for its message */
+    QUEUE_LANDING, /* for COVEY_EVENT_LANDED */
+    QUEUE_EARLY,   /* for its receive */
+    QUEUES
+} queue_name;
+
+typedef struct covey_parcel_queue {
+    covey_parcel *first, *last;
+} covey_parcel_queue;
+
+typedef struct covey_partner {
+    struct covey_partner *next, *next_busy;
+    int rank;
+    bool is_busy; /* it is in the list of those with something in QUEUE_OUTBOX or QUEUE_READY */
+    bool has_closed, is_excused;
+    covey_error *loss;
+    covey_parcel *filling; /* takes the next FRAME_MORE */
+    covey_parcel_queue queues[QUEUES];
+} covey_partner;
+
+struct covey_exchange {
+    covey_transport *transport;
+    int rank, size;
+    uint64_t tickets, held_count, held_bytes, early_count, traffic;
+    bool has_moved, has_dispute;
+    covey_envelope dispute;
+    covey_partner *first, *first_busy, *first_lost;
+    covey_partner *partners[]; /* made on first use */
+};
+
+/* Hands the transport what it will take, and leaves the rest to advancing. So it does if the transport knows of the
+ * peer's end before this has heard, since the event will tell how it went. */
+covey_status covey_exchange_flush(covey_exchange *self, covey_partner *peer);
+
+/* Takes up to `most` of the frames that have come from `rank`. */
+covey_status covey_exchange_take_frames(covey_exchange *self, int rank, uint64_t most);
+
+static inline void push(covey_parcel_queue *line, covey_parcel *parcel)
+{
+    parcel->next = NULL;
+    *(line->last == NULL ? &line->first : &line->last->next) = parcel;
+    line->last = parcel;
+}
+
+static inline covey_parcel *take_after(covey_parcel_queue *line, covey_parcel *before)
+{
+    covey_parcel **link = before != NULL ? &before->next : &line->first;
+    covey_parcel *parcel = *link;
+    *link = parcel->next;
+    if (line->last == parcel) {
+        line->last = before;
+    }
+    return parcel;
+}
+
+static inline covey_parcel *take_ticket(covey_parcel_queue *line, uint64_t ticket)
+{
+    for (covey_parcel *each = line->first, *before = NULL; each != NULL; before = each, each = each->next) {
+        if (each->ticket == ticket) {
+            return take_after(line, before);
+        }
+    }
+    return NULL;
+}
+
+static inline bool is_small(const covey_parcel *parcel)
+{
+    return parcel->envelope.bytes <= COVEY_EXCHANGE_SMALL;
+}
+
+static inline bool is_of_call(const covey_envelope *envelope)
+{
+    return envelope->channel == COVEY_CHANNEL_HOST_CALLS || envelope->channel == COVEY_CHANNEL_GPU_CALLS;
+}
+
+/* Whether a send to a peer that has gone counts as done. */
+static inline bool may_drop(const covey_partner *peer, const covey_parcel *parcel)
+{
+    return is_small(parcel) && (peer->loss == NULL || !is_of_call(&parcel->envelope));
+}
+
+static inline void finish(covey_exchange *self, covey_parcel *parcel)
+{
+    self->has_moved = true;
+    if (parcel->phase == PHASE_HELD) {
+        self->held_count--;
+        self->held_bytes -= sizeof *parcel + parcel->envelope.bytes;
+        free(parcel);
+        return;
+    }
+    parcel->is_done = true;
+    if (parcel->finished != NULL) {
+        parcel->finished(parcel);
+    }
+}
+
+static inline covey_parcel *own_parcel(int peer, const covey_envelope *envelope, enum phase phase)
+{
+    covey_parcel *parcel = malloc(sizeof *parcel + (envelope->bytes <= COVEY_EXCHANGE_SMALL ? envelope->bytes : 0));
+    if (parcel != NULL) {
+        *parcel = (covey_parcel){.peer = peer, .envelope = *envelope, .memory = parcel + 1, .phase = (int)phase};
+    }
+    return parcel;
+}
+
+static inline covey_partner *partner_of(covey_exchange *self, int rank)
+{
+    if (self->partners[rank] == NULL && (self->partners[rank] = calloc(1, sizeof(covey_partner))) != NULL) {
+        self->partners[rank]->rank = rank;
+        self->partners[rank]->next = self->first;
+        self->first = self->partners[rank];
+    }
+    return self->partners[rank];
+}
+
+static inline covey_status fail_gone(const covey_exchange *self, const covey_partner *peer)
+{
+    if (peer->loss != NULL) {
+        return covey_error_restore(peer->loss);
+    }
+    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &peer->rank, 1,
+                            "rank %d has closed the communicator, and rank %d still needs it", peer->rank, self->rank);
+}
+
+static inline covey_status fail_malformed(const covey_partner *peer)
+{
+    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &peer->rank, 1, "rank %d sent a malformed message", peer->rank);
+}
+
+#endif
