@@ -15,7 +15,7 @@
 
 #define COVEY_DEVICE_ABI_VERSION 1
 
-#define COVEY_DEVICE_MAX_RANKS 64
+#define COVEY_DEVICE_MAX_RANKS 64   /* on one host */
 #define COVEY_DEVICE_BARRIERS 256   /* of a communicator */
 #define COVEY_DEVICE_SIGNALS 1024   /* of each rank's part of a window */
 #define COVEY_DEVICE_COUNTERS 256   /* likewise */

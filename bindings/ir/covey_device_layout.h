@@ -18,8 +18,9 @@ typedef unsigned long long covey_word;
 #define COVEY_COMPLAINT_DETAILS 6
 
 /* In place of the peer that a kernel waits for. */
-#define COVEY_AWAITS_ANYONE 0xff
-#define COVEY_AWAITS_OWN_RANK 0xfe /* its other blocks, or its relay */
+#define COVEY_AWAITED_BITS 24
+#define COVEY_AWAITS_ANYONE 0xffffff
+#define COVEY_AWAITS_OWN_RANK 0xfffffe /* its other blocks, or its relay */
 
 /* Why a kernel fails its communicator, and the details that it gives. `function` is a covey_device_function. */
 enum covey_complaint {
@@ -27,7 +28,7 @@ enum covey_complaint {
     COVEY_COMPLAINT_SIZE, /* sender, receiver, bytes sent, bytes expected */
     COVEY_COMPLAINT_OVERLAP,
     COVEY_COMPLAINT_FLOW_SIZE, /* sender, channel, the low 32 bits of the bytes sent, bytes expected */
-    COVEY_COMPLAINT_TIMEOUT,   /* function, peer, index, value wanted, nanoseconds, window */
+    COVEY_COMPLAINT_TIMEOUT,   /* function, peer, index, value wanted, nanoseconds, window or team size */
     COVEY_COMPLAINT_RANK,      /* function, rank, how many there are */
     COVEY_COMPLAINT_RANGE,     /* function, peer, offset, bytes, the part's bytes, window */
     COVEY_COMPLAINT_INDEX,     /* function, index, how many there are */
@@ -97,7 +98,7 @@ typedef struct covey_device_slot {
     covey_word done;      /* the host's copy of covey_device_comm.done, made when it wants to know */
     covey_word complaint; /* written after its details */
     covey_word details[COVEY_COMPLAINT_DETAILS];
-    /* Slow waits outside calls change this as they go: the time in the upper bits, and the peer in the low byte. */
+    /* Slow waits outside calls change this as they go: the time, above the peer's COVEY_AWAITED_BITS. */
     covey_word waiting;
 } covey_device_slot;
 
@@ -122,7 +123,8 @@ typedef struct covey_barrier_pair {
     covey_word own_count, peer_count;
 } covey_barrier_pair;
 
-/* It is followed by the addresses at which regions start: COVEY_REGION_ROW of them for each rank. */
+/* It is followed by the addresses at which regions start: COVEY_REGION_ROW of them for each rank. In a job on several
+ * hosts it is the local communicator's, and only `teams` and what follows them count the job's ranks. */
 struct covey_device_comm {
     covey_device_view view;
     /* Of the running launch; see covey_device_call_leave. Replays count apart, so that one which overlaps an eager call
@@ -141,12 +143,20 @@ struct covey_device_comm {
     covey_word own_barriers, barriers[COVEY_DEVICE_MAX_RANKS];
     struct covey_device_members {
         int rank, size;
-        unsigned char peers[COVEY_DEVICE_MAX_RANKS];
     } teams[COVEY_TEAMS];
+    covey_word desk;                       /* address of the covey_relay_desk; 0 on one host */
+    int job_ranks[COVEY_DEVICE_MAX_RANKS]; /* of this host's ranks */
 };
 
 /* A handle is the address of one of these, which is a multiple of this, plus the `generation` that it had. */
 #define COVEY_WINDOW_ALIGNMENT 4096
+
+/* What follows a covey_device_window: a word for each rank, in each of these. */
+enum covey_window_table {
+    COVEY_TABLE_PARTS, /* addresses; 0 where loads and stores do not reach */
+    COVEY_TABLE_BYTES,
+    COVEY_TABLE_SIGNALS /* only across hosts, for the caller's kernels, in place of `signals_of` */
+};
 
 /* A rank's part of a GPU window. Its memory outlives the window, until the communicator closes. */
 struct covey_device_window {
@@ -158,9 +168,7 @@ struct covey_device_window {
      * rank too, and so do puts and gets for peers with no address. */
     covey_word relay;
     int rank, size;
-    covey_word parts[COVEY_DEVICE_MAX_RANKS]; /* addresses; 0 where loads and stores do not reach */
-    covey_word bytes[COVEY_DEVICE_MAX_RANKS];
-    covey_word signals_of[COVEY_DEVICE_MAX_RANKS]; /* the address of each rank's `signals`; likewise */
+    covey_word signals_of[COVEY_DEVICE_MAX_RANKS]; /* on one host: the address of each rank's `signals`, or 0 */
     covey_word counters[COVEY_DEVICE_COUNTERS];
     covey_word signals[COVEY_DEVICE_SIGNALS];
 };

@@ -9,8 +9,8 @@
 #define COVEY_RELAY_LAP_NANOSECONDS 200000u
 #define COVEY_RELAY_MOST_QUIET_LAPS 5u
 
-COVEY_INLINE bool relay_await(const covey_device_window *window, const covey_word *word, covey_word lap,
-                              bool counts_laps, covey_device_function function)
+COVEY_INLINE bool relay_await(covey_device_comm *comm, const covey_word *word, covey_word lap, bool counts_laps,
+                              covey_device_function function)
 {
     Patience patience = {};
     for (;;) {
@@ -18,7 +18,7 @@ COVEY_INLINE bool relay_await(const covey_device_window *window, const covey_wor
         if (behind == 0) {
             return true;
         }
-        if (!keep_waiting_for_host(at<covey_device_comm>(window->comm), patience, function)) {
+        if (!keep_waiting_for_host(comm, patience, function)) {
             return false;
         }
         if (counts_laps && behind > 1) {
@@ -35,19 +35,18 @@ COVEY_INLINE covey_word relay_what(covey_relay_verb verb, int detail, int peer)
 }
 
 /* `answer` is null unless the verb is one for which the thread waits. */
-static __device__ __noinline__ bool relay_post(const covey_device_window *window, covey_device_function function,
-                                               covey_word what, covey_word place, covey_word operand, covey_word bytes,
-                                               covey_word *answer)
+COVEY_INLINE bool relay_post_at(covey_device_comm *comm, covey_relay_desk *desk, covey_word window,
+                                covey_device_function function, covey_word what, covey_word place, covey_word operand,
+                                covey_word bytes, covey_word *answer)
 {
-    covey_relay_desk *desk = at<covey_relay_desk>(window->relay);
     const covey_word ticket = add_to_own_counter(&desk->tickets, 1);
     const covey_word lap = ticket / COVEY_RELAY_SLOTS;
     covey_relay_slot *slot = at<covey_relay_slot>(desk->slots) + ticket % COVEY_RELAY_SLOTS;
-    if (!relay_await(window, &slot->open, lap, true, function)) {
+    if (!relay_await(comm, &slot->open, lap, true, function)) {
         return false;
     }
     store_relaxed(&slot->what, what);
-    store_relaxed(&slot->window, window->number);
+    store_relaxed(&slot->window, window);
     store_relaxed(&slot->place, place);
     store_relaxed(&slot->operand, operand);
     store_relaxed(&slot->bytes, bytes);
@@ -55,12 +54,20 @@ static __device__ __noinline__ bool relay_post(const covey_device_window *window
     if (answer == nullptr) {
         return true;
     }
-    if (!relay_await(window, &slot->answered, lap + 1, false, function)) {
+    if (!relay_await(comm, &slot->answered, lap + 1, false, function)) {
         return false;
     }
     *answer = load_relaxed(&slot->operand);
     store_release(&slot->open, lap + 1); /* pairs with relay_await */
     return true;
+}
+
+static __device__ __noinline__ bool relay_post(const covey_device_window *window, covey_device_function function,
+                                               covey_word what, covey_word place, covey_word operand, covey_word bytes,
+                                               covey_word *answer)
+{
+    return relay_post_at(at<covey_device_comm>(window->comm), at<covey_relay_desk>(window->relay), window->number,
+                         function, what, place, operand, bytes, answer);
 }
 
 static __device__ __noinline__ bool relay_put(const covey_device_window *window, int peer, covey_word offset,
@@ -108,6 +115,32 @@ static __device__ __noinline__ bool relay_flush(const covey_device_window *windo
 {
     covey_word unused;
     return relay_post(window, COVEY_FUNCTION_FLUSH, relay_what(COVEY_RELAY_FLUSH, 0, 0), 0, 0, 0, &unused);
+}
+
+/* Either half of a barrier, or both. The release of the post and the acquire of the gate give it every order. */
+static __device__ __noinline__ bool relay_barrier(covey_device_comm *comm, covey_device_team team, int index,
+                                                  bool arrives, bool waits)
+{
+    covey_relay_desk *desk = at<covey_relay_desk>(comm->desk);
+    const int barrier = COVEY_RELAY_BARRIER(team, index);
+    const covey_word count = load_relaxed(&desk->arrivals[barrier]) + arrives;
+    if (arrives) {
+        store_relaxed(&desk->arrivals[barrier], count);
+        if (!relay_post_at(comm, desk, 0, COVEY_FUNCTION_BARRIER, relay_what(COVEY_RELAY_ARRIVE, team, 0), index, 0, 0,
+                           nullptr)) {
+            return false;
+        }
+    }
+    const covey_relay_gate *gate = at<covey_relay_gate>(desk->gates) + barrier;
+    Patience patience = {};
+    while (waits && load_acquire(&gate->passed) < count) { /* pairs with the release in relay_barrier.c */
+        const int peer = patience.polls < PATIENT_POLLS ? 0 : static_cast<int>(load_relaxed(&gate->awaited));
+        const covey_word members = fixed(comm->teams[team].size);
+        if (!keep_waiting(comm, patience, {COVEY_FUNCTION_BARRIER, peer, index, count, members})) {
+            return false;
+        }
+    }
+    return true;
 }
 
 #endif

@@ -22,7 +22,8 @@ enum covey_relay_verb {
     COVEY_RELAY_FETCH_ADD, /* likewise; the thread waits, and then finds the old value in `operand` */
     COVEY_RELAY_SIGNAL,    /* index, value, op */
     COVEY_RELAY_COUNT,     /* index */
-    COVEY_RELAY_FLUSH      /* the thread waits */
+    COVEY_RELAY_FLUSH,     /* the thread waits */
+    COVEY_RELAY_ARRIVE     /* a barrier's index, nothing, its team; it has no window */
 };
 
 #define COVEY_RELAY_DETAIL_SHIFT 8
@@ -35,10 +36,22 @@ typedef struct covey_relay_slot {
     covey_word place, operand, bytes;
 } covey_relay_slot;
 
-/* In GPU memory. A window's `relay` is the address of this. */
+/* The teams WORLD and RAIL meet through the relays, in a job on several hosts. */
+#define COVEY_RELAY_BARRIERS (2 * COVEY_DEVICE_BARRIERS)
+#define COVEY_RELAY_BARRIER(team, index) (((team) == COVEY_DEVICE_RAIL ? COVEY_DEVICE_BARRIERS : 0) + (index))
+#define COVEY_RELAY_RADIX 8 /* up to this many members, each tells all others */
+
+/* How one such barrier stands. It lies in pinned memory, and the relay alone writes it. */
+typedef struct covey_relay_gate {
+    covey_word passed;  /* how often all members have arrived */
+    covey_word awaited; /* the rank whose word the relay needs next, or COVEY_AWAITS_OWN_RANK */
+} covey_relay_gate;
+
+/* In GPU memory. A window's `relay` is the address of this. Across hosts, the rail's ranks follow it, as ints. */
 typedef struct covey_relay_desk {
     covey_word tickets;
-    covey_word slots; /* address of the first */
+    covey_word slots, gates;                   /* address of the first of each */
+    covey_word arrivals[COVEY_RELAY_BARRIERS]; /* how often this rank has arrived */
 } covey_relay_desk;
 
 #endif

@@ -1,7 +1,8 @@
 /* Ranks, teams and barriers.
  *
  * For each barrier index a pair of ranks counts its meetings, in whatever team they were. A rank keeps its own count,
- * and stores it in the peer's arena as it arrives. So a barrier needs no atomic, and never has to be reset. */
+ * and stores it in the peer's arena as it arrives. So a barrier needs no atomic, and never has to be reset. A team
+ * that spans hosts meets through the relays instead. */
 #ifndef COVEY_DEVICE_TEAM_CUH
 #define COVEY_DEVICE_TEAM_CUH
 
@@ -12,17 +13,24 @@ COVEY_INLINE bool check_team(const covey_device_comm *comm, covey_device_functio
 
 COVEY_INLINE int team_peer(const covey_device_comm *comm, covey_device_team team, int member)
 {
-    return team == COVEY_DEVICE_WORLD ? member : fixed(comm->teams[team].peers[member]);
+    if (team == COVEY_DEVICE_WORLD) {
+        return member;
+    }
+    if (fixed(comm->teams[team].size) == 1) {
+        return fixed(comm->teams[COVEY_DEVICE_WORLD].rank);
+    }
+    const int *rail = at<int>(fixed(comm->desk) + sizeof(covey_relay_desk));
+    return fixed((team == COVEY_DEVICE_NEAR ? comm->job_ranks : rail)[member]);
 }
 
 COVEY_DEVICE_API int covey_device_rank(const covey_device_comm *comm)
 {
-    return fixed(comm->view.rank);
+    return fixed(comm->teams[COVEY_DEVICE_WORLD].rank);
 }
 
 COVEY_DEVICE_API int covey_device_size(const covey_device_comm *comm)
 {
-    return fixed(comm->view.size);
+    return fixed(comm->teams[COVEY_DEVICE_WORLD].size);
 }
 
 COVEY_DEVICE_API int covey_device_team_size(const covey_device_comm *comm, covey_device_team team)
@@ -49,15 +57,19 @@ COVEY_INLINE covey_device_status barrier(covey_device_comm *comm, covey_device_t
         !check_index(comm, COVEY_FUNCTION_BARRIER, index, COVEY_DEVICE_BARRIERS)) {
         return COVEY_DEVICE_FAILED;
     }
-    const int rank = fixed(comm->view.rank), row = index * fixed(comm->view.size);
+    /* Within a host, a team is all ranks or one alone. So a member's number is its local rank, unless it is alone. */
+    const int rank = fixed(comm->teams[team].rank), row = index * fixed(comm->view.size);
     const int members = fixed(comm->teams[team].size);
     covey_barrier_pair *own = at<covey_barrier_pair>(fixed(comm->own_barriers)) + row;
+    if (team != COVEY_DEVICE_NEAR && fixed(comm->desk) != 0) {
+        scope.meet();
+        return status_of(scope.all(!scope.leads() || relay_barrier(comm, team, index, arrives, waits)));
+    }
     covey_word count = 0; /* with this thread's last peer */
     if (arrives) {
         scope.meet();
 #pragma unroll 1
-        for (int member = scope.thread; member < members; member += scope.threads) {
-            const int peer = team_peer(comm, team, member);
+        for (int peer = scope.thread; peer < members; peer += scope.threads) {
             if (peer == rank) {
                 continue;
             }
@@ -76,8 +88,7 @@ COVEY_INLINE covey_device_status barrier(covey_device_comm *comm, covey_device_t
     }
     bool ok = true;
 #pragma unroll 1
-    for (int member = scope.thread; member < members && ok; member += scope.threads) {
-        const int peer = team_peer(comm, team, member);
+    for (int peer = scope.thread; peer < members && ok; peer += scope.threads) {
         if (peer == rank) {
             continue;
         }
@@ -87,7 +98,7 @@ COVEY_INLINE covey_device_status barrier(covey_device_comm *comm, covey_device_t
         const covey_word *word = &own[peer].peer_count;
         Patience patience = {};
         while (ok && (order & COVEY_DEVICE_ACQUIRE ? load_acquire(word) : load_relaxed(word)) < count) {
-            ok = keep_waiting(comm, patience, {COVEY_FUNCTION_BARRIER, peer, index, count});
+            ok = keep_waiting(comm, patience, {COVEY_FUNCTION_BARRIER, fixed(comm->job_ranks[peer]), index, count});
         }
     }
     return status_of(scope.all(ok));

@@ -128,7 +128,7 @@ static_assert(sizeof(Patience) == sizeof(covey_device_patience), "the ABI's stor
 /* What a timeout reports. */
 struct Awaited {
     covey_device_function function;
-    int peer; /* or COVEY_AWAITS_ANYONE or COVEY_AWAITS_OWN_RANK */
+    int peer; /* a rank of the job, or COVEY_AWAITS_ANYONE or COVEY_AWAITS_OWN_RANK */
     int index;
     covey_word value, window;
     covey_word timeout; /* 0 for the communicator's */
@@ -139,7 +139,7 @@ COVEY_INLINE covey_word wait_slowly(covey_device_comm *comm, covey_word since, c
 {
     const covey_word now = clock_nanoseconds();
     if (take_turn_at_host(comm, now)) {
-        store_relaxed(&own_slot(comm)->waiting, now << 8 | static_cast<unsigned char>(what.peer));
+        store_relaxed(&own_slot(comm)->waiting, now << COVEY_AWAITED_BITS | (what.peer & COVEY_AWAITS_ANYONE));
         copy_failure_from_host(comm);
     }
     if (has_failed(comm)) {

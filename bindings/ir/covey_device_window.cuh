@@ -24,10 +24,16 @@ struct Window {
         return fixed(descriptor->relay) != 0;
     }
 
+    __device__ __forceinline__ covey_word look_up(covey_window_table table, int peer) const
+    {
+        const covey_word *tables = reinterpret_cast<const covey_word *>(descriptor + 1);
+        return fixed(tables[table == COVEY_TABLE_PARTS ? peer : table * fixed(descriptor->size) + peer]);
+    }
+
     /* NULL if loads and stores do not reach it. */
     __device__ __forceinline__ char *address(int peer, covey_word offset) const
     {
-        const covey_word part = fixed(descriptor->parts[peer]);
+        const covey_word part = look_up(COVEY_TABLE_PARTS, peer);
         return at<char>(part != 0 ? part + offset : 0);
     }
 
@@ -52,17 +58,17 @@ struct Window {
         if (!CHECKED || !has_rank(peer)) {
             return !CHECKED;
         }
-        const covey_word part = fixed(descriptor->bytes[peer]);
+        const covey_word part = look_up(COVEY_TABLE_BYTES, peer);
         return check(offset <= part && bytes <= part - offset, comm(), COVEY_COMPLAINT_RANGE, function, peer, offset,
                      bytes, part, fixed(descriptor->number));
     }
 
     __device__ __forceinline__ bool has_element(int peer, covey_word offset, unsigned bytes) const
     {
-        return !CHECKED ||
-               (has_range(peer, offset, bytes) &&
-                check_use(offset % bytes == 0, comm(), function, COVEY_MISUSE_ALIGNMENT, offset) &&
-                check_use(fixed(descriptor->parts[peer]) % bytes == 0, comm(), function, COVEY_MISUSE_ADDRESS, offset));
+        return !CHECKED || (has_range(peer, offset, bytes) &&
+                            check_use(offset % bytes == 0, comm(), function, COVEY_MISUSE_ALIGNMENT, offset) &&
+                            check_use(look_up(COVEY_TABLE_PARTS, peer) % bytes == 0, comm(), function,
+                                      COVEY_MISUSE_ADDRESS, offset));
     }
 
     __device__ __forceinline__ bool suits(Scope scope) const
@@ -91,7 +97,7 @@ COVEY_DEVICE_API covey_device_comm *covey_device_window_comm(const covey_device_
 COVEY_DEVICE_API unsigned long long covey_device_window_bytes(const covey_device_window *handle, int peer)
 {
     const Window window(handle, COVEY_FUNCTION_WINDOW_BYTES);
-    return window.has_rank(peer) ? fixed(window.descriptor->bytes[peer]) : 0;
+    return window.has_rank(peer) ? window.look_up(COVEY_TABLE_BYTES, peer) : 0;
 }
 
 COVEY_DEVICE_API int covey_device_window_reaches(const covey_device_window *handle, int peer)

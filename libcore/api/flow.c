@@ -1,6 +1,7 @@
 /* Entry points for flows, and for a communicator's handle on the GPU. */
 #include "api/arguments.h"
 #include "api/group.h"
+#include "collective/cluster_window.h"
 #include "collective/engine.h"
 #include "collective/gpu_flow.h"
 #include "comm/lifecycle.h"
@@ -14,7 +15,7 @@ covey_status covey_comm_device_handle(covey_comm *comm, void **handle)
     *handle = NULL;
     COVEY_TRY(covey_comm_validate(comm, "comm_device_handle"));
     COVEY_TRY(covey_comm_enter(comm));
-    return covey_gpu_lend(comm, handle);
+    return covey_kernels_lend(comm, handle);
 }
 
 static covey_status check_config(const covey_flow_config *config)
@@ -49,6 +50,7 @@ covey_status covey_flow_create(covey_comm *comm, const covey_flow_config *config
     COVEY_TRY(covey_read_struct("flow_create", "COVEY_FLOW_CONFIG_INIT", config, &known, sizeof known));
     COVEY_TRY(check_config(&known));
     COVEY_TRY(covey_comm_enter(comm));
+    COVEY_TRY(covey_cluster_refuse(comm, "flow_create"));
     return covey_gpu_flow_create(comm, &known, flow);
 }
 

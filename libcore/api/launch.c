@@ -5,7 +5,7 @@
 #include "api/group.h"
 #include "api/kernel.h"
 #include "api/launch_arguments.h"
-#include "collective/engine.h"
+#include "collective/cluster_window.h"
 
 #define KNOWN_FLAGS ((uint64_t)COVEY_LAUNCH_OVERSUBSCRIBE | COVEY_LAUNCH_EARLY)
 
@@ -50,8 +50,8 @@ static covey_status attach_comms(const covey_launch_site *site, covey_gpu_order 
 {
     COVEY_TRY(covey_group_forbid("kernel_launch"));
     for (int i = 0; i < site->comm_count; i++) {
-        COVEY_TRY(covey_gpu_attach(site->comms[i], site->ordinal));
-        order->gpus[order->gpu_count++] = covey_gpu_of(site->comms[i]);
+        COVEY_TRY(covey_kernels_attach(site->comms[i], site->ordinal));
+        order->gpus[order->gpu_count++] = covey_gpu_of(covey_comm_on_host(site->comms[i]));
         if (order->gpus[i]->device != order->gpus[0]->device) {
             return COVEY_REFUSE("launch of %.200s: its communicators use different CUDA contexts; make their first GPU "
                                 "calls in one",
@@ -129,6 +129,8 @@ static covey_status launch_on(covey_kernel *kernel, covey_cuda_device *device, c
     order->waits = binary->waits || order->caller;
     int rivals = 1;
     for (int i = 0; i < order->gpu_count; i++) {
+        covey_comm *cluster = covey_cluster_around(order->gpus[i]->comm);
+        COVEY_TRY(cluster ? covey_kernels_span_hosts(cluster) : COVEY_OK);
         COVEY_TRY(covey_gpu_launch_prepare(order->gpus[i], order->waits));
         rivals = (int)covey_larger((uint64_t)rivals, (uint64_t)covey_gpu_launch_rivals(order->gpus[i]));
     }

@@ -275,12 +275,14 @@ static covey_status bind_elements(const subject *it, const void *elements, uint6
 
 static covey_status bind_comm(const subject *it, uint64_t *value, void **pointer, covey_gpu_order *order)
 {
-    covey_gpu *gpu = covey_gpu_of(it->argument->value);
+    covey_comm *comm = (covey_comm *)it->argument->value;
+    covey_gpu *gpu = covey_gpu_of(covey_comm_on_host(comm));
     const bool may_be_call =
         it->parameter->kind == COVEY_PARAMETER_UNKNOWN && it->parameter->bytes == sizeof(covey_device_launch);
     if (it->parameter->kind != COVEY_PARAMETER_LAUNCH && !may_be_call) {
         return bind_address(it, COVEY_PARAMETER_COMM, covey_gpu_device_comm(gpu), value);
     }
+    COVEY_TRY(covey_cluster_refuse(comm, "a kernel with a covey_device_launch"));
     if (order->caller) {
         return refuse(it, "is for a second covey_device_launch, but a launch is one call; take a covey_device_comm *");
     }

@@ -1,7 +1,7 @@
 /* Entry points for shareable memory, windows and registered buffers. */
 #include "api/arguments.h"
 #include "api/group.h"
-#include "collective/engine.h"
+#include "collective/cluster_window.h"
 #include "collective/window_build.h"
 #include "comm/allocation.h"
 #include "comm/lifecycle.h"
@@ -150,7 +150,7 @@ covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes,
     int device = COVEY_DEVICE_HOST;
     COVEY_TRY(locate("buffer_register", comm, memory, &device));
     if (device >= 0) {
-        COVEY_TRY(covey_gpu_attach(comm, device));
+        COVEY_TRY(covey_kernels_attach(comm, device));
     }
     const covey_error earlier = *covey_error_current();
     const covey_memory kind = device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;

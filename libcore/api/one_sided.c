@@ -6,13 +6,12 @@
 
 #include "api/arguments.h"
 #include "api/group.h"
-#include "collective/engine.h"
+#include "collective/cluster_window.h"
 #include "collective/gpu_one_sided.h"
 #include "collective/relay.h"
 #include "comm/lifecycle.h"
 #include "comm/signal.h"
 #include "comm/window.h"
-#include "covey_device_layout.h"
 #include "cuda/allocation.h"
 
 static bool is_on_gpu(const covey_window *window)
@@ -354,7 +353,7 @@ static covey_status lend(covey_window *window, const char *name)
     }
     covey_comm *comm = covey_window_comm(window);
     COVEY_TRY(covey_comm_enter(comm));
-    return covey_gpu_lend(comm, NULL);
+    return covey_kernels_lend(comm, NULL);
 }
 
 covey_status covey_window_device_handle(covey_window *window, void **handle)
@@ -371,13 +370,11 @@ covey_status covey_window_device_handle(covey_window *window, void **handle)
 covey_status covey_window_device_tables(covey_window *window, const void **parts, const void **signals)
 {
     const covey_status status = lend(window, "window_device_tables");
-    const struct covey_device_window *descriptor =
-        status == COVEY_OK ? covey_cuda_pointer(covey_window_descriptor(window)) : NULL;
     if (parts) {
-        *parts = descriptor ? descriptor->parts : NULL;
+        *parts = status == COVEY_OK ? covey_cuda_pointer(covey_window_parts_table(window)) : NULL;
     }
     if (signals) {
-        *signals = descriptor ? descriptor->signals_of : NULL;
+        *signals = status == COVEY_OK ? covey_cuda_pointer(covey_window_signals_table(window)) : NULL;
     }
     return status;
 }

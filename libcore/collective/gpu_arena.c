@@ -367,23 +367,18 @@ covey_status covey_gpu_connect(covey_gpu *gpu, int peer)
     return status;
 }
 
-/* Tells kernels where the barriers lie, and who is in each team. All ranks are on this host, so a rail has one. */
+/* Tells kernels where the barriers lie, and who is in each team. Across hosts, the relay then widens the teams. */
 static covey_status describe_teams(const covey_gpu *gpu, bool direct)
 {
     const size_t offset = covey_gpu_arenas_layout(gpu, direct)->barriers_offset;
-    covey_device_comm comm = {.own_barriers = arena_of(gpu, gpu->rank, direct) + offset};
+    const struct covey_device_members all = {gpu->rank, gpu->size};
+    const struct covey_device_members alone = {0, 1};
+    covey_device_comm comm = {
+        .own_barriers = arena_of(gpu, gpu->rank, direct) + offset,
+        .teams = {[COVEY_DEVICE_WORLD] = all, [COVEY_DEVICE_NEAR] = direct ? all : alone, [COVEY_DEVICE_RAIL] = alone}};
     for (int peer = 0; peer < gpu->size; peer++) {
         comm.barriers[peer] = arena_of(gpu, peer, direct) + offset;
-        const bool is_member[COVEY_TEAMS] = {[COVEY_DEVICE_WORLD] = true,
-                                             [COVEY_DEVICE_NEAR] = direct || peer == gpu->rank,
-                                             [COVEY_DEVICE_RAIL] = peer == gpu->rank};
-        for (int team = 0; team < COVEY_TEAMS; team++) {
-            struct covey_device_members *members = &comm.teams[team];
-            if (is_member[team]) {
-                members->rank = peer == gpu->rank ? members->size : members->rank;
-                members->peers[members->size++] = (unsigned char)peer;
-            }
-        }
+        comm.job_ranks[peer] = peer;
     }
     return covey_cuda_write(gpu->device, &private_part_of(gpu, gpu->rank)->comm.own_barriers, &comm.own_barriers,
                             sizeof comm - offsetof(covey_device_comm, own_barriers));

@@ -5,6 +5,9 @@
 
 #include "base/error.h"
 #include "base/os.h"
+#include "comm/cluster.h"
+#include "comm/health.h"
+#include "covey_device_relay_layout.h"
 
 #define FUNCTION_NAME(suffix, name) "covey_device_" name,
 #define MISUSE_WORDS(suffix, what, rule) {what, rule},
@@ -39,12 +42,12 @@ static covey_status fail_flow_size(const covey_gpu *gpu, const covey_word *detai
                             details[1], sender, details[2], gpu->rank, details[3]);
 }
 
-static covey_status fail_timeout(const covey_gpu *gpu, const covey_word *details)
+static covey_status fail_timeout(const covey_comm *job, const covey_word *details)
 {
     const covey_word index = details[2];
     const covey_word value = details[3];
     const covey_word window = details[5];
-    const int peer = details[1] < (covey_word)gpu->size ? (int)details[1] : -1;
+    const int peer = details[1] < (covey_word)covey_comm_size(job) ? (int)details[1] : -1;
     char what[128] = "";
     const char *advice = "check that every rank's kernel runs, with all its blocks resident, and gets that far";
     switch (details[0]) {
@@ -57,7 +60,13 @@ static covey_status fail_timeout(const covey_gpu *gpu, const covey_word *details
         advice = "check that this rank's kernels add to it that often";
         break;
     case COVEY_FUNCTION_BARRIER:
-        (void)snprintf(what, sizeof what, " for rank %d at barrier %llu", peer, index);
+        if (peer < 0) {
+            (void)snprintf(what, sizeof what, " for its relay at barrier %llu", index);
+            advice = "check that no peer is stopped";
+        } else {
+            (void)snprintf(what, sizeof what, " for rank %d%s at barrier %llu", peer,
+                           details[5] > COVEY_RELAY_RADIX ? ", or one that it waits for," : "", index);
+        }
         break;
     case COVEY_FUNCTION_CHANNEL_SEND:
         (void)snprintf(what, sizeof what, " for rank %d to make room in channel %llu", peer, index);
@@ -75,10 +84,10 @@ static covey_status fail_timeout(const covey_gpu *gpu, const covey_word *details
     }
     return covey_fail_ranks(COVEY_ERROR_TIMEOUT, &peer, peer >= 0,
                             "%s timed out after %g s in a kernel of rank %d, waiting%s; %s", function_name(details[0]),
-                            (double)details[4] / COVEY_SECOND, gpu->rank, what, advice);
+                            (double)details[4] / COVEY_SECOND, covey_comm_rank(job), what, advice);
 }
 
-static covey_status fail_argument(const covey_gpu *gpu, covey_word kind, const covey_word *details)
+static covey_status fail_argument(int rank, covey_word kind, const covey_word *details)
 {
     char what[256];
     if (kind == COVEY_COMPLAINT_RANK || kind == COVEY_COMPLAINT_INDEX) {
@@ -95,8 +104,14 @@ static covey_status fail_argument(const covey_gpu *gpu, covey_word kind, const c
     } else {
         (void)snprintf(what, sizeof what, "a window that has been freed; keep it until its last kernel has ended");
     }
-    return covey_fail_ranks(COVEY_ERROR_ARGUMENT, &gpu->rank, 1, "a kernel of rank %d called %s with %s", gpu->rank,
+    return covey_fail_ranks(COVEY_ERROR_ARGUMENT, &rank, 1, "a kernel of rank %d called %s with %s", rank,
                             function_name(details[0]), what);
+}
+
+covey_comm *covey_gpu_job(const covey_gpu *gpu)
+{
+    covey_comm *cluster = covey_cluster_around(gpu->comm);
+    return cluster != NULL ? cluster : gpu->comm;
 }
 
 covey_status covey_gpu_hear_complaint(const covey_gpu *gpu)
@@ -105,6 +120,7 @@ covey_status covey_gpu_hear_complaint(const covey_gpu *gpu)
     const covey_word kind =
         covey_board_load(&slot->complaint); /* pairs with the release in the device library's lodge */
     const covey_word *details = slot->details;
+    covey_comm *job = covey_gpu_job(gpu);
     switch (kind) {
     case COVEY_COMPLAINT_NONE:
         return COVEY_OK;
@@ -118,8 +134,8 @@ covey_status covey_gpu_hear_complaint(const covey_gpu *gpu)
     case COVEY_COMPLAINT_FLOW_SIZE:
         return fail_flow_size(gpu, details);
     case COVEY_COMPLAINT_TIMEOUT:
-        return fail_timeout(gpu, details);
+        return covey_health_fail(job, fail_timeout(job, details));
     default:
-        return fail_argument(gpu, kind, details);
+        return covey_health_fail(job, fail_argument(covey_comm_rank(job), kind, details));
     }
 }

@@ -8,6 +8,7 @@
 #include "collective/gpu_meeting.h"
 #include "collective/gpu_plan.h"
 #include "collective/gpu_team.h"
+#include "collective/relay.h"
 #include "comm/health.h"
 #include "comm/window.h"
 #include "kernels/one_sided_arguments.h"
@@ -75,7 +76,7 @@ static covey_status wait_on_host(covey_gpu *gpu, const covey_one_sided *call, bo
     }
     const bool to_the_end = covey_gpu_launch_is_detoured(gpu, call->stream);
     const uint64_t patience = to_the_end ? call->timeout : covey_smaller(HOST_PATIENCE, call->timeout / 8);
-    const uint64_t *signal = (const uint64_t *)covey_window_signals(call->window, gpu->rank) + call->index;
+    const uint64_t *signal = (const uint64_t *)covey_window_signals(call->window, call->peer) + call->index;
     uint64_t seen = 0;
     for (const uint64_t start = covey_now(); covey_now() - start < patience; covey_gpu_pause(start)) {
         COVEY_TRY(covey_gpu_fail(gpu, covey_cuda_read(gpu->device, &seen, signal, sizeof seen)));
@@ -89,16 +90,18 @@ static covey_status wait_on_host(covey_gpu *gpu, const covey_one_sided *call, bo
     if (!to_the_end) {
         return COVEY_OK;
     }
-    return covey_gpu_fail(gpu, covey_fail(COVEY_ERROR_TIMEOUT,
-                                          "%s timed out after %g s: rank %d's signal %d of window #%" PRIu64
-                                          " is %" PRIu64 ", not yet %" PRIu64 "; check that a peer sends it",
-                                          call->name, (double)call->timeout / COVEY_SECOND, gpu->rank, call->index,
-                                          covey_window_number(call->window), seen, call->value));
+    return covey_health_fail(covey_window_comm(call->window),
+                             covey_fail(COVEY_ERROR_TIMEOUT,
+                                        "%s timed out after %g s: rank %d's signal %d of window #%" PRIu64
+                                        " is %" PRIu64 ", not yet %" PRIu64 "; check that a peer sends it",
+                                        call->name, (double)call->timeout / COVEY_SECOND, call->peer, call->index,
+                                        covey_window_number(call->window), seen, call->value));
 }
 
 covey_status covey_gpu_one_sided(covey_comm *comm, const covey_one_sided *call)
 {
-    covey_gpu *gpu = covey_gpu_of(comm);
+    COVEY_TRY(covey_relay_check_kernel_peer(comm, call->peer, call->name));
+    covey_gpu *gpu = covey_gpu_of(covey_comm_on_host(comm));
     /* A relayed call waits too, for a thread that a load could hold up. */
     const bool waits =
         call->verb == COVEY_ONE_SIDED_WAIT || !gpu->team->direct || !covey_window_is_shared(call->window);

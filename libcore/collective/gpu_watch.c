@@ -151,25 +151,34 @@ static covey_status inspect_copy(const covey_gpu *gpu)
 /* A wait outside calls keeps its own deadline, but cannot know that nobody is left to end it. */
 static covey_status inspect_wait(const covey_gpu *gpu, int peer)
 {
+    covey_comm *job = covey_gpu_job(gpu);
+    const int own = covey_comm_rank(job);
     int needed[COVEY_GPU_MAX_RANKS];
     int count = 0;
-    bool all_closed = true;
-    for (int rank = 0; rank < gpu->size; rank++) {
-        if (rank != gpu->rank && (rank == peer || peer == COVEY_AWAITS_ANYONE)) {
+    bool have_lasted = true;
+    for (int rank = 0; rank < covey_comm_size(job); rank++) {
+        if (rank == own || (rank != peer && peer != COVEY_AWAITS_ANYONE)) {
+            continue;
+        }
+        if (!covey_health_has_closed(job, rank)) {
+            return COVEY_OK;
+        }
+        have_lasted &= has_lasted(&gpu->watch->closed_at[rank % COVEY_GPU_MAX_RANKS], covey_now(), GRACE);
+        if (count < COVEY_GPU_MAX_RANKS) {
             needed[count++] = rank;
-            all_closed &= covey_health_has_closed(gpu->comm, rank) &&
-                          has_lasted(&gpu->watch->closed_at[rank], covey_now(), GRACE);
         }
     }
-    if (count == 0 || !all_closed) {
+    if (count == 0 || !have_lasted) {
         return COVEY_OK;
     }
     if (count == 1) {
-        return covey_fail_ranks(COVEY_ERROR_PEER_LOST, needed, 1, "rank %d %s while a kernel of rank %d waits for it",
-                                needed[0], covey_health_departure(gpu->comm, needed[0]), gpu->rank);
+        return covey_health_fail(job, covey_fail_ranks(COVEY_ERROR_PEER_LOST, needed, 1,
+                                                       "rank %d %s while a kernel of rank %d waits for it", needed[0],
+                                                       covey_health_departure(job, needed[0]), own));
     }
-    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, needed, count,
-                            "all other ranks have left, while a kernel of rank %d waits for one of them", gpu->rank);
+    return covey_health_fail(
+        job, covey_fail_ranks(COVEY_ERROR_PEER_LOST, needed, count,
+                              "all other ranks have left, while a kernel of rank %d waits for one of them", own));
 }
 
 void covey_gpu_release(const covey_gpu *gpu)
@@ -203,7 +212,7 @@ static bool watch_gpu(void *context)
         covey_status status = covey_gpu_hear_complaint(gpu);
         status = status != COVEY_OK ? status : inspect_kernel(gpu, &own);
         status = status != COVEY_OK ? status : inspect_copy(gpu);
-        status = status != COVEY_OK || !waits ? status : inspect_wait(gpu, (uint8_t)waiting);
+        status = status != COVEY_OK || !waits ? status : inspect_wait(gpu, (int)(waiting & COVEY_AWAITS_ANYONE));
         status = status != COVEY_OK ? status : covey_gpu_messages_inspect(gpu);
         if (status != COVEY_OK) {
             covey_health_fail(gpu->comm, status);

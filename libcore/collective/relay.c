@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 #include "base/integer.h"
-#include "collective/gpu_board.h"
+#include "collective/engine.h"
+#include "collective/gpu.h"
 #include "collective/relay_state.h"
 #include "comm/health.h"
 #include "comm/wait.h"
@@ -64,7 +65,7 @@ static covey_status fail_late(covey_relay *relay, const covey_relay_operation *o
 static covey_status await(covey_relay *relay, errand *awaited, const char *name, uint64_t timeout)
 {
     const uint64_t deadline = covey_deadline(timeout);
-    covey_patience patience = {.crowded = covey_comm_is_crowded(relay->comm)};
+    covey_patience patience = {.crowded = covey_comm_is_crowded(covey_comm_on_host(relay->comm))};
     covey_backoff backoff = {0};
     while (awaited->state == PENDING && covey_backoff_pause(&backoff, &patience, true)) {
     }
@@ -97,7 +98,7 @@ static covey_status run_errands(covey_relay *relay, errand *errands, int count, 
     status = status == COVEY_OK ? COVEY_OK : covey_health_fail(relay->comm, status);
     covey_relay_unlock(relay);
     if (status == COVEY_OK && last->state != DONE) {
-        covey_bell_ring(relay->bells, relay->rank);
+        covey_relay_wake(relay);
         status = await(relay, last, name, timeout);
     }
     if (status == COVEY_OK) {
@@ -182,8 +183,8 @@ static covey_status equip_for_gpu(covey_relay *relay, covey_cuda_device *device)
 {
     covey_relay_copier *copier = NULL;
     covey_relay_queue *queue = NULL;
-    COVEY_TRY(covey_relay_copier_open(device, relay->size + 1, &copier));
-    const covey_status status = covey_relay_queue_open(device, &queue);
+    COVEY_TRY(covey_relay_copier_open(device, covey_relay_own_shelf(relay) + 1, &copier));
+    const covey_status status = covey_relay_queue_open(relay, device, &queue);
     if (status != COVEY_OK) {
         covey_relay_copier_close(copier);
         return status;
@@ -192,7 +193,40 @@ static covey_status equip_for_gpu(covey_relay *relay, covey_cuda_device *device)
     relay->copier = copier;
     relay->queue = queue;
     covey_relay_unlock(relay);
+    return relay->layout != NULL ? covey_health_fail(relay->comm, covey_relay_network_describe(relay)) : COVEY_OK;
+}
+
+covey_status covey_relay_connect(covey_comm *cluster)
+{
+    covey_relay *relay = relay_of(cluster);
+    return relay->transport != NULL ? COVEY_OK : covey_health_fail(cluster, covey_relay_start(relay));
+}
+
+covey_status covey_relay_serve_kernels(covey_comm *cluster)
+{
+    covey_relay *relay = relay_of(cluster);
+    if (relay->serves_kernels) {
+        return COVEY_OK;
+    }
+    covey_comm *local = covey_cluster_local(cluster);
+    COVEY_TRY(covey_gpu_connect_all(local));
+    COVEY_TRY(relay->queue == NULL ? equip_for_gpu(relay, covey_gpu_of(local)->device) : COVEY_OK);
+    relay->serves_kernels = true;
+    relay->gpu_parts++;
+    covey_relay_wake(relay);
     return COVEY_OK;
+}
+
+covey_status covey_relay_check_kernel_peer(const covey_comm *comm, int peer, const char *what)
+{
+    const covey_relay *relay = relay_of(comm);
+    if (relay->layout == NULL || !relay->links[peer].is_barred) {
+        return COVEY_OK;
+    }
+    return covey_fail_ranks(COVEY_ERROR_ARGUMENT, &relay->rank, 1,
+                            "%s: rank %d is on another host, and COVEY_KERNEL_PEERS=%.200s does not connect the "
+                            "kernels of rank %d to it; list it there, or set that to all",
+                            what, peer, covey_comm_settings(comm)->kernel_peers, relay->rank);
 }
 
 static covey_status attach(covey_window *window, void **state)
@@ -223,7 +257,7 @@ static covey_status attach(covey_window *window, void **state)
     relay->parts = part;
     relay->gpu_parts += device != NULL;
     covey_relay_unlock(relay);
-    covey_bell_ring(relay->bells, relay->rank);
+    covey_relay_wake(relay);
     *state = part;
     return COVEY_OK;
 }
@@ -269,6 +303,14 @@ static covey_status open_relay(covey_comm *comm, covey_comm *parent)
     relay->rank = covey_comm_rank(comm);
     relay->size = covey_comm_size(comm);
     relay->bells = covey_comm_area(comm, COVEY_MODULE_RELAY);
+    const covey_status status = covey_comm_is_cluster(comm) ? covey_relay_network_equip(relay) : COVEY_OK;
+    if (status != COVEY_OK) {
+        covey_relay_network_strip(relay);
+        free(relay->links);
+        free(relay);
+        return status;
+    }
+    pthread_cond_init(&relay->stop, NULL);
     pthread_mutex_init(&relay->lock, NULL);
     covey_comm_set_state(comm, COVEY_MODULE_RELAY, relay);
     return COVEY_OK;
@@ -278,16 +320,24 @@ static covey_status open_relay(covey_comm *comm, covey_comm *parent)
 static covey_status synchronize(covey_comm *comm)
 {
     covey_relay *relay = relay_of(comm);
+    if (relay->gpu_parts == 0) {
+        return COVEY_OK;
+    }
+    /* A cluster's kernels are its local communicator's. Their failure does not excuse the wait below. */
+    const covey_status ended =
+        relay->layout != NULL ? covey_gpu_module.synchronize(covey_cluster_local(comm)) : COVEY_OK;
     errand whole = {.operation.verb = COVEY_RELAY_COUNT};
-    return relay->gpu_parts == 0
-               ? COVEY_OK
-               : run_errands(relay, &whole, 1, "comm_synchronize", covey_comm_settings(comm)->timeout);
+    const covey_status status = run_errands(relay, &whole, 1, "comm_synchronize", covey_comm_settings(comm)->timeout);
+    return status != COVEY_OK ? status : ended;
 }
 
 /* A peer that finds this rank closed must already have all that it sent. Peers that have gone need none of it. */
 static covey_status finish(covey_comm *comm)
 {
     covey_relay *relay = relay_of(comm);
+    if (relay->layout != NULL && relay->queue != NULL) { /* replays may still use the queue */
+        COVEY_TRY(covey_gpu_module.finish(covey_cluster_local(comm)));
+    }
     if (relay->transport == NULL || covey_relay_has_failed(relay)) {
         return COVEY_OK;
     }
@@ -310,6 +360,8 @@ static void close_relay(covey_comm *comm)
     covey_relay_copier_close(relay->copier);
     covey_comm_set_state(comm, COVEY_MODULE_RELAY, NULL);
     pthread_mutex_destroy(&relay->lock);
+    pthread_cond_destroy(&relay->stop);
+    covey_relay_network_strip(relay);
     free(relay->links);
     free(relay);
 }

@@ -26,7 +26,8 @@ typedef enum covey_relay_kind {
     COVEY_FRAME_GET,       /* window, place, value (how many bytes) */
     COVEY_FRAME_INQUIRY,   /* nothing: it asks for a confirmation */
     COVEY_FRAME_DATA,      /* payload, detail (1 if it ends an answer) */
-    COVEY_FRAME_CONFIRM    /* value (how many writes have arrived) */
+    COVEY_FRAME_CONFIRM,   /* value (how many writes have arrived) */
+    COVEY_FRAME_BARRIER    /* place (a COVEY_RELAY_BARRIER), value (a count); see relay_barrier.c */
 } covey_relay_kind;
 
 /* A frame, decoded. Nothing in one that was received is trusted. */

@@ -77,12 +77,14 @@ static covey_status load(covey_relay *relay, const covey_relay_operation *operat
     }
     covey_relay_link *link = &relay->links[operation->peer];
     const size_t within = operation->sent % COVEY_RELAY_PIECE_BYTES;
-    if (within == 0 && !link->is_staged) {
-        COVEY_TRY(covey_relay_copier_read(relay->copier, operation->peer, operation->input + operation->sent,
-                                          covey_smaller(rest, COVEY_RELAY_PIECE_BYTES)));
+    const int shelf = operation->peer % COVEY_RELAY_SHELVES;
+    if ((within == 0 && !link->is_staged) || relay->shelf_users[shelf] != operation->peer) {
+        COVEY_TRY(covey_relay_copier_read(relay->copier, shelf, operation->input + operation->sent - within,
+                                          covey_smaller(within + rest, COVEY_RELAY_PIECE_BYTES)));
+        relay->shelf_users[shelf] = operation->peer;
         link->is_staged = true;
     }
-    frame->payload = (const char *)covey_relay_copier_shelf(relay->copier, operation->peer) + within;
+    frame->payload = (const char *)covey_relay_copier_shelf(relay->copier, shelf) + within;
     frame->bytes = covey_smaller(frame->bytes, COVEY_RELAY_PIECE_BYTES - within);
     return COVEY_OK;
 }

@@ -4,30 +4,43 @@
 #include <string.h>
 
 #include "collective/gpu_board.h"
+#include "collective/relay.h"
 #include "collective/relay_state.h"
 #include "cuda/allocation.h"
 
 struct covey_relay_queue {
     covey_cuda_device *device;
     CUdeviceptr desk;
-    covey_relay_slot *slots;
+    covey_relay_slot *slots; /* the gates follow them */
     uint64_t taken;
     covey_relay_operation operations[COVEY_RELAY_SLOTS];
 };
 
-static covey_status equip(covey_relay_queue *queue)
+static covey_status equip(const covey_relay *relay, covey_relay_queue *queue)
 {
-    const size_t bytes = COVEY_RELAY_SLOTS * sizeof *queue->slots;
+    const size_t slots_bytes = COVEY_RELAY_SLOTS * sizeof *queue->slots;
+    const size_t bytes = slots_bytes + (size_t)COVEY_RELAY_BARRIERS * sizeof(covey_relay_gate);
     void *slots = NULL;
     COVEY_TRY(COVEY_CUDA(cuMemHostAlloc, &slots, bytes, CU_MEMHOSTALLOC_DEVICEMAP));
     queue->slots = memset(slots, 0, bytes);
     covey_relay_desk desk = {0};
     COVEY_TRY(COVEY_CUDA(cuMemHostGetDevicePointer, &desk.slots, slots, 0));
-    COVEY_TRY(COVEY_CUDA(cuMemAlloc, &queue->desk, sizeof desk));
+    desk.gates = desk.slots + slots_bytes;
+    for (int barrier = 0; barrier < COVEY_RELAY_BARRIERS; barrier++) {
+        covey_relay_queue_gate(queue, barrier)->awaited = COVEY_AWAITS_OWN_RANK;
+    }
+    int member = 0;
+    int count = 0;
+    const int *rail = relay->layout != NULL ? covey_relay_rail(relay, &member, &count) : NULL;
+    const size_t rail_bytes = (size_t)count * sizeof *rail;
+    COVEY_TRY(COVEY_CUDA(cuMemAlloc, &queue->desk, sizeof desk + rail_bytes));
+    if (rail != NULL) {
+        COVEY_TRY(covey_cuda_write(queue->device, covey_cuda_pointer(queue->desk + sizeof desk), rail, rail_bytes));
+    }
     return covey_cuda_write(queue->device, covey_cuda_pointer(queue->desk), &desk, sizeof desk);
 }
 
-covey_status covey_relay_queue_open(covey_cuda_device *device, covey_relay_queue **queue)
+covey_status covey_relay_queue_open(const covey_relay *relay, covey_cuda_device *device, covey_relay_queue **queue)
 {
     covey_relay_queue *made = calloc(1, sizeof *made);
     if (made == NULL) {
@@ -37,7 +50,7 @@ covey_status covey_relay_queue_open(covey_cuda_device *device, covey_relay_queue
     covey_cuda_scope scope;
     covey_status status = covey_cuda_enter_relaxed(device, &scope);
     if (status == COVEY_OK) {
-        status = equip(made);
+        status = equip(relay, made);
         covey_cuda_leave(&scope);
     }
     if (status != COVEY_OK) {
@@ -64,6 +77,11 @@ void covey_relay_queue_close(covey_relay_queue *queue)
 uint64_t covey_relay_queue_address(const covey_relay_queue *queue)
 {
     return queue->desk;
+}
+
+covey_relay_gate *covey_relay_queue_gate(const covey_relay_queue *queue, int barrier)
+{
+    return (covey_relay_gate *)(queue->slots + COVEY_RELAY_SLOTS) + barrier;
 }
 
 /* A slot that is not done stays closed: its threads learn of the failure as they wait. */
@@ -109,12 +127,20 @@ static covey_status read_slot(const covey_relay *relay, const covey_relay_slot *
                                          .input = (const char *)&operation->value,
                                          .output = (char *)&operation->value,
                                          .end = end_slot};
+    if (operation->verb == COVEY_RELAY_ARRIVE) {
+        const bool exists = relay->layout != NULL && operation->place < COVEY_DEVICE_BARRIERS &&
+                            (operation->detail == COVEY_DEVICE_WORLD || operation->detail == COVEY_DEVICE_RAIL);
+        return exists ? COVEY_OK : refuse(relay, "at a barrier that does not exist");
+    }
     const covey_relay_part *part = covey_relay_find_part(relay, operation->window);
     if (part == NULL || part->descriptor == NULL) {
         return refuse(relay, "on a window that has been freed");
     }
     if (operation->peer < 0 || operation->peer >= relay->size) {
         return refuse(relay, "with a peer that is no rank");
+    }
+    if (!covey_relay_is_whole(operation)) {
+        COVEY_TRY(covey_relay_check_kernel_peer(relay->comm, operation->peer, "a kernel's one-sided operation"));
     }
     switch (operation->verb) {
     case COVEY_RELAY_PUT:
@@ -153,7 +179,13 @@ covey_status covey_relay_queue_take(covey_relay *relay)
         relay->moves++;
         covey_relay_operation *operation = &queue->operations[index];
         COVEY_TRY(read_slot(relay, &queue->slots[index], operation));
-        COVEY_TRY(covey_relay_origin_submit(relay, operation));
+        if (operation->verb == COVEY_RELAY_ARRIVE) {
+            COVEY_TRY(
+                covey_relay_barriers_arrive(relay, COVEY_RELAY_BARRIER(operation->detail, (int)operation->place)));
+            COVEY_TRY(end_slot(relay, operation, true));
+        } else {
+            COVEY_TRY(covey_relay_origin_submit(relay, operation));
+        }
     }
     return COVEY_OK;
 }

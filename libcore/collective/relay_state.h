@@ -13,6 +13,9 @@
 
 typedef struct covey_relay covey_relay;
 
+/* The most shelves that the copier has for peers, which share them beyond that. The target's own comes after them. */
+#define COVEY_RELAY_SHELVES COVEY_DEVICE_MAX_RANKS
+
 /* This rank's part of a window that the relay serves. */
 typedef struct covey_relay_part {
     struct covey_relay_part *next;
@@ -65,12 +68,20 @@ typedef struct covey_relay_link {
     size_t held_bytes, held_answers;
     uint64_t applied, told;
     bool owes_confirmation;
+
+    /* On a network. */
+    bool is_barred;    /* to kernels */
+    bool is_cut;       /* the transport takes no more frames for it */
+    bool has_left;     /* and that is known to be because it has gone */
+    uint64_t doubt_at; /* when either the transport or the communicator first missed it, or 0 */
+    char *loss;        /* what the transport said, or NULL */
 } covey_relay_link;
 
 struct covey_relay {
     covey_comm *comm;
     int rank, size;
-    covey_bells *bells;
+    const struct covey_layout *layout; /* NULL on one host */
+    covey_bells *bells;                /* only there */
     pthread_mutex_t lock;
     _Atomic int contenders; /* callers that want the lock, to which the thread gives way */
 
@@ -78,6 +89,7 @@ struct covey_relay {
     size_t frame_bytes;         /* the most that this rank puts in a frame; a multiple of every element's size */
     pthread_t thread;
     bool is_closing, is_stopping;
+    pthread_cond_t stop;
     uint64_t moves; /* grows with all progress */
     covey_relay_link *links;
     covey_relay_part *parts;
@@ -85,19 +97,22 @@ struct covey_relay {
     /* From the first GPU window on. */
     covey_relay_copier *copier;
     struct covey_relay_queue *queue;
-    _Atomic int gpu_parts;
+    _Atomic int gpu_parts; /* and 1 more if it serves kernels with no window */
+    bool serves_kernels;
+    int shelf_users[COVEY_RELAY_SHELVES]; /* the peer whose piece each holds */
+
+    struct covey_relay_barriers *barriers; /* only on a network */
 };
 
-/* COVEY_IN_PROGRESS if the transport has no room. */
-static inline covey_status covey_relay_send(covey_relay *relay, int peer, const covey_relay_frame *frame)
+static inline int covey_relay_own_shelf(const covey_relay *relay)
 {
-    const covey_frame encoded = covey_relay_encode(frame);
-    COVEY_TRY(relay->transport->ops->send(relay->transport, peer, &encoded));
-    relay->moves++;
-    return COVEY_OK;
+    return relay->size < COVEY_RELAY_SHELVES ? relay->size : COVEY_RELAY_SHELVES;
 }
 
 /* ---- relay_thread.c -------------------------------------------------------------------------------------------- */
+
+/* COVEY_IN_PROGRESS if the transport has no room. */
+covey_status covey_relay_send(covey_relay *relay, int peer, const covey_relay_frame *frame);
 
 /* After this the relay touches no buffer and no window. The communicator must have failed, or be closing. */
 void covey_relay_abandon(covey_relay *relay);
@@ -112,6 +127,42 @@ size_t covey_relay_area_bytes(int size);
 
 covey_status covey_relay_start(covey_relay *relay);
 void covey_relay_stop(covey_relay *relay);
+
+/* Ends the thread's sleep. */
+void covey_relay_wake(covey_relay *relay);
+
+/* ---- relay_network.c ------------------------------------------------------------------------------------------- */
+
+/* What a cluster's relay has from the start. These need no lock, and stripping undoes as much as was done. */
+covey_status covey_relay_network_equip(covey_relay *relay);
+void covey_relay_network_strip(covey_relay *relay);
+
+/* A frame for a peer that is out of reach is dropped. Whatever needs that peer then waits, and fails. */
+covey_status covey_relay_network_send(covey_relay *relay, int peer, const covey_frame *frame);
+covey_status covey_relay_network_poll(covey_relay *relay);
+
+/* Brings the link's `has_left` up to date. Fails if the peer is out of reach but has not gone. */
+covey_status covey_relay_network_inquire(covey_relay *relay, int peer);
+
+/* Once it has its queue: tells the GPU's covey_device_comm of the job. It needs no lock. */
+covey_status covey_relay_network_describe(const covey_relay *relay);
+
+/* ---- relay_barrier.c ------------------------------------------------------------------------------------------- */
+
+typedef struct covey_relay_barriers covey_relay_barriers;
+
+covey_status covey_relay_barriers_open(covey_relay *relay);
+void covey_relay_barriers_close(covey_relay *relay);
+
+/* The ranks of this one's rail, in order, and its own number among them. */
+const int *covey_relay_rail(const covey_relay *relay, int *member, int *count);
+
+/* `barrier` is a valid COVEY_RELAY_BARRIER. */
+covey_status covey_relay_barriers_arrive(covey_relay *relay, int barrier);
+covey_status covey_relay_barriers_accept(covey_relay *relay, int peer, const covey_relay_frame *frame);
+
+/* Sends what there is room for, and opens the gates that it can. */
+covey_status covey_relay_barriers_advance(covey_relay *relay);
 
 /* ---- relay_origin.c -------------------------------------------------------------------------------------------- */
 
@@ -151,10 +202,11 @@ covey_status covey_relay_fail_frame(const covey_relay *relay, int peer, const ch
 typedef struct covey_relay_queue covey_relay_queue;
 
 /* These two need no lock. Closing waits for the kernels that run in the context, and accepts NULL. */
-covey_status covey_relay_queue_open(covey_cuda_device *device, covey_relay_queue **queue);
+covey_status covey_relay_queue_open(const covey_relay *relay, covey_cuda_device *device, covey_relay_queue **queue);
 void covey_relay_queue_close(covey_relay_queue *queue);
 
 uint64_t covey_relay_queue_address(const covey_relay_queue *queue); /* of its covey_relay_desk */
+covey_relay_gate *covey_relay_queue_gate(const covey_relay_queue *queue, int barrier);
 
 /* Submits all that kernels have posted. */
 covey_status covey_relay_queue_take(covey_relay *relay);

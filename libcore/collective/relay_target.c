@@ -77,8 +77,8 @@ static covey_status view(covey_relay *relay, const covey_relay_part *part, uint6
         *memory = part->memory + offset;
         return COVEY_OK;
     }
-    *memory = covey_relay_copier_shelf(relay->copier, relay->size);
-    return covey_relay_copier_read(relay->copier, relay->size, part->memory + offset, bytes);
+    *memory = covey_relay_copier_shelf(relay->copier, covey_relay_own_shelf(relay));
+    return covey_relay_copier_read(relay->copier, covey_relay_own_shelf(relay), part->memory + offset, bytes);
 }
 
 static covey_status apply_put(covey_relay *relay, int peer, const covey_relay_part *part,
@@ -204,6 +204,8 @@ covey_status covey_relay_target_accept(covey_relay *relay, int peer, const covey
     case COVEY_FRAME_DATA:
     case COVEY_FRAME_CONFIRM:
         return covey_relay_origin_accept(relay, peer, frame);
+    case COVEY_FRAME_BARRIER:
+        return covey_relay_barriers_accept(relay, peer, frame);
     default:
         return covey_relay_fail_frame(relay, peer, "its frame is of an unknown kind");
     }

@@ -1,5 +1,5 @@
-/* The relay's thread. It sleeps on a bell of its own, which transports and callers ring. Kernels cannot, so while a GPU
- * window is relayed it wakes to look at their queue. */
+/* The relay's thread. It sleeps on a bell of its own, or on its network, and peers and callers wake it. Kernels cannot,
+ * so while a GPU window is relayed it wakes to look at their queue. */
 #include <sched.h>
 #include <stdlib.h>
 
@@ -13,6 +13,7 @@
 #define SHORTEST_QUEUE_SLEEP (COVEY_MILLISECOND / 20)
 #define LONGEST_QUEUE_SLEEP COVEY_MILLISECOND
 #define FAREWELL_PATIENCE (250 * COVEY_MILLISECOND)
+#define DEPARTURE_PATIENCE (2 * COVEY_SECOND)
 
 enum { FRAMES_PER_TURN = 64, PAGE = 4096, WIDEST_ELEMENT = 8 };
 
@@ -33,7 +34,25 @@ bool covey_relay_has_failed(const covey_relay *relay)
     return *covey_health_word(relay->comm) != 0;
 }
 
+void covey_relay_wake(covey_relay *relay)
+{
+    if (relay->layout != NULL) {
+        relay->transport->ops->wake(relay->transport);
+    } else {
+        covey_bell_ring(relay->bells, relay->rank);
+    }
+}
+
 /* ---- Progress, with the lock held ------------------------------------------------------------------------------ */
+
+covey_status covey_relay_send(covey_relay *relay, int peer, const covey_relay_frame *frame)
+{
+    const covey_frame encoded = covey_relay_encode(frame);
+    COVEY_TRY(relay->layout != NULL ? covey_relay_network_send(relay, peer, &encoded)
+                                    : relay->transport->ops->send(relay->transport, peer, &encoded));
+    relay->moves++;
+    return COVEY_OK;
+}
 
 void covey_relay_abandon(covey_relay *relay)
 {
@@ -63,7 +82,8 @@ static covey_status receive(covey_relay *relay, int peer)
 
 static bool has_work(const covey_relay_link *link)
 {
-    return link->oldest != NULL || link->first_answer != NULL || link->owes_confirmation;
+    return link->oldest != NULL || link->first_answer != NULL || link->owes_confirmation ||
+           (link->is_cut && !link->has_left);
 }
 
 static covey_status advance(covey_relay *relay, int peer)
@@ -86,24 +106,35 @@ static covey_status take_leave(covey_relay *relay, int peer)
         covey_relay_origin_abandon(relay, peer, true);
         return COVEY_OK;
     }
-    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &peer, 1,
-                            "rank %d has one-sided operations outstanding on the window of rank %d, which %s",
-                            relay->rank, peer, covey_health_departure(relay->comm, peer));
+    return covey_fail_ranks(
+        COVEY_ERROR_PEER_LOST, &peer, 1,
+        "rank %d has one-sided operations outstanding on the window of rank %d, which %s", relay->rank, peer,
+        covey_health_has_closed(relay->comm, peer) ? covey_health_departure(relay->comm, peer) : "has closed");
+}
+
+static covey_status attend(covey_relay *relay, int peer)
+{
+    COVEY_TRY(relay->layout != NULL ? covey_relay_network_inquire(relay, peer) : COVEY_OK);
+    const bool has_left =
+        relay->layout != NULL ? relay->links[peer].has_left : covey_health_has_closed(relay->comm, peer);
+    return has_left ? take_leave(relay, peer) : advance(relay, peer);
 }
 
 static covey_status run_round(covey_relay *relay)
 {
     covey_transport *transport = relay->transport;
     COVEY_TRY(covey_relay_queue_take(relay));
+    COVEY_TRY(relay->layout != NULL ? covey_relay_network_poll(relay) : COVEY_OK);
     for (int peer = transport->ops->next_sender(transport, 0); peer >= 0;
          peer = transport->ops->next_sender(transport, peer + 1)) {
         COVEY_TRY(receive(relay, peer));
     }
     for (int peer = 0; peer < relay->size; peer++) {
         if (has_work(&relay->links[peer])) {
-            COVEY_TRY(covey_health_has_closed(relay->comm, peer) ? take_leave(relay, peer) : advance(relay, peer));
+            COVEY_TRY(attend(relay, peer));
         }
     }
+    COVEY_TRY(relay->layout != NULL ? covey_relay_barriers_advance(relay) : COVEY_OK);
     return covey_relay_copier_push(relay->copier);
 }
 
@@ -141,9 +172,33 @@ static uint64_t plan_sleep(const covey_relay *relay, covey_backoff *backoff)
     return is_busy(relay) ? duration : COVEY_NEVER;
 }
 
+/* A network that is not polled would end every sleep at once, so after a failure the thread only waits to be stopped.
+ */
+static bool sleep_on_network(covey_relay *relay, covey_backoff *backoff)
+{
+    covey_transport *transport = relay->transport;
+    transport->ops->arm(transport);
+    const bool moved = progress(relay);
+    const uint64_t duration = moved || relay->is_stopping ? 0 : plan_sleep(relay, backoff);
+    const bool has_failed = covey_relay_has_failed(relay);
+    covey_relay_unlock(relay);
+    transport->ops->sleep(transport, has_failed ? 0 : duration);
+    pthread_mutex_lock(&relay->lock);
+    if (has_failed) {
+        covey_relay_abandon(relay);
+        while (!relay->is_stopping) {
+            pthread_cond_wait(&relay->stop, &relay->lock);
+        }
+    }
+    return moved;
+}
+
 /* Called with the lock, which it gives up meanwhile. Returns whether its last look found work instead. */
 static bool sleep_unless_needed(covey_relay *relay, covey_backoff *backoff)
 {
+    if (relay->layout != NULL) {
+        return sleep_on_network(relay, backoff);
+    }
     const uint32_t interest = COVEY_INTEREST_FRAME | (is_busy(relay) ? COVEY_INTEREST_ROOM : 0);
     const uint32_t heard = covey_bell_arm(relay->bells, relay->rank, interest, 0);
     const bool moved = progress(relay);
@@ -160,7 +215,7 @@ static bool sleep_unless_needed(covey_relay *relay, covey_backoff *backoff)
 static void *serve(void *argument)
 {
     covey_relay *relay = argument;
-    covey_patience patience = {.crowded = covey_comm_is_crowded(relay->comm)};
+    covey_patience patience = {.crowded = covey_comm_is_crowded(covey_comm_on_host(relay->comm))};
     covey_backoff backoff = {0};
     pthread_mutex_lock(&relay->lock);
     while (!relay->is_stopping) {
@@ -191,30 +246,30 @@ size_t covey_relay_area_bytes(int size)
     return bells_bytes(size) + covey_shared_transport_bytes(size);
 }
 
-covey_status covey_relay_start(covey_relay *relay)
+static covey_status open_shared_memory(covey_relay *relay)
 {
     covey_transport_site site = covey_host_site(relay->comm);
     site.bells = relay->bells;
-    relay->links = calloc((size_t)relay->size, sizeof *relay->links);
+    if (relay->links == NULL) {
+        relay->links = calloc((size_t)relay->size, sizeof *relay->links);
+    }
     if (relay->links == NULL) {
         return covey_fail_memory();
     }
-    covey_status status =
-        covey_shared_transport_open(&site, (char *)relay->bells + bells_bytes(relay->size), &relay->transport);
-    if (status != COVEY_OK) {
-        goto free_links;
-    }
+    return covey_shared_transport_open(&site, (char *)relay->bells + bells_bytes(relay->size), &relay->transport);
+}
+
+covey_status covey_relay_start(covey_relay *relay)
+{
+    COVEY_TRY(relay->layout != NULL ? covey_cluster_open_network(relay->comm, "relay", &relay->transport)
+                                    : open_shared_memory(relay));
     relay->frame_bytes =
         covey_smaller(relay->transport->most_payload, COVEY_RELAY_PIECE_BYTES) / WIDEST_ELEMENT * WIDEST_ELEMENT;
-    status = covey_thread_start(&relay->thread, "covey-relay", serve, relay);
-    if (status == COVEY_OK) {
-        return COVEY_OK;
+    const covey_status status = covey_thread_start(&relay->thread, "covey-relay", serve, relay);
+    if (status != COVEY_OK) {
+        relay->transport->ops->close(relay->transport);
+        relay->transport = NULL;
     }
-    relay->transport->ops->close(relay->transport);
-    relay->transport = NULL;
-free_links:
-    free(relay->links);
-    relay->links = NULL;
     return status;
 }
 
@@ -238,10 +293,14 @@ void covey_relay_stop(covey_relay *relay)
 {
     covey_relay_lock(relay);
     relay->is_stopping = true;
+    pthread_cond_signal(&relay->stop);
     covey_relay_unlock(relay);
-    covey_bell_ring(relay->bells, relay->rank);
+    covey_relay_wake(relay);
     pthread_join(relay->thread, NULL);
     bid_farewell(relay);
     covey_relay_abandon(relay);
+    if (relay->layout != NULL && !covey_relay_has_failed(relay)) {
+        relay->transport->ops->depart(relay->transport, covey_deadline(DEPARTURE_PATIENCE));
+    }
     relay->transport->ops->close(relay->transport);
 }

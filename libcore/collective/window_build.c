@@ -1,6 +1,7 @@
 #include "collective/window_build.h"
 
 #include "base/error.h"
+#include "collective/cluster_window.h"
 #include "collective/engine.h"
 #include "collective/gpu_arena.h"
 #include "collective/gpu_multicast.h"
@@ -12,10 +13,13 @@ static const covey_window_attachment *const attachments[COVEY_WINDOW_ATTACHMENT_
     NULL,
 };
 
+static const covey_window_attachment *const attachments_across_hosts[] = {&covey_relay_attachment, NULL};
+
 static covey_status connect_gpus(covey_comm *comm, uint64_t *device_comm)
 {
-    COVEY_TRY(covey_gpu_connect_all(comm));
-    *device_comm = covey_gpu_device_comm(covey_gpu_of(comm));
+    covey_comm *local = covey_comm_on_host(comm);
+    COVEY_TRY(covey_gpu_connect_all(local));
+    *device_comm = covey_gpu_device_comm(covey_gpu_of(local));
     return COVEY_OK;
 }
 
@@ -24,9 +28,13 @@ covey_status covey_window_build(covey_comm *comm, covey_window_plan *plan, int d
     const covey_error earlier = *covey_error_current();
     plan->connect_gpus = connect_gpus;
     plan->attachments = attachments;
+    if (covey_comm_is_cluster(comm)) {
+        COVEY_TRY(covey_relay_connect(comm));
+        plan->attachments = attachments_across_hosts;
+    }
     plan->kinds |= device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
     if (plan->status == COVEY_OK && device >= 0) {
-        plan->status = covey_gpu_attach(comm, device);
+        plan->status = covey_kernels_attach(comm, device);
     }
     return covey_error_keep(&earlier, covey_window_create(comm, plan, window));
 }

@@ -41,7 +41,7 @@ static covey_status share(covey_regions *regions, void *memory, size_t bytes, co
 
 covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, covey_memory kind, covey_buffer **buffer)
 {
-    covey_regions *regions = covey_regions_of(comm);
+    covey_regions *regions = covey_regions_of(covey_comm_on_host(comm));
     covey_buffer *made = malloc(sizeof *made);
     if (!made) {
         return covey_fail_memory();
@@ -56,7 +56,7 @@ covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, c
     if (!made->is_shared && !regions->warned_of_buffer) {
         regions->warned_of_buffer = true;
         covey_log(COVEY_LOG_WARN, "rank %d: a registered buffer is not shared, so calls on it stage their data: %s",
-                  regions->rank, covey_error_current()->message);
+                  covey_comm_rank(comm), covey_error_current()->message);
     }
     covey_regions_add_user(regions, &made->user);
     *buffer = made;
@@ -74,21 +74,21 @@ int covey_buffer_is_shared(const covey_buffer *buffer)
 }
 
 /* Before peers unmap a region, the calls that may have given them references to it must end. */
-static covey_status finish_uses(covey_regions *regions, uint32_t index)
+static covey_status finish_uses(covey_comm *comm, covey_regions *regions, uint32_t index)
 {
     if (regions->exports[index]->references > 1) {
         return COVEY_OK;
     }
     covey_regions_deactivate(regions, index);
-    return regions->ranges[index].was_used ? covey_comm_drain(regions->comm) : COVEY_OK;
+    return regions->ranges[index].was_used ? covey_comm_drain(comm) : COVEY_OK;
 }
 
 covey_status covey_buffer_destroy(covey_buffer *buffer)
 {
-    covey_regions *regions = covey_regions_of(buffer->comm);
+    covey_regions *regions = covey_regions_of(covey_comm_on_host(buffer->comm));
     covey_status status = covey_comm_enter(buffer->comm);
     if (buffer->index != 0) {
-        const covey_status finished = finish_uses(regions, buffer->index);
+        const covey_status finished = finish_uses(buffer->comm, regions, buffer->index);
         status = finished != COVEY_OK ? finished : status;
         if (status != COVEY_OK && *covey_health_word(buffer->comm) == 0) { /* refused, as in a graph capture */
             covey_regions_activate(regions, buffer->index);

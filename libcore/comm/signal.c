@@ -34,14 +34,15 @@ static _Atomic uint64_t *signal_of(const covey_window *window, int rank, int ind
 void covey_signal_send(const covey_window *window, int rank, int index, uint64_t value, covey_signal_op op)
 {
     _Atomic uint64_t *signal = signal_of(window, rank, index);
-    covey_bells *bells = covey_calls_of(window->comm)->signal_bells;
+    covey_bells *bells = covey_calls_of(window->local)->signal_bells;
+    const int place = window->parts[rank].place;
     if (op == COVEY_SIGNAL_SET) {
         atomic_exchange(signal, value); /* not a store, which would cut other senders' releases off from the waiter */
     } else {
         atomic_fetch_add(signal, value);
     }
-    if (atomic_load(&bells->of[rank].interest) != 0) { /* pairs with the fence in covey_bell_arm */
-        covey_bell_claim(bells, rank);
+    if (atomic_load(&bells->of[place].interest) != 0) { /* pairs with the fence in covey_bell_arm */
+        covey_bell_claim(bells, place);
     }
 }
 
@@ -74,7 +75,7 @@ static bool has_outlasted_the_relay(waiter *self)
 {
     const uint64_t now = covey_now();
     self->alone_since = self->alone_since != 0 ? self->alone_since : now;
-    return self->window->is_shared || now - self->alone_since >= RELAY_DELAY;
+    return covey_window_is_shared(self->window) || now - self->alone_since >= RELAY_DELAY;
 }
 
 static covey_status fail_late(const waiter *self, uint64_t value)
@@ -145,7 +146,7 @@ static covey_status sleep_until_signalled(waiter *self, covey_backoff *backoff)
     self->next_interrupt_poll = self->since + INTERRUPT_PERIOD;
     for (uint64_t now = self->since;; now = covey_now()) {
         COVEY_TRY(poll_caller(self, now));
-        const covey_calls *calls = covey_calls_of(self->comm);
+        const covey_calls *calls = covey_calls_of(self->window->local);
         const uint64_t waited = now - self->since;
         const uint32_t heard = covey_bell_arm(calls->signal_bells, calls->rank, ANY_SIGNAL, 0);
         const covey_status status = judge(self, waited);
@@ -163,7 +164,7 @@ covey_status covey_signal_wait(const covey_window *window, int index, uint64_t v
     covey_comm *comm = window->comm;
     const _Atomic uint64_t *signal = signal_of(window, window->rank, index);
     covey_backoff backoff = {0};
-    patience.crowded = covey_comm_is_crowded(comm);
+    patience.crowded = covey_comm_is_crowded(window->local);
     do {
         if (atomic_load_explicit(signal, memory_order_acquire) >= value) { /* as in covey_signal_read */
             return COVEY_OK;

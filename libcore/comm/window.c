@@ -1,4 +1,5 @@
 /* Windows: a region on every rank, made and freed together. A window is shared on all ranks or on none.
+ * Across hosts that means within each host, and the exchanges are the whole job's.
  * Every step that can fail on one rank ends in an exchange of verdicts, so that no rank is left waiting. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -113,13 +114,13 @@ static covey_status agree_on_kind(covey_window *window, const covey_window_plan 
     if (common & COVEY_MEMORY_HOST) {
         return COVEY_OK;
     }
-    window->device = covey_comm_device(comm);
+    window->device = covey_comm_device(window->local);
     return covey_health_fail(comm, plan->connect_gpus(comm, &window->device_comm));
 }
 
 static verdict make_own_part(covey_window *window, const covey_window_plan *plan)
 {
-    covey_regions *regions = covey_regions_of(window->comm);
+    covey_regions *regions = covey_regions_of(window->local);
     const covey_memory kind = window->device == COVEY_DEVICE_HOST ? COVEY_MEMORY_HOST : COVEY_MEMORY_GPU;
     covey_window_part *part = &window->parts[window->rank];
     part->memory = plan->memory;
@@ -145,12 +146,12 @@ static verdict make_own_part(covey_window *window, const covey_window_plan *plan
 
 static covey_status map_peers(covey_window *window)
 {
-    covey_regions *regions = covey_regions_of(window->comm);
+    covey_regions *regions = covey_regions_of(window->local);
     covey_regions_sweep(regions);
     for (int rank = 0; rank < window->size; rank++) {
         covey_window_part *part = &window->parts[rank];
-        if (rank != window->rank && part->bytes > 0 &&
-            !covey_regions_look_up(regions, rank, window->verdicts[rank].index, &part->memory, &part->view)) {
+        if (rank != window->rank && part->place >= 0 && part->bytes > 0 &&
+            !covey_regions_look_up(regions, part->place, window->verdicts[rank].index, &part->memory, &part->view)) {
             return covey_fail(COVEY_ERROR_UNAVAILABLE,
                               "it cannot map the memory of rank %d; with COVEY_LOG=info it says why", rank);
         }
@@ -160,7 +161,7 @@ static covey_status map_peers(covey_window *window)
 
 static void warn_of_staging(const covey_window *window, int rank, const char *reason)
 {
-    covey_regions *regions = covey_regions_of(window->comm);
+    covey_regions *regions = covey_regions_of(window->local);
     if (window->rank == 0 && window->number != 0 && !regions->warned_of_window) {
         regions->warned_of_window = true;
         covey_log(COVEY_LOG_WARN, "a window is not shared, so calls on it stage their data. Rank %d: %s", rank, reason);
@@ -206,7 +207,7 @@ static covey_status make_parts(covey_window *window, const covey_window_plan *pl
     }
     if (!window->is_shared) {
         covey_window_forget_peers(window);
-        withdraw_alone(covey_regions_of(window->comm), window);
+        withdraw_alone(covey_regions_of(window->local), window);
     }
     return COVEY_OK;
 }
@@ -285,7 +286,7 @@ static covey_status begin(covey_comm *comm, covey_window **window)
 
 static covey_status conclude(covey_window *made, covey_status status, covey_window **window)
 {
-    covey_regions *regions = covey_regions_of(made->comm);
+    covey_regions *regions = covey_regions_of(made->local);
     free(made->verdicts);
     made->verdicts = NULL;
     if (status != COVEY_OK) {
@@ -307,7 +308,7 @@ covey_status covey_window_create(covey_comm *comm, const covey_window_plan *plan
     if (!made) {
         return status;
     }
-    made->number = ++covey_regions_of(comm)->window_count;
+    made->number = ++covey_regions_of(made->local)->window_count;
     made->tag = plan->tag;
     made->attachments = plan->attachments;
     return conclude(made, build(made, plan), window);
@@ -366,7 +367,7 @@ covey_status covey_window_destroy(covey_window *window)
         return covey_fail(COVEY_ERROR_STATE, "a callback cannot free a window of the communicator whose work it "
                                              "interrupted; free it after the callback has returned");
     }
-    covey_regions *regions = covey_regions_of(comm);
+    covey_regions *regions = covey_regions_of(window->local);
     covey_status status = covey_comm_drain(comm);
     if (status == COVEY_OK) {
         status = withdraw_together(regions, window);

@@ -1,12 +1,18 @@
 /* Windows and registered buffers, for the layers above. Arguments are checked, and the communicator has been entered.
- */
+ * Ranks are the job's. On a cluster, the memory is made of the local communicator's regions. */
 #ifndef COVEY_COMM_WINDOW_H
 #define COVEY_COMM_WINDOW_H
 
-#include "comm/comm.h"
+#include "comm/cluster.h"
 #include "cuda/device.h"
 
 #define COVEY_WINDOW_ATTACHMENT_LIMIT 4
+
+/* The communicator that has this rank's regions and its GPU. */
+static inline covey_comm *covey_comm_on_host(covey_comm *comm)
+{
+    return covey_comm_is_cluster(comm) ? covey_cluster_local(comm) : comm;
+}
 
 /* A higher layer's part in every window's life. Any step may be NULL. */
 typedef struct covey_window_attachment {
@@ -66,6 +72,9 @@ void *covey_window_signals(const covey_window *window, int rank);
 /* Of a GPU window, and else 0: the address of its struct covey_device_window, and that plus the generation. */
 uint64_t covey_window_descriptor(const covey_window *window);
 uint64_t covey_window_handle(const covey_window *window);
+/* Of a GPU window: the addresses of its tables of each rank's part, and of each rank's signals. */
+uint64_t covey_window_parts_table(const covey_window *window);
+uint64_t covey_window_signals_table(const covey_window *window);
 covey_cuda_device *covey_window_gpu(const covey_window *window); /* NULL for a host window */
 
 /* What that attachment's attach stored, or NULL. */

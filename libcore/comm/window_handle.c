@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "bootstrap/layout.h"
 #include "comm/window_state.h"
 
 enum { QUARANTINE = 4096 };
@@ -52,6 +53,15 @@ static void spend_handle(covey_window *window)
     drop_lock();
 }
 
+static void place_parts(covey_window *window)
+{
+    const covey_layout *layout = window->spans_hosts ? covey_cluster_layout(window->comm) : NULL;
+    for (int rank = 0; rank < window->size; rank++) {
+        const bool is_here = !layout || layout->host_of[rank] == layout->host_of[window->rank];
+        window->parts[rank].place = !is_here ? -1 : layout ? layout->local_rank_of[rank] : rank;
+    }
+}
+
 covey_window *covey_window_handle_create(covey_comm *comm)
 {
     covey_window_part *parts = calloc((size_t)covey_comm_size(comm), sizeof *parts);
@@ -65,11 +75,14 @@ covey_window *covey_window_handle_create(covey_comm *comm)
     }
     *window = (covey_window){.references = 1,
                              .comm = comm,
+                             .local = covey_comm_on_host(comm),
+                             .spans_hosts = covey_comm_is_cluster(comm),
                              .process = covey_process_id(),
                              .rank = covey_comm_rank(comm),
                              .size = covey_comm_size(comm),
                              .device = COVEY_DEVICE_HOST,
                              .parts = parts};
+    place_parts(window);
     return window;
 }
 
@@ -171,12 +184,12 @@ int covey_window_device(const covey_window *window)
 
 int covey_window_is_shared(const covey_window *window)
 {
-    return window && window->is_shared;
+    return window && window->is_shared && !window->spans_hosts;
 }
 
 int covey_window_reaches(const covey_window *window, int rank)
 {
-    return has_rank(window, rank) && !covey_window_is_inherited(window) && (window->is_shared || rank == window->rank);
+    return has_rank(window, rank) && !covey_window_is_inherited(window) && covey_window_maps(window, rank);
 }
 
 uint64_t covey_window_number(const covey_window *window)

@@ -26,7 +26,7 @@ static bool is_on_gpu(const covey_window *window)
 
 static covey_slot_queue *queue_of(const covey_window *window)
 {
-    return &covey_regions_of(window->comm)->free_slots[is_on_gpu(window)];
+    return &covey_regions_of(window->local)->free_slots[is_on_gpu(window)];
 }
 
 static void enqueue(covey_slot_queue *queue, covey_window_slot *slot)
@@ -36,11 +36,22 @@ static void enqueue(covey_slot_queue *queue, covey_window_slot *slot)
     queue->newest = slot;
 }
 
+static size_t table_offset(const covey_window *window, size_t table)
+{
+    return sizeof(descriptor) + table * (size_t)window->size * sizeof(covey_word);
+}
+
+static size_t descriptor_bytes(const covey_window *window)
+{
+    return table_offset(window, COVEY_TABLE_SIGNALS + (size_t)window->spans_hosts);
+}
+
 static covey_status add_slab(const covey_window *window, covey_slot_queue *queue)
 {
-    const size_t bytes = covey_smaller(covey_larger(queue->slab_bytes, FIRST_SLAB_BYTES), LARGEST_SLAB_BYTES);
     const size_t stride =
-        is_on_gpu(window) ? covey_round_up(sizeof(descriptor), COVEY_WINDOW_ALIGNMENT) : HOST_SLOT_BYTES;
+        is_on_gpu(window) ? covey_round_up(descriptor_bytes(window), COVEY_WINDOW_ALIGNMENT) : HOST_SLOT_BYTES;
+    const size_t bytes =
+        covey_larger(covey_smaller(queue->slab_bytes, LARGEST_SLAB_BYTES), covey_round_up(stride, FIRST_SLAB_BYTES));
     covey_window *slab = NULL;
     COVEY_TRY(covey_window_create_slab(window->comm, bytes, window->device, &slab));
     slab->slab_slots = calloc(bytes / stride, sizeof *slab->slab_slots);
@@ -80,19 +91,31 @@ covey_status covey_window_fill_slot(const covey_window *window)
     if (!is_on_gpu(window)) {
         return COVEY_OK;
     }
-    descriptor filled = {.generation = window->slot->generation,
-                         .comm = window->device_comm,
-                         .number = window->number,
-                         .multicast = window->multicast,
-                         .relay = window->relay,
-                         .rank = window->rank,
-                         .size = window->size};
-    for (int rank = 0; rank < window->size; rank++) {
-        filled.parts[rank] = (uintptr_t)window->parts[rank].memory;
-        filled.bytes[rank] = window->parts[rank].bytes;
-        filled.signals_of[rank] = (uintptr_t)covey_window_signals(window, rank);
+    descriptor *filled = calloc(1, descriptor_bytes(window));
+    if (!filled) {
+        return covey_fail_memory();
     }
-    return covey_cuda_write(covey_window_gpu(window), slot_of(window, window->rank), &filled, sizeof filled);
+    *filled = (descriptor){.generation = window->slot->generation,
+                           .comm = window->device_comm,
+                           .number = window->number,
+                           .multicast = window->multicast,
+                           .relay = window->relay,
+                           .rank = window->rank,
+                           .size = window->size};
+    covey_word *tables = (covey_word *)(filled + 1);
+    for (int rank = 0; rank < window->size; rank++) {
+        tables[COVEY_TABLE_PARTS * window->size + rank] = (uintptr_t)window->parts[rank].memory;
+        tables[COVEY_TABLE_BYTES * window->size + rank] = window->parts[rank].bytes;
+        if (!window->spans_hosts) {
+            filled->signals_of[rank] = (uintptr_t)covey_window_signals(window, rank);
+        } else if (rank == window->rank) { /* the relay alone may write signals, so a peer's are of no use */
+            tables[COVEY_TABLE_SIGNALS * window->size + rank] = (uintptr_t)covey_window_signals(window, rank);
+        }
+    }
+    const covey_status status =
+        covey_cuda_write(covey_window_gpu(window), slot_of(window, window->rank), filled, descriptor_bytes(window));
+    free(filled);
+    return status;
 }
 
 void covey_window_return_slot(covey_window *window)
@@ -113,7 +136,7 @@ void covey_window_return_slot(covey_window *window)
 
 void *covey_window_signals(const covey_window *window, int rank)
 {
-    if (!window->is_shared && rank != window->rank) {
+    if (!covey_window_maps(window, rank)) {
         return NULL;
     }
     return slot_of(window, rank) + (is_on_gpu(window) ? offsetof(descriptor, signals) : 0);
@@ -127,6 +150,17 @@ uint64_t covey_window_descriptor(const covey_window *window)
 uint64_t covey_window_handle(const covey_window *window)
 {
     return is_on_gpu(window) ? covey_window_descriptor(window) + window->slot->generation : 0;
+}
+
+uint64_t covey_window_parts_table(const covey_window *window)
+{
+    return covey_window_descriptor(window) + table_offset(window, COVEY_TABLE_PARTS);
+}
+
+uint64_t covey_window_signals_table(const covey_window *window)
+{
+    return covey_window_descriptor(window) +
+           (window->spans_hosts ? table_offset(window, COVEY_TABLE_SIGNALS) : offsetof(descriptor, signals_of));
 }
 
 covey_cuda_device *covey_window_gpu(const covey_window *window)

@@ -10,6 +10,7 @@ typedef struct covey_window_part {
     size_t bytes;
     uint64_t address; /* in its owner's process */
     covey_view *view; /* a reference, if the mapping may outlive the region */
+    int place;        /* its owner's rank in the window's `local`, or -1 on another host */
 } covey_window_part;
 
 /* Where a window's signals lie, or on a GPU its whole descriptor: at one offset in every rank's part of a slab. */
@@ -24,11 +25,13 @@ struct covey_window {
     covey_region_user user;
     _Atomic int references; /* the handle's, and those of covey_window_retain */
     covey_comm *_Atomic comm;
+    covey_comm *local; /* covey_comm_on_host of `comm`, while that is set */
     uint64_t process;
     uint64_t number; /* 0 for a slab */
     uint64_t tag;
     int rank, size, device;
-    bool is_shared;
+    bool spans_hosts;
+    bool is_shared; /* within each host */
     uint32_t index; /* of this rank's region, or 0 */
     covey_allocation *allocation;
     covey_window_part *parts;
@@ -46,6 +49,11 @@ struct covey_window {
 
     covey_window *next; /* among the spent handles */
 };
+
+static inline bool covey_window_maps(const covey_window *window, int rank)
+{
+    return rank == window->rank || (window->is_shared && window->parts[rank].place >= 0);
+}
 
 /* window_handle.c. A new handle has one reference, and its parts are zeroes. NULL if memory ran out. */
 covey_window *covey_window_handle_create(covey_comm *comm);

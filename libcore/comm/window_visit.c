@@ -5,8 +5,8 @@
 /* That rank's board if it can take its part away from under this one, and else NULL. */
 static covey_board *board_if_mortal(const covey_window *window, int rank)
 {
-    const bool is_mortal = window->is_shared && rank != window->rank && !window->parts[rank].view;
-    return is_mortal ? covey_regions_board(covey_regions_of(window->comm), rank) : NULL;
+    const bool is_mortal = covey_window_maps(window, rank) && rank != window->rank && !window->parts[rank].view;
+    return is_mortal ? covey_regions_board(covey_regions_of(window->local), window->parts[rank].place) : NULL;
 }
 
 covey_status covey_window_check_part(const covey_window *window, int rank, const char *function)
@@ -51,8 +51,8 @@ void covey_window_end_visit(const covey_window *window, int rank)
 /* Visitors are threads of this process that wait for nothing, so this needs no deadline. */
 void covey_window_await_visitors(const covey_window *window)
 {
-    const covey_board *board = covey_regions_board(covey_regions_of(window->comm), window->rank);
-    const bool leaves_alone = board->has_unmapped_all || *covey_health_word(window->comm) != 0;
+    const covey_board *board = covey_regions_board(covey_regions_of(window->local), window->parts[window->rank].place);
+    const bool leaves_alone = board->has_unmapped_all || *covey_health_word(window->local) != 0;
     while (leaves_alone && board->visitors != 0) {
         covey_sleep(COVEY_MILLISECOND / 10);
     }

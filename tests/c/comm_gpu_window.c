@@ -22,7 +22,10 @@ static void check_tables(covey_window *window, const struct covey_device_window 
     covey_word table[2];
     CHECK_OK(covey_window_device_tables(window, &parts, &signals));
     CHECK_CUDA(user_cuda.cuMemcpyDtoH(table, (uintptr_t)parts, sizeof table));
-    CHECK(memcmp(table, descriptor->parts, sizeof table) == 0);
+    CHECK_EQUAL(table[0], (uintptr_t)covey_window_peer(window, 0));
+    CHECK_EQUAL(table[1], (uintptr_t)covey_window_peer(window, 1));
+    CHECK_CUDA(user_cuda.cuMemcpyDtoH(table, (uintptr_t)parts + COVEY_TABLE_BYTES * sizeof table, sizeof table));
+    CHECK(table[0] == 100 && table[1] == 101);
     CHECK_CUDA(user_cuda.cuMemcpyDtoH(table, (uintptr_t)signals, sizeof table));
     CHECK(memcmp(table, descriptor->signals_of, sizeof table) == 0);
 }
@@ -37,9 +40,7 @@ static void describe_a_window(covey_comm *comm, void *is_mapped)
     CHECK_OK(covey_comm_device_handle(comm, &comm_handle));
     const struct covey_device_window descriptor = read_descriptor(handle);
     CHECK(is_live(handle) && descriptor.comm == (uintptr_t)comm_handle && descriptor.number == 1);
-    CHECK(descriptor.rank == rank && descriptor.size == 2 && descriptor.bytes[0] == 100 && descriptor.bytes[1] == 101);
-    CHECK_EQUAL(descriptor.parts[rank], (uintptr_t)covey_window_local(window));
-    CHECK_EQUAL(descriptor.parts[peer], (uintptr_t)covey_window_peer(window, peer));
+    CHECK(descriptor.rank == rank && descriptor.size == 2);
     CHECK_EQUAL(descriptor.signals_of[peer] != 0, is_mapped != NULL);
     check_tables(window, &descriptor);
 

@@ -1,0 +1,30 @@
+#include "collective/cluster_window.h"
+
+#include "base/error.h"
+#include "collective/engine.h"
+#include "collective/relay.h"
+
+covey_status covey_kernels_attach(covey_comm *comm, int ordinal)
+{
+    covey_comm *local = covey_comm_on_host(comm);
+    COVEY_TRY(covey_gpu_attach(local, ordinal));
+    if (local != comm) {
+        covey_comm_set_device(comm, covey_comm_device(local));
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_kernels_span_hosts(covey_comm *cluster)
+{
+    COVEY_TRY(covey_relay_connect(cluster));
+    return covey_relay_serve_kernels(cluster);
+}
+
+covey_status covey_kernels_lend(covey_comm *comm, void **handle)
+{
+    if (covey_comm_is_cluster(comm)) {
+        COVEY_TRY(covey_kernels_attach(comm, COVEY_DEVICE_AUTO));
+        COVEY_TRY(covey_kernels_span_hosts(comm));
+    }
+    return covey_gpu_lend(covey_comm_on_host(comm), handle);
+}

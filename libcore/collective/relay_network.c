@@ -1,0 +1,158 @@
+/* What a cluster's relay has beyond one on a host: a network, peers that may drop off it, and COVEY_KERNEL_PEERS. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "bootstrap/layout.h"
+#include "collective/gpu_arena.h"
+#include "collective/relay_state.h"
+#include "comm/health.h"
+
+/* A peer's end reaches the transport and the communicator by different ways. The first waits this long for the other.
+ */
+#define NEWS_PATIENCE (3 * COVEY_SECOND)
+
+enum { EVENTS_PER_TURN = 64, DECIMAL = 10 };
+
+/* ---- COVEY_KERNEL_PEERS ---------------------------------------------------------------------------------------- */
+
+/* Returns what follows the number, or NULL if there is none. One that is too large becomes the largest. */
+static const char *read_rank(const char *text, unsigned long long *rank)
+{
+    char *rest = NULL;
+    if (*text >= '0' && *text <= '9') {
+        *rank = strtoull(text, &rest, DECIMAL);
+    }
+    return rest;
+}
+
+/* Ranks that do not exist are passed over, since a split inherits the setting. */
+static bool admit_list(covey_relay *relay, const char *text)
+{
+    for (;; text++) {
+        unsigned long long first = 0;
+        text = read_rank(text, &first);
+        unsigned long long last = first;
+        text = text != NULL && *text == '-' ? read_rank(text + 1, &last) : text;
+        if (text == NULL || last < first) {
+            return false;
+        }
+        for (unsigned long long rank = first; rank <= last && rank < (unsigned long long)relay->size; rank++) {
+            relay->links[rank].is_barred = false;
+        }
+        if (*text != ',') {
+            return *text == '\0';
+        }
+    }
+}
+
+static covey_status bar_peers(covey_relay *relay)
+{
+    const covey_layout *layout = relay->layout;
+    const char *text = covey_comm_settings(relay->comm)->kernel_peers;
+    if (text[0] == '\0' || strcmp(text, "all") == 0) {
+        return COVEY_OK;
+    }
+    const bool is_rail = strcmp(text, "rail") == 0;
+    for (int peer = 0; peer < relay->size; peer++) {
+        relay->links[peer].is_barred = layout->host_of[peer] != layout->host_of[relay->rank] &&
+                                       !(is_rail && layout->local_rank_of[peer] == layout->local_rank_of[relay->rank]);
+    }
+    if (is_rail || admit_list(relay, text)) {
+        return COVEY_OK;
+    }
+    return covey_fail(COVEY_ERROR_ARGUMENT,
+                      "COVEY_KERNEL_PEERS is \"%.200s\"; it must be all, rail, or ranks such as 0,4-7", text);
+}
+
+/* ---- Opening and closing --------------------------------------------------------------------------------------- */
+
+covey_status covey_relay_network_equip(covey_relay *relay)
+{
+    relay->layout = covey_cluster_layout(relay->comm);
+    relay->links = calloc((size_t)relay->size, sizeof *relay->links);
+    if (relay->links == NULL) {
+        return covey_fail_memory();
+    }
+    COVEY_TRY(bar_peers(relay));
+    return covey_relay_barriers_open(relay);
+}
+
+void covey_relay_network_strip(covey_relay *relay)
+{
+    for (int peer = 0; relay->links != NULL && peer < relay->size; peer++) {
+        free(relay->links[peer].loss);
+    }
+    covey_relay_barriers_close(relay);
+}
+
+covey_status covey_relay_network_describe(const covey_relay *relay)
+{
+    const covey_gpu *gpu = covey_gpu_of(covey_cluster_local(relay->comm));
+    covey_device_comm *on_device = (covey_device_comm *)(uintptr_t)covey_gpu_device_comm(gpu);
+    const size_t bytes = sizeof *on_device - offsetof(covey_device_comm, teams);
+    covey_device_comm comm;
+    COVEY_TRY(covey_cuda_read(gpu->device, comm.teams, on_device->teams, sizeof comm.teams));
+    comm.teams[COVEY_DEVICE_WORLD] = (struct covey_device_members){relay->rank, relay->size};
+    covey_relay_rail(relay, &comm.teams[COVEY_DEVICE_RAIL].rank, &comm.teams[COVEY_DEVICE_RAIL].size);
+    comm.desk = covey_relay_queue_address(relay->queue);
+    for (int place = 0; place < COVEY_DEVICE_MAX_RANKS; place++) {
+        comm.job_ranks[place] =
+            place < gpu->size ? covey_layout_rank(relay->layout, relay->layout->host_of[relay->rank], place) : 0;
+    }
+    return covey_cuda_write(gpu->device, on_device->teams, (char *)&comm + offsetof(covey_device_comm, teams), bytes);
+}
+
+/* ---- Traffic --------------------------------------------------------------------------------------------------- */
+
+covey_status covey_relay_network_send(covey_relay *relay, int peer, const covey_frame *frame)
+{
+    covey_relay_link *link = &relay->links[peer];
+    if (link->is_cut || link->has_left) {
+        return COVEY_OK;
+    }
+    const covey_status status = relay->transport->ops->send(relay->transport, peer, frame);
+    if (status != COVEY_ERROR_PEER_LOST) {
+        return status;
+    }
+    link->is_cut = true;
+    covey_relay_wake(relay);
+    return COVEY_OK;
+}
+
+covey_status covey_relay_network_poll(covey_relay *relay)
+{
+    for (int count = 0; count < EVENTS_PER_TURN; count++) {
+        covey_event event;
+        const covey_status status = relay->transport->ops->poll(relay->transport, &event);
+        if (status != COVEY_OK) {
+            return status == COVEY_IN_PROGRESS ? COVEY_OK : status;
+        }
+        covey_relay_link *link = &relay->links[event.peer];
+        link->is_cut |= event.kind == COVEY_EVENT_CLOSED || event.kind == COVEY_EVENT_LOST;
+        link->has_left |= event.kind == COVEY_EVENT_CLOSED;
+        if (event.kind == COVEY_EVENT_LOST && link->loss == NULL) {
+            link->loss = strdup(covey_error_current()->message);
+        }
+        relay->moves++;
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_relay_network_inquire(covey_relay *relay, int peer)
+{
+    covey_relay_link *link = &relay->links[peer];
+    const bool has_closed = covey_health_has_closed(relay->comm, peer);
+    if (link->has_left || (!link->is_cut && !has_closed)) {
+        return COVEY_OK;
+    }
+    const uint64_t now = covey_now();
+    link->doubt_at = link->doubt_at != 0 ? link->doubt_at : now;
+    const bool is_late = now - link->doubt_at >= NEWS_PATIENCE;
+    link->has_left = has_closed && (link->is_cut || is_late);
+    if (link->has_left || !is_late) {
+        return COVEY_OK;
+    }
+    return covey_fail_ranks(COVEY_ERROR_PEER_LOST, &peer, 1,
+                            "rank %d cannot reach rank %d for one-sided operations: %s", relay->rank, peer,
+                            link->loss != NULL ? link->loss : "the connection has ended");
+}
