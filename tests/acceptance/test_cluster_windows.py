@@ -194,7 +194,7 @@ def test_a_kernel_knows_the_job_and_puts_signals_and_meets_across_hosts(run):
         with me.capture() as graph:
             rig.launch(MEET, WORLD, 2)
         for _ in range(2):
-            graph.launch(me.stream)
+            graph.replay()
         rig.finish()
         with pytest.raises(covey.UnavailableError, match="covey_device_launch"):
             covey.Kernel(SOURCE, "numbered").launch(me.comm, **me.on)
