@@ -125,10 +125,18 @@ static enum covey_relay_verb transfer_verb(const covey_one_sided *call)
     return call->verb == COVEY_ONE_SIDED_GET ? COVEY_RELAY_GET : COVEY_RELAY_PUT;
 }
 
+static const covey_key *key_for(const covey_relay_part *part, const covey_one_sided *call)
+{
+    const bool is_transfer = part->exposures != NULL && part->exposures[call->peer].exists &&
+                             call->verb != COVEY_ONE_SIDED_ATOMIC_ADD && call->bytes >= COVEY_RELAY_TRANSFER_BYTES;
+    return is_transfer ? &part->exposures[call->peer].key : NULL;
+}
+
 covey_status covey_relay_one_sided(covey_comm *comm, const covey_one_sided *call)
 {
     covey_relay *relay = relay_of(comm);
-    if (covey_window_state(call->window, &covey_relay_attachment) == NULL) {
+    const covey_relay_part *part = covey_window_state(call->window, &covey_relay_attachment);
+    if (part == NULL) {
         return COVEY_OK; /* a flush, in a communicator of one rank */
     }
     if (call->verb == COVEY_ONE_SIDED_FLUSH) {
@@ -143,7 +151,8 @@ covey_status covey_relay_one_sided(covey_comm *comm, const covey_one_sided *call
                        .place = call->offset,
                        .bytes = call->bytes,
                        .input = call->input,
-                       .output = call->output}},
+                       .output = call->output,
+                       .key = key_for(part, call)}},
         {.operation = {.verb = COVEY_RELAY_SIGNAL,
                        .peer = call->peer,
                        .detail = call->op,
@@ -259,7 +268,7 @@ static covey_status attach(covey_window *window, void **state)
     covey_relay_unlock(relay);
     covey_relay_wake(relay);
     *state = part;
-    return COVEY_OK;
+    return relay->layout != NULL && device == NULL ? covey_relay_network_expose(relay, part) : COVEY_OK;
 }
 
 static covey_status settle(covey_window *window, void *state)
@@ -281,10 +290,12 @@ static void detach(covey_window *window, void *state)
             link = &(*link)->next;
         }
         *link = part->next;
+        covey_relay_network_conceal(relay, part);
         relay->gpu_parts -= part->descriptor != NULL;
         (void)covey_relay_copier_settle(relay->copier);
         covey_relay_unlock(relay);
     }
+    free(part != NULL ? part->exposures : NULL);
     free(part);
 }
 

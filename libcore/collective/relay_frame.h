@@ -5,6 +5,9 @@
  * The other requests, and fetching additions too, are *writes*. Both ends count them, and the target confirms its count
  * when it is asked to, and before it closes.
  *
+ * On a network, a large put or get is one *transfer* of the transport's. It starts once all earlier requests have been
+ * confirmed, and later ones wait for its end, so it keeps its place in the order.
+ *
  * Receiving never waits for room to send: the target holds its answers until there is some, and the origin keeps its
  * open questions within the limits below. So two ranks that flood each other cannot deadlock.
  */
@@ -15,6 +18,7 @@
 
 #define COVEY_RELAY_PIECE_BYTES ((size_t)256 << 10) /* the most that one frame carries or asks for */
 #define COVEY_RELAY_OPEN_BYTES (4 * COVEY_RELAY_PIECE_BYTES)
+#define COVEY_RELAY_TRANSFER_BYTES COVEY_RELAY_PIECE_BYTES /* the least that is worth a transfer */
 #define COVEY_RELAY_OPEN_QUESTIONS 256
 
 /* What else each kind has. */
@@ -27,6 +31,7 @@ typedef enum covey_relay_kind {
     COVEY_FRAME_INQUIRY,   /* nothing: it asks for a confirmation */
     COVEY_FRAME_DATA,      /* payload, detail (1 if it ends an answer) */
     COVEY_FRAME_CONFIRM,   /* value (how many writes have arrived) */
+    COVEY_FRAME_WRITTEN,   /* window: it follows a transfer, and counts for it as a write */
     COVEY_FRAME_BARRIER    /* place (a COVEY_RELAY_BARRIER), value (a count); see relay_barrier.c */
 } covey_relay_kind;
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "bootstrap/layout.h"
 #include "collective/gpu_arena.h"
 #include "collective/relay_state.h"
@@ -102,6 +103,89 @@ covey_status covey_relay_network_describe(const covey_relay *relay)
     return covey_cuda_write(gpu->device, on_device->teams, (char *)&comm + offsetof(covey_device_comm, teams), bytes);
 }
 
+/* ---- Transfers ------------------------------------------------------------------------------------------------- */
+
+covey_status covey_relay_network_expose(covey_relay *relay, covey_relay_part *part)
+{
+    part->exposures = calloc((size_t)relay->size, sizeof *part->exposures);
+    if (part->exposures == NULL) {
+        return covey_fail_memory();
+    }
+    covey_relay_exposure own = {0};
+    covey_relay_lock(relay);
+    if (part->bytes >= COVEY_RELAY_TRANSFER_BYTES && !relay->is_quiesced) {
+        const covey_extent extent = {.memory = part->memory, .bytes = part->bytes};
+        own.exists = relay->transport->ops->expose(relay->transport, &extent, COVEY_EVERY_PEER,
+                                                   COVEY_RIGHT_READ | COVEY_RIGHT_WRITE, &own.key) == COVEY_OK;
+        if (!own.exists) {
+            covey_log(COVEY_LOG_WARN, "rank %d: the network copies what it puts into a window: %s", relay->rank,
+                      covey_error_current()->message);
+        }
+    }
+    covey_relay_unlock(relay);
+    const covey_status status = covey_window_exchange(part->window, &own, sizeof own, part->exposures);
+    part->exposures[relay->rank] = own;
+    return status;
+}
+
+void covey_relay_network_conceal(covey_relay *relay, covey_relay_part *part)
+{
+    if (part->exposures != NULL && part->exposures[relay->rank].exists) {
+        relay->transport->ops->conceal(relay->transport, &part->exposures[relay->rank].key);
+        part->exposures[relay->rank].exists = false;
+    }
+}
+
+static covey_status start_transfer(covey_relay *relay, covey_relay_operation *operation)
+{
+    covey_relay_link *link = &relay->links[operation->peer];
+    if (link->confirmed != link->writes && link->transfer == COVEY_TRANSFER_NONE) {
+        COVEY_TRY(covey_relay_send(relay, operation->peer, &(covey_relay_frame){.kind = COVEY_FRAME_INQUIRY}));
+        link->transfer = COVEY_TRANSFER_ASKED;
+    }
+    if (link->confirmed != link->writes || link->oldest != operation) {
+        return COVEY_IN_PROGRESS;
+    }
+    const bool gets = operation->verb == COVEY_RELAY_GET;
+    const covey_transfer transfer = {
+        .peer = operation->peer,
+        .key = *operation->key,
+        .offset = operation->place,
+        .local = {.memory = gets ? operation->output : (char *)operation->input, .bytes = operation->bytes}};
+    const covey_transport_ops *ops = relay->transport->ops;
+    const covey_status status = (gets ? ops->read : ops->write)(relay->transport, &transfer);
+    if (status == COVEY_OK) {
+        link->transfer = COVEY_TRANSFER_RUNNING;
+        relay->moves++;
+    } else if (status != COVEY_IN_PROGRESS) { /* the peer is lost, or the buffer cannot be registered */
+        operation->key = NULL;
+    }
+    return COVEY_IN_PROGRESS;
+}
+
+covey_status covey_relay_network_transfer(covey_relay *relay, covey_relay_operation *operation)
+{
+    covey_relay_link *link = &relay->links[operation->peer];
+    if (link->transfer == COVEY_TRANSFER_RUNNING) {
+        return COVEY_IN_PROGRESS;
+    }
+    if (link->transfer != COVEY_TRANSFER_ENDED) {
+        operation->key = link->is_cut || link->has_left ? NULL : operation->key;
+        const covey_status status = operation->key != NULL ? start_transfer(relay, operation) : COVEY_IN_PROGRESS;
+        if (operation->key != NULL) {
+            return status;
+        }
+    } else if (operation->verb == COVEY_RELAY_GET) {
+        operation->received = operation->bytes;
+    } else {
+        const covey_relay_frame written = {.kind = COVEY_FRAME_WRITTEN, .window = operation->window};
+        COVEY_TRY(covey_relay_send(relay, operation->peer, &written));
+        link->writes++;
+    }
+    link->transfer = COVEY_TRANSFER_NONE;
+    return COVEY_OK;
+}
+
 /* ---- Traffic --------------------------------------------------------------------------------------------------- */
 
 covey_status covey_relay_network_send(covey_relay *relay, int peer, const covey_frame *frame)
@@ -128,6 +212,10 @@ covey_status covey_relay_network_poll(covey_relay *relay)
             return status == COVEY_IN_PROGRESS ? COVEY_OK : status;
         }
         covey_relay_link *link = &relay->links[event.peer];
+        if (event.kind == COVEY_EVENT_DONE) { /* one that failed is tried again, and finds the link cut */
+            link->transfer = event.status == COVEY_OK ? COVEY_TRANSFER_ENDED : COVEY_TRANSFER_NONE;
+            link->is_cut |= event.status != COVEY_OK;
+        }
         link->is_cut |= event.kind == COVEY_EVENT_CLOSED || event.kind == COVEY_EVENT_LOST;
         link->has_left |= event.kind == COVEY_EVENT_CLOSED;
         if (event.kind == COVEY_EVENT_LOST && link->loss == NULL) {

@@ -148,6 +148,12 @@ static covey_status send_more(covey_relay *relay, covey_relay_operation *operati
         const covey_relay_frame inquiry = {.kind = COVEY_FRAME_INQUIRY};
         return link->confirmed == link->writes ? COVEY_OK : covey_relay_send(relay, operation->peer, &inquiry);
     }
+    if (operation->key != NULL) {
+        COVEY_TRY(covey_relay_network_transfer(relay, operation));
+        if (operation->key != NULL) {
+            return COVEY_OK;
+        }
+    }
     /* A quick peer may never let the transport fill, and the other links want their turn. */
     const uint64_t turn_end = operation->sent + COVEY_RELAY_OPEN_BYTES;
     do {
@@ -225,6 +231,7 @@ void covey_relay_origin_abandon(covey_relay *relay, int peer, bool is_done)
 {
     covey_relay_link *link = &relay->links[peer];
     link->unsent = NULL;
+    link->transfer = COVEY_TRANSFER_NONE;
     link->is_staged = false;
     while (link->oldest != NULL) {
         (void)end_oldest(relay, link, is_done);

@@ -16,6 +16,11 @@ typedef struct covey_relay covey_relay;
 /* The most shelves that the copier has for peers, which share them beyond that. The target's own comes after them. */
 #define COVEY_RELAY_SHELVES COVEY_DEVICE_MAX_RANKS
 
+typedef struct covey_relay_exposure {
+    uint64_t exists;
+    covey_key key;
+} covey_relay_exposure;
+
 /* This rank's part of a window that the relay serves. */
 typedef struct covey_relay_part {
     struct covey_relay_part *next;
@@ -24,6 +29,7 @@ typedef struct covey_relay_part {
     uint64_t number;
     char *memory;
     size_t bytes;
+    covey_relay_exposure *exposures; /* by rank; only of a host window on a network */
     /* Only on a GPU. The relay alone writes the signals and counters there, so it keeps their values here. */
     char *descriptor;
     uint64_t values[];
@@ -39,7 +45,8 @@ struct covey_relay_operation {
     uint64_t window, place, value, bytes;
     const char *input;
     char *output;
-    bool on_gpu; /* where those two lie */
+    bool on_gpu;          /* where those two lie */
+    const covey_key *key; /* if it is to be a transfer */
     /* `is_done` is false if the communicator has failed; the result then does not count. */
     covey_status (*end)(covey_relay *relay, covey_relay_operation *operation, bool is_done);
 
@@ -70,7 +77,13 @@ typedef struct covey_relay_link {
     bool owes_confirmation;
 
     /* On a network. */
-    bool is_barred;    /* to kernels */
+    bool is_barred; /* to kernels */
+    enum {
+        COVEY_TRANSFER_NONE,
+        COVEY_TRANSFER_ASKED,
+        COVEY_TRANSFER_RUNNING,
+        COVEY_TRANSFER_ENDED
+    } transfer;        /* of `unsent` */
     bool is_cut;       /* the transport takes no more frames for it */
     bool has_left;     /* and that is known to be because it has gone */
     uint64_t doubt_at; /* when either the transport or the communicator first missed it, or 0 */
@@ -101,6 +114,7 @@ struct covey_relay {
     bool serves_kernels;
     int shelf_users[COVEY_RELAY_SHELVES]; /* the peer whose piece each holds */
 
+    bool is_quiesced;
     struct covey_relay_barriers *barriers; /* only on a network */
 };
 
@@ -140,6 +154,14 @@ void covey_relay_network_strip(covey_relay *relay);
 /* A frame for a peer that is out of reach is dropped. Whatever needs that peer then waits, and fails. */
 covey_status covey_relay_network_send(covey_relay *relay, int peer, const covey_frame *frame);
 covey_status covey_relay_network_poll(covey_relay *relay);
+
+/* Collective, in a window's attach, and called without the lock. A part that cannot be exposed is served by frames. */
+covey_status covey_relay_network_expose(covey_relay *relay, covey_relay_part *part);
+void covey_relay_network_conceal(covey_relay *relay, covey_relay_part *part);
+
+/* Carries on the transfer of the link's first unsent operation. With COVEY_OK it has ended, unless `key` has become
+ * NULL: then the operation is to be sent in frames. */
+covey_status covey_relay_network_transfer(covey_relay *relay, covey_relay_operation *operation);
 
 /* Brings the link's `has_left` up to date. Fails if the peer is out of reach but has not gone. */
 covey_status covey_relay_network_inquire(covey_relay *relay, int peer);

@@ -179,6 +179,8 @@ static covey_status apply(covey_relay *relay, int peer, const covey_relay_frame 
         return apply_put(relay, peer, part, frame);
     case COVEY_FRAME_GET:
         return apply_get(relay, peer, part, frame);
+    case COVEY_FRAME_WRITTEN:
+        return COVEY_OK;
     case COVEY_FRAME_SIGNAL:
         return apply_signal(relay, peer, part, frame);
     default:
@@ -197,6 +199,7 @@ covey_status covey_relay_target_accept(covey_relay *relay, int peer, const covey
     case COVEY_FRAME_ADD:
     case COVEY_FRAME_FETCH_ADD:
     case COVEY_FRAME_GET:
+    case COVEY_FRAME_WRITTEN:
         return apply(relay, peer, frame);
     case COVEY_FRAME_INQUIRY:
         relay->links[peer].owes_confirmation = true;

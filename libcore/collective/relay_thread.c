@@ -57,6 +57,10 @@ covey_status covey_relay_send(covey_relay *relay, int peer, const covey_relay_fr
 void covey_relay_abandon(covey_relay *relay)
 {
     for (int peer = 0; peer < relay->size; peer++) {
+        if (relay->links[peer].transfer == COVEY_TRANSFER_RUNNING && !relay->is_quiesced) {
+            relay->is_quiesced = true;
+            relay->transport->ops->quiesce(relay->transport);
+        }
         covey_relay_origin_abandon(relay, peer, false);
         covey_relay_target_abandon(relay, peer);
     }
@@ -102,7 +106,7 @@ static covey_status take_leave(covey_relay *relay, int peer)
     if (relay->links[peer].oldest == NULL || relay->moves != moves) {
         return COVEY_OK;
     }
-    if (relay->is_closing) {
+    if (relay->is_closing && relay->links[peer].transfer != COVEY_TRANSFER_RUNNING) {
         covey_relay_origin_abandon(relay, peer, true);
         return COVEY_OK;
     }
@@ -299,7 +303,10 @@ void covey_relay_stop(covey_relay *relay)
     pthread_join(relay->thread, NULL);
     bid_farewell(relay);
     covey_relay_abandon(relay);
-    if (relay->layout != NULL && !covey_relay_has_failed(relay)) {
+    for (covey_relay_part *part = relay->parts; part != NULL; part = part->next) {
+        covey_relay_network_conceal(relay, part);
+    }
+    if (relay->layout != NULL && !relay->is_quiesced && !covey_relay_has_failed(relay)) {
         relay->transport->ops->depart(relay->transport, covey_deadline(DEPARTURE_PATIENCE));
     }
     relay->transport->ops->close(relay->transport);

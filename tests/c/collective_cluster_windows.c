@@ -1,4 +1,5 @@
 /* Windows and one-sided calls on host memory, between pretend hosts. */
+#include "collective/relay.h"
 #include "collective/relay_state.h"
 #include "collective_relay_check.h"
 #include "comm/health.h"
@@ -106,6 +107,9 @@ static void pass_around(covey_comm *comm, void *is_registered)
         }
         relayed_meet(comm, window);
     }
+    const covey_relay *relay = covey_comm_state(comm, COVEY_MODULE_RELAY);
+    const covey_relay_part *served = covey_window_state(window, &covey_relay_attachment);
+    CHECK(served->relay == relay && served->exposures[(rank + 1) % RANKS].exists);
     const uint64_t term = (uint64_t)rank + 1, total = ROUNDS * RANKS * (RANKS + 1) / 2;
     for (int round = 0; round < ROUNDS; round++) {
         CHECK_OK(covey_window_atomic_add(window, 0, 0, &term, NULL, 1, COVEY_UINT64, NULL));
@@ -129,6 +133,32 @@ static void calls_keep_their_order_from_near_and_far(void)
 {
     on_hosts(SHUFFLED, CHECK_PROCESSES, RANKS, pass_around, NULL);
     on_hosts(SHUFFLED, CHECK_PROCESSES, RANKS, pass_around, &(bool){true});
+}
+
+/* A transfer neither overtakes the frames before it, nor is overtaken by those after it. */
+static void overwrite(covey_comm *comm, void *context)
+{
+    (void)context;
+    enum { WORDS = COVEY_RELAY_TRANSFER_BYTES / 8 };
+    static uint64_t large[WORDS], back[WORDS];
+    const int peer = 1 - covey_comm_rank(comm);
+    covey_window *window = NULL;
+    CHECK_OK(covey_window_allocate(comm, sizeof large, COVEY_DEVICE_HOST, &window));
+    for (uint64_t round = 1; round <= 30; round++) {
+        const uint64_t small = 1000 + round;
+        large[0] = large[WORDS - 1] = round;
+        CHECK_OK(covey_window_put(window, peer, 0, &small, 8, NULL));
+        CHECK_OK(covey_window_put(window, peer, 0, large, sizeof large, NULL));
+        CHECK_OK(covey_window_put(window, peer, sizeof large - 8, &small, 8, NULL));
+        CHECK_OK(covey_window_get(window, peer, 0, back, sizeof back, NULL));
+        CHECK(back[0] == round && back[WORDS - 1] == small);
+    }
+    CHECK_OK(covey_window_free(window));
+}
+
+static void transfers_keep_their_place_among_frames(void)
+{
+    on_hosts("2", CHECK_PROCESSES, 2, overwrite, NULL);
 }
 
 static void leave_early(covey_comm *parent, void *context)
@@ -277,6 +307,7 @@ int main(void)
     CHECK_RUN(ranks_are_the_jobs_and_only_this_hosts_are_mapped);
     CHECK_RUN(a_part_that_cannot_be_made_fails_on_every_host_and_costs_nothing);
     CHECK_RUN(calls_keep_their_order_from_near_and_far);
+    CHECK_RUN(transfers_keep_their_place_among_frames);
     CHECK_RUN(a_peer_that_closed_has_delivered_and_fails_only_what_needs_it);
     CHECK_RUN(a_killed_target_fails_the_put);
     CHECK_RUN(a_timeout_names_the_jobs_rank_and_ends_all_waits);
