@@ -179,8 +179,8 @@ void covey_relay_barriers_close(covey_relay *relay);
 /* The ranks of this one's rail, in order, and its own number among them. */
 const int *covey_relay_rail(const covey_relay *relay, int *member, int *count);
 
-/* `barrier` is a valid COVEY_RELAY_BARRIER. */
-covey_status covey_relay_barriers_arrive(covey_relay *relay, int barrier);
+/* `number` is a valid COVEY_RELAY_BARRIER. */
+covey_status covey_relay_barriers_arrive(covey_relay *relay, int number);
 covey_status covey_relay_barriers_accept(covey_relay *relay, int peer, const covey_relay_frame *frame);
 
 /* Sends what there is room for, and opens the gates that it can. */
