@@ -9,7 +9,13 @@
 #define COVEY_RELAY_LAP_NANOSECONDS 200000u
 #define COVEY_RELAY_MOST_QUIET_LAPS 5u
 
-COVEY_INLINE bool relay_await(covey_device_comm *comm, const covey_word *word, covey_word lap, bool counts_laps,
+/* What a barrier has in place of a window. */
+struct NoWindow {
+    covey_word comm, relay, number;
+};
+
+template <class Origin>
+COVEY_INLINE bool relay_await(const Origin *window, const covey_word *word, covey_word lap, bool counts_laps,
                               covey_device_function function)
 {
     Patience patience = {};
@@ -18,7 +24,7 @@ COVEY_INLINE bool relay_await(covey_device_comm *comm, const covey_word *word, c
         if (behind == 0) {
             return true;
         }
-        if (!keep_waiting_for_host(comm, patience, function)) {
+        if (!keep_waiting_for_host(at<covey_device_comm>(window->comm), patience, function)) {
             return false;
         }
         if (counts_laps && behind > 1) {
@@ -35,18 +41,19 @@ COVEY_INLINE covey_word relay_what(covey_relay_verb verb, int detail, int peer)
 }
 
 /* `answer` is null unless the verb is one for which the thread waits. */
-COVEY_INLINE bool relay_post_at(covey_device_comm *comm, covey_relay_desk *desk, covey_word window,
-                                covey_device_function function, covey_word what, covey_word place, covey_word operand,
-                                covey_word bytes, covey_word *answer)
+template <class Origin>
+COVEY_INLINE bool relay_post_for(const Origin *window, covey_device_function function, covey_word what,
+                                 covey_word place, covey_word operand, covey_word bytes, covey_word *answer)
 {
+    covey_relay_desk *desk = at<covey_relay_desk>(window->relay);
     const covey_word ticket = add_to_own_counter(&desk->tickets, 1);
     const covey_word lap = ticket / COVEY_RELAY_SLOTS;
     covey_relay_slot *slot = at<covey_relay_slot>(desk->slots) + ticket % COVEY_RELAY_SLOTS;
-    if (!relay_await(comm, &slot->open, lap, true, function)) {
+    if (!relay_await(window, &slot->open, lap, true, function)) {
         return false;
     }
     store_relaxed(&slot->what, what);
-    store_relaxed(&slot->window, window);
+    store_relaxed(&slot->window, window->number);
     store_relaxed(&slot->place, place);
     store_relaxed(&slot->operand, operand);
     store_relaxed(&slot->bytes, bytes);
@@ -54,7 +61,7 @@ COVEY_INLINE bool relay_post_at(covey_device_comm *comm, covey_relay_desk *desk,
     if (answer == nullptr) {
         return true;
     }
-    if (!relay_await(comm, &slot->answered, lap + 1, false, function)) {
+    if (!relay_await(window, &slot->answered, lap + 1, false, function)) {
         return false;
     }
     *answer = load_relaxed(&slot->operand);
@@ -66,8 +73,7 @@ static __device__ __noinline__ bool relay_post(const covey_device_window *window
                                                covey_word what, covey_word place, covey_word operand, covey_word bytes,
                                                covey_word *answer)
 {
-    return relay_post_at(at<covey_device_comm>(window->comm), at<covey_relay_desk>(window->relay), window->number,
-                         function, what, place, operand, bytes, answer);
+    return relay_post_for(window, function, what, place, operand, bytes, answer);
 }
 
 static __device__ __noinline__ bool relay_put(const covey_device_window *window, int peer, covey_word offset,
@@ -117,26 +123,27 @@ static __device__ __noinline__ bool relay_flush(const covey_device_window *windo
     return relay_post(window, COVEY_FUNCTION_FLUSH, relay_what(COVEY_RELAY_FLUSH, 0, 0), 0, 0, 0, &unused);
 }
 
-/* Either half of a barrier, or both. The release of the post and the acquire of the gate give it every order. */
-static __device__ __noinline__ bool relay_barrier(covey_device_comm *comm, covey_device_team team, int index,
-                                                  bool arrives, bool waits)
+/* A barrier's two halves. The release of the post and the acquire of the gate give it every order. */
+static __device__ __noinline__ bool relay_arrive(covey_device_comm *comm, int barrier)
 {
-    covey_relay_desk *desk = at<covey_relay_desk>(comm->desk);
-    const int barrier = COVEY_RELAY_BARRIER(team, index);
-    const covey_word count = load_relaxed(&desk->arrivals[barrier]) + arrives;
-    if (arrives) {
-        store_relaxed(&desk->arrivals[barrier], count);
-        if (!relay_post_at(comm, desk, 0, COVEY_FUNCTION_BARRIER, relay_what(COVEY_RELAY_ARRIVE, team, 0), index, 0, 0,
-                           nullptr)) {
-            return false;
-        }
-    }
+    const NoWindow none = {reinterpret_cast<covey_word>(comm), fixed(comm->desk), 0};
+    covey_word *arrivals = &at<covey_relay_desk>(none.relay)->arrivals[barrier];
+    store_relaxed(arrivals, load_relaxed(arrivals) + 1);
+    return relay_post_for(&none, COVEY_FUNCTION_BARRIER, relay_what(COVEY_RELAY_ARRIVE, 0, 0), barrier, 0, 0, nullptr);
+}
+
+static __device__ __noinline__ bool relay_pass(covey_device_comm *comm, int barrier)
+{
+    const covey_relay_desk *desk = at<covey_relay_desk>(fixed(comm->desk));
+    const covey_word count = load_relaxed(&desk->arrivals[barrier]);
     const covey_relay_gate *gate = at<covey_relay_gate>(desk->gates) + barrier;
     Patience patience = {};
-    while (waits && load_acquire(&gate->passed) < count) { /* pairs with the release in relay_barrier.c */
+    while (load_acquire(&gate->passed) < count) { /* pairs with the release in relay_barrier.c */
         const int peer = patience.polls < PATIENT_POLLS ? 0 : static_cast<int>(load_relaxed(&gate->awaited));
-        const covey_word members = fixed(comm->teams[team].size);
-        if (!keep_waiting(comm, patience, {COVEY_FUNCTION_BARRIER, peer, index, count, members})) {
+        const covey_word members =
+            fixed(comm->teams[barrier < COVEY_DEVICE_BARRIERS ? COVEY_DEVICE_WORLD : COVEY_DEVICE_RAIL].size);
+        if (!keep_waiting(comm, patience,
+                          {COVEY_FUNCTION_BARRIER, peer, barrier % COVEY_DEVICE_BARRIERS, 0, members})) {
             return false;
         }
     }

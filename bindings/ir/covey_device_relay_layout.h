@@ -23,7 +23,7 @@ enum covey_relay_verb {
     COVEY_RELAY_SIGNAL,    /* index, value, op */
     COVEY_RELAY_COUNT,     /* index */
     COVEY_RELAY_FLUSH,     /* the thread waits */
-    COVEY_RELAY_ARRIVE     /* a barrier's index, nothing, its team; it has no window */
+    COVEY_RELAY_ARRIVE     /* a COVEY_RELAY_BARRIER; it has no window */
 };
 
 #define COVEY_RELAY_DETAIL_SHIFT 8

@@ -63,7 +63,9 @@ COVEY_INLINE covey_device_status barrier(covey_device_comm *comm, covey_device_t
     covey_barrier_pair *own = at<covey_barrier_pair>(fixed(comm->own_barriers)) + row;
     if (team != COVEY_DEVICE_NEAR && fixed(comm->desk) != 0) {
         scope.meet();
-        return status_of(scope.all(!scope.leads() || relay_barrier(comm, team, index, arrives, waits)));
+        const int number = COVEY_RELAY_BARRIER(team, index);
+        return status_of(scope.all(!scope.leads() ||
+                                   ((!arrives || relay_arrive(comm, number)) && (!waits || relay_pass(comm, number)))));
     }
     covey_word count = 0; /* with this thread's last peer */
     if (arrives) {

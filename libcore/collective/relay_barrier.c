@@ -170,7 +170,7 @@ static covey_status advance(covey_relay *relay, barrier *meeting)
     }
     covey_relay_gate *gate = covey_relay_queue_gate(relay->queue, meeting->number);
     covey_board_store(&gate->awaited, (uint64_t)awaited);
-    covey_board_store(&gate->passed, passed); /* pairs with the acquire in relay_barrier */
+    covey_board_store(&gate->passed, passed); /* pairs with the acquire in relay_pass */
     meeting->is_listed = passed < meeting->arrived;
     return COVEY_OK;
 }

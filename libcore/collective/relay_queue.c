@@ -128,8 +128,7 @@ static covey_status read_slot(const covey_relay *relay, const covey_relay_slot *
                                          .output = (char *)&operation->value,
                                          .end = end_slot};
     if (operation->verb == COVEY_RELAY_ARRIVE) {
-        const bool exists = relay->layout != NULL && operation->place < COVEY_DEVICE_BARRIERS &&
-                            (operation->detail == COVEY_DEVICE_WORLD || operation->detail == COVEY_DEVICE_RAIL);
+        const bool exists = relay->layout != NULL && operation->place < (uint64_t)COVEY_RELAY_BARRIERS;
         return exists ? COVEY_OK : refuse(relay, "at a barrier that does not exist");
     }
     const covey_relay_part *part = covey_relay_find_part(relay, operation->window);
@@ -180,8 +179,7 @@ covey_status covey_relay_queue_take(covey_relay *relay)
         covey_relay_operation *operation = &queue->operations[index];
         COVEY_TRY(read_slot(relay, &queue->slots[index], operation));
         if (operation->verb == COVEY_RELAY_ARRIVE) {
-            COVEY_TRY(
-                covey_relay_barriers_arrive(relay, COVEY_RELAY_BARRIER(operation->detail, (int)operation->place)));
+            COVEY_TRY(covey_relay_barriers_arrive(relay, (int)operation->place));
             COVEY_TRY(end_slot(relay, operation, true));
         } else {
             COVEY_TRY(covey_relay_origin_submit(relay, operation));
