@@ -151,7 +151,7 @@ struct covey_device_comm {
 /* A handle is the address of one of these, which is a multiple of this, plus the `generation` that it had. */
 #define COVEY_WINDOW_ALIGNMENT 4096
 
-/* What follows a covey_device_window: a word for each rank, in each of these. */
+/* A covey_device_window's tables, each with a word for every rank. */
 enum covey_window_table {
     COVEY_TABLE_PARTS, /* addresses; 0 where loads and stores do not reach */
     COVEY_TABLE_BYTES,
@@ -171,6 +171,7 @@ struct covey_device_window {
     covey_word signals_of[COVEY_DEVICE_MAX_RANKS]; /* on one host: the address of each rank's `signals`, or 0 */
     covey_word counters[COVEY_DEVICE_COUNTERS];
     covey_word signals[COVEY_DEVICE_SIGNALS];
+    covey_word tables[1]; /* and on, as far as they need */
 };
 
 /* The values of covey_flow_protocol. */

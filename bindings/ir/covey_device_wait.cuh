@@ -139,7 +139,8 @@ COVEY_INLINE covey_word wait_slowly(covey_device_comm *comm, covey_word since, c
 {
     const covey_word now = clock_nanoseconds();
     if (take_turn_at_host(comm, now)) {
-        store_relaxed(&own_slot(comm)->waiting, now << COVEY_AWAITED_BITS | (what.peer & COVEY_AWAITS_ANYONE));
+        store_relaxed(&own_slot(comm)->waiting,
+                      now << COVEY_AWAITED_BITS | (static_cast<unsigned>(what.peer) & COVEY_AWAITS_ANYONE));
         copy_failure_from_host(comm);
     }
     if (has_failed(comm)) {

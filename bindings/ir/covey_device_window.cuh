@@ -26,8 +26,7 @@ struct Window {
 
     __device__ __forceinline__ covey_word look_up(covey_window_table table, int peer) const
     {
-        const covey_word *tables = reinterpret_cast<const covey_word *>(descriptor + 1);
-        return fixed(tables[table == COVEY_TABLE_PARTS ? peer : table * fixed(descriptor->size) + peer]);
+        return fixed(descriptor->tables[table == COVEY_TABLE_PARTS ? peer : table * fixed(descriptor->size) + peer]);
     }
 
     /* NULL if loads and stores do not reach it. */

@@ -38,7 +38,7 @@ static void enqueue(covey_slot_queue *queue, covey_window_slot *slot)
 
 static size_t table_offset(const covey_window *window, size_t table)
 {
-    return sizeof(descriptor) + table * (size_t)window->size * sizeof(covey_word);
+    return offsetof(descriptor, tables) + table * (size_t)window->size * sizeof(covey_word);
 }
 
 static size_t descriptor_bytes(const covey_window *window)
@@ -102,7 +102,7 @@ covey_status covey_window_fill_slot(const covey_window *window)
                            .relay = window->relay,
                            .rank = window->rank,
                            .size = window->size};
-    covey_word *tables = (covey_word *)(filled + 1);
+    covey_word *tables = filled->tables;
     for (int rank = 0; rank < window->size; rank++) {
         tables[COVEY_TABLE_PARTS * window->size + rank] = (uintptr_t)window->parts[rank].memory;
         tables[COVEY_TABLE_BYTES * window->size + rank] = window->parts[rank].bytes;
