@@ -21,6 +21,7 @@ static const covey_module_ops *const modules[COVEY_MODULE_COUNT] = {
 static const covey_module_ops *const cluster_modules[COVEY_MODULE_COUNT] = {
     [COVEY_MODULE_HOST] = &covey_cluster_engine_module,
     [COVEY_MODULE_GPU] = &covey_cluster_gpu_module,
+    [COVEY_MODULE_RELAY] = &covey_relay_module,
 };
 
 static covey_status check_device(const char *function, int device)
