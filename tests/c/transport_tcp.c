@@ -1,9 +1,13 @@
 /* What the TCP transport and the opening of a network do beyond the table's promises. */
 #include <dirent.h>
 #include <malloc.h>
+#include <net/if.h>
 #include <poll.h>
+#include <sched.h>
+#include <sys/ioctl.h>
 
 #include "base/log.h"
+#include "transport/protocol.h"
 #include "transport_check.h"
 
 #define ON_TCP(body) (check_test_ = #body, puts(#body), on_transport("tcp", CHECK_PROCESSES, body))
@@ -203,6 +207,98 @@ static void a_job_of_16384_ranks_costs_little_memory_and_no_connection(void)
     free(cards);
 }
 
+/* The test plays rank 0, with the job's key, against a transport that is rank 1. */
+static covey_connection dial_by_hand(covey_transport *transport, const covey_network_card *card, covey_note note)
+{
+    const covey_access access = {.key = covey_digest_with(covey_digest_with((covey_digest){0}, "transport"), "test")};
+    covey_switchboard *switchboard = NULL;
+    CHECK_OK(covey_switchboard_create(&access, &switchboard));
+    CHECK_OK(covey_switchboard_dial(switchboard, &(covey_dial){card->endpoint, 1, note, COVEY_NEVER, false, NULL}));
+    covey_line line;
+    while (!covey_switchboard_next(switchboard, &line)) {
+        CHECK_STATUS(transport->ops->poll(transport, &(covey_event){0}), COVEY_IN_PROGRESS);
+    }
+    CHECK_OK(line.status);
+    covey_switchboard_destroy(switchboard);
+    return line.connection;
+}
+
+static void await_hang_up(covey_connection *connection)
+{
+    char byte = 0;
+    CHECK_EQUAL(poll(&(struct pollfd){connection->socket, POLLIN, 0}, 1, -1), 1);
+    CHECK_EQUAL(covey_connection_read(connection, &(struct iovec){&byte, 1}, 1), COVEY_CONNECTION_ENDED);
+    covey_connection_close(connection);
+}
+
+static void a_proved_peer_that_talks_nonsense_is_dropped(void)
+{
+    const covey_network_site site = lone_site(1, 2);
+    covey_network_card cards[2];
+    covey_network *network = NULL;
+    covey_transport *transport = NULL;
+    CHECK_OK(covey_network_prepare(&site, &network, &cards[1]));
+    cards[0] = cards[1];
+    CHECK_OK(covey_network_open(network, cards, &transport));
+    const covey_note unknown[] = {{{2, 0}}, {{1, 0}}, {{UINT64_MAX, 0}}, {{0, 99}}}; /* as a rank and a lane */
+    for (size_t index = 0; index < COUNT_OF(unknown); index++) {
+        covey_connection connection = dial_by_hand(transport, &cards[1], unknown[index]);
+        await_hang_up(&connection);
+    }
+    covey_connection connection = dial_by_hand(transport, &cards[1], (covey_note){0});
+    covey_protocol_header headers[] = {{.kind = COVEY_PROTOCOL_WELCOME},
+                                       {.kind = COVEY_PROTOCOL_FRAME, .bytes = UINT32_MAX}};
+    CHECK_EQUAL(covey_connection_write(&connection, &(struct iovec){headers, sizeof headers}, 1), sizeof headers);
+    covey_event event;
+    while (transport->ops->poll(transport, &event) != COVEY_OK) {
+    }
+    CHECK_ERROR(event.status, COVEY_ERROR_PEER_LOST, "rank 1 lost rank 0, which sent a malformed message");
+    await_hang_up(&connection);
+    transport->ops->close(transport);
+}
+
+/* In a network namespace of its own, where each rank's card keeps only its IPv6 address. */
+static void talk_over_ipv6(int rank, int size, void *context)
+{
+    (void)rank, (void)size, (void)context;
+    if (unshare(CLONE_NEWNET) != 0 && unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0) {
+        puts("skipped: network namespaces are not allowed here");
+        return;
+    }
+    const int control = socket(AF_INET6, SOCK_DGRAM, 0);
+    if (control < 0) {
+        puts("skipped: this kernel has no IPv6");
+        return;
+    }
+    CHECK_EQUAL(ioctl(control, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}), 0);
+    close(control);
+    covey_network_card cards[2];
+    covey_network *networks[2];
+    covey_transport *ends[2];
+    for (int end = 0; end < 2; end++) {
+        covey_network_site site = lone_site(end, 2);
+        site.access = (covey_access){.interfaces = "=lo"};
+        CHECK_OK(covey_network_prepare(&site, &networks[end], &cards[end]));
+        cards[end].endpoint = (covey_endpoint){cards[end].endpoint.port, 1, {{{[15] = 1}}}};
+    }
+    for (int end = 0; end < 2; end++) {
+        CHECK_OK(covey_network_open(networks[end], cards, &ends[end]));
+    }
+    CHECK_OK(ends[0]->ops->send(ends[0], 1, &(covey_frame){.header = {6}}));
+    covey_frame frame;
+    for (int turn = 0; ends[1]->ops->receive(ends[1], 0, &frame) != COVEY_OK; turn++) {
+        CHECK_STATUS(ends[0]->ops->poll(ends[turn % 2], &(covey_event){0}), COVEY_IN_PROGRESS);
+    }
+    CHECK_EQUAL(frame.header[0], 6);
+    ends[0]->ops->close(ends[0]);
+    ends[1]->ops->close(ends[1]);
+}
+
+static void frames_travel_over_ipv6(void)
+{
+    check_ranks(CHECK_PROCESSES, 1, talk_over_ipv6, NULL);
+}
+
 /* Opens as rank 0 of 2, with these offers of verbs, and gives what it logged. */
 static covey_status open_with(int choice, covey_network_offer own, covey_network_offer peers, char *log,
                               size_t capacity)
@@ -264,5 +360,7 @@ int main(void)
     ON_TCP(a_departure_is_orderly_to_a_peer_that_goes_on_sending);
     ON_TCP(a_quiet_rank_sleeps_and_is_not_taken_for_lost);
     CHECK_RUN(a_job_of_16384_ranks_costs_little_memory_and_no_connection);
+    CHECK_RUN(a_proved_peer_that_talks_nonsense_is_dropped);
+    CHECK_RUN(frames_travel_over_ipv6);
     CHECK_RUN(a_fall_back_is_reported_and_one_from_a_named_transport_refused);
 }
