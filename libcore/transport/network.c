@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "transport/fabric.h"
 #include "transport/tcp.h"
 
 #define DEFAULT_STREAMS 2
@@ -15,7 +16,7 @@ static const struct candidate {
     const char *name;
     const covey_network_driver *driver;
 } candidates[COVEY_NETWORK_DRIVERS] = {{COVEY_TRANSPORT_PLUGIN, "plugin", NULL},
-                                       {COVEY_TRANSPORT_VERBS, "verbs", NULL}};
+                                       {COVEY_TRANSPORT_VERBS, "verbs", &covey_verbs_driver}};
 
 struct covey_network {
     covey_network_site site;
