@@ -89,6 +89,12 @@ struct covey_fabric {
     covey_exposures exposures;
 };
 
+/* A job that listens only on loopback takes no NIC that it was not asked to. */
+static inline bool covey_fabric_stays_on_loopback(const covey_network_site *site)
+{
+    return site->access.is_loopback && site->settings->transport == COVEY_TRANSPORT_AUTO;
+}
+
 /* Neither network encrypts. So with TLS on, one is refused unless COVEY_TRANSPORT names it, and then warned of. */
 covey_status covey_fabric_check_privacy(const covey_network_site *site, const char *name);
 

@@ -13,10 +13,9 @@
 /* The fastest first. */
 static const struct candidate {
     covey_transport_choice choice;
-    const char *name;
     const covey_network_driver *driver;
-} candidates[COVEY_NETWORK_DRIVERS] = {{COVEY_TRANSPORT_PLUGIN, "plugin", NULL},
-                                       {COVEY_TRANSPORT_VERBS, "verbs", &covey_verbs_driver}};
+} candidates[COVEY_NETWORK_DRIVERS] = {{COVEY_TRANSPORT_PLUGIN, &covey_plugin_driver},
+                                       {COVEY_TRANSPORT_VERBS, &covey_verbs_driver}};
 
 struct covey_network {
     covey_network_site site;
@@ -33,11 +32,8 @@ static bool is_wanted(const covey_network *network, int index)
 static void probe(covey_network *network, int index, covey_network_offer *offer)
 {
     const covey_error earlier = *covey_error_current();
-    if (candidates[index].driver != NULL) {
-        candidates[index].driver->probe(&network->site, offer);
-    }
-    (void)snprintf(network->reasons[index], REASON_TEXT, "%.*s", REASON_TEXT - 1,
-                   candidates[index].driver != NULL ? covey_error_current()->message : "this build lacks it");
+    candidates[index].driver->probe(&network->site, offer);
+    (void)snprintf(network->reasons[index], REASON_TEXT, "%.*s", REASON_TEXT - 1, covey_error_current()->message);
     (void)covey_error_keep(&earlier, COVEY_OK);
 }
 
@@ -123,13 +119,13 @@ static covey_status choose(const covey_network *network, const covey_network_car
         if (site->settings->transport != COVEY_TRANSPORT_AUTO) {
             const int culprit = cards[site->rank].offers[index].is_usable ? found.culprit : site->rank;
             return covey_fail_ranks(COVEY_ERROR_UNAVAILABLE, &culprit, 1, "rank %d cannot use COVEY_TRANSPORT=%s: %s",
-                                    culprit, candidates[index].name, explain(network, cards, index, culprit));
+                                    culprit, candidates[index].driver->name, explain(network, cards, index, culprit));
         }
         if (found.reporter == site->rank) {
             covey_log(COVEY_LOG_WARN,
                       "all ranks fall back to a slower transport, because rank %d cannot use the %s transport: %s. "
                       "Naming one in COVEY_TRANSPORT silences this",
-                      found.culprit, candidates[index].name, explain(network, cards, index, found.culprit));
+                      found.culprit, candidates[index].driver->name, explain(network, cards, index, found.culprit));
         }
     }
     return COVEY_OK;

@@ -414,6 +414,9 @@ static covey_status check_locking(const covey_network_site *site)
 
 static void probe(const covey_network_site *site, covey_network_offer *offer)
 {
+    if (covey_fabric_stays_on_loopback(site)) {
+        return;
+    }
     covey_rails rails;
     offer->is_usable = covey_rails_open(site, &rails, offer) == COVEY_OK && check_locking(site) == COVEY_OK &&
                        covey_fabric_check_privacy(site, "verbs") == COVEY_OK;

@@ -18,9 +18,9 @@ static bool host_has_device(void)
 
 static void probe(const covey_network_site *site, covey_network_offer *offer)
 {
-    (void)site;
-    offer->is_present = host_has_device();
-    covey_fail(COVEY_ERROR_UNAVAILABLE, "Covey was built without verbs; install libibverbs-dev and build it again");
+    offer->is_present = !covey_fabric_stays_on_loopback(site) && host_has_device();
+    (void)covey_fail(COVEY_ERROR_UNAVAILABLE,
+                     "Covey was built without verbs; install libibverbs-dev and build it again");
 }
 
 const covey_network_driver covey_verbs_driver = {.name = "verbs", .probe = probe};
@@ -38,7 +38,7 @@ const covey_network_driver covey_verbs_driver = {.name = "verbs", .probe = probe
 
 enum { FABRIC_INFINIBAND = 1, FABRIC_ROCE_IPV4, FABRIC_ROCE_IPV6 };
 enum { ACK_TIMEOUT = 18 /* about 1 s */, RETRIES = 7, RETRY_FOREVER = 7, NOT_READY_DELAY = 12 /* 0.64 ms */ };
-enum { MOST_READS = 16, SUBNET_PREFIX_BYTES = 8 };
+enum { MOST_READS = 16, SUBNET_PREFIX_BYTES = 8, FORK_NEEDS_NOTHING = 2 };
 
 struct covey_verbs_library covey_verbs;
 static pthread_once_t load_once = PTHREAD_ONCE_INIT;
@@ -54,8 +54,10 @@ static void load(void)
 #define BIND(name) is_loaded &= covey_library_bind(library, "ibv_" #name, (void *)&covey_verbs.name);
     COVEY_VERBS_FUNCTIONS(BIND)
     covey_library_bind(library, "ibv_reg_dmabuf_mr", (void *)&covey_verbs.reg_dmabuf_mr);
-    /* Before Linux 5.12 a fork could take registered pages from the parent. Since then this does nothing. */
-    if (is_loaded) {
+    /* Before Linux 5.12 a fork could take registered pages from the parent. The cure takes them from the child. */
+    int (*fork_status)(void) = NULL;
+    covey_library_bind(library, "ibv_is_fork_initialized", (void *)&fork_status);
+    if (is_loaded && (fork_status == NULL || fork_status() != FORK_NEEDS_NOTHING)) {
         covey_verbs.fork_init();
     }
 }

@@ -7,3 +7,18 @@ foreach(source IN LISTS sources)
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77 LABELS c)
 endforeach()
+
+# A net plugin for each version of NCCL's table. The newest takes the whole suite, and the others its transfers.
+foreach(version RANGE 6 12)
+    add_library(nccl-net-socket${version} MODULE plugin/socket.c)
+    target_compile_definitions(nccl-net-socket${version} PRIVATE _GNU_SOURCE VERSION=${version})
+    add_dependencies(transport_plugin nccl-net-socket${version})
+    set(part writes_and_reads_move)
+    if(version EQUAL 12)
+        set(part "")
+    endif()
+    add_test(NAME transport_plugin_v${version} COMMAND transport_conformance plugin ${part})
+    set_tests_properties(transport_plugin_v${version} PROPERTIES TIMEOUT 300 LABELS c
+        ENVIRONMENT COVEY_NET_PLUGIN=$<TARGET_FILE:nccl-net-socket${version}>)
+endforeach()
+target_compile_definitions(transport_plugin PRIVATE SOCKET_PLUGIN="$<TARGET_FILE:nccl-net-socket12>")

@@ -138,6 +138,10 @@ static void settings_choose_ports_and_tls_prefers_tcp(fixture *self)
     self->settings.verbs_gid = -1;
     self->settings.transport = COVEY_TRANSPORT_AUTO;
     reopen(self, &site);
+    CHECK_STRING(self->ops->name, "tcp"); /* the job is on loopback */
+    site.access.is_loopback = false;
+    site.access.interfaces = "lo";
+    reopen(self, &site);
     CHECK_STRING(self->ops->name, "verbs");
     site.access.uses_tls = true;
     reopen(self, &site);

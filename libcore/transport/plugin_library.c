@@ -1,0 +1,241 @@
+#include "transport/plugin_library.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/log.h"
+#include "base/os.h"
+#include "base/parse.h"
+#include "transport/fabric.h"
+
+#define DEFAULT_LIBRARY "libnccl-net.so"
+enum { LEVEL_WARN = 2, COMPLAINT_TEXT = 256 };
+
+/* What came of one value of the setting. */
+typedef struct attempt {
+    struct attempt *next;
+    covey_plugin plugin; /* without a table if none started */
+    bool is_worth_a_warning;
+    char failure[480];
+    char names[];
+} attempt;
+
+static pthread_mutex_t attempts_lock = PTHREAD_MUTEX_INITIALIZER;
+static attempt *attempts;
+static covey_plugin_config config = {.traffic_class = -1};
+static _Thread_local char complaint[COMPLAINT_TEXT]; /* the plugin's last warning, which explains its next failure */
+
+COVEY_PRINTF(5, 6)
+static void take_log(int level, unsigned long flags, const char *file, int line, const char *format, ...)
+{
+    (void)flags, (void)file, (void)line;
+    char text[COMPLAINT_TEXT];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (level == LEVEL_WARN) {
+        memcpy(complaint, text, sizeof text);
+    }
+    covey_log(level == LEVEL_WARN ? COVEY_LOG_INFO : COVEY_LOG_DEBUG, "the net plugin says: %s", text);
+}
+
+static int ignore_event(void **event, int type, void *parent, int64_t plugin, void *data)
+{
+    (void)event, (void)type, (void)parent, (void)plugin, (void)data;
+    return 0;
+}
+
+static const char *name_of(const covey_plugin *plugin)
+{
+    return plugin->table->name != NULL ? plugin->table->name : "";
+}
+
+covey_status covey_plugin_check(const covey_plugin *plugin, int result, const char *action)
+{
+    if (result == 0) {
+        return COVEY_OK;
+    }
+    const covey_status status = covey_fail(COVEY_ERROR_SYSTEM, "the net plugin '%s' failed to %s, with error %d%s%s",
+                                           name_of(plugin), action, result, complaint[0] ? ": " : "", complaint);
+    complaint[0] = '\0';
+    return status;
+}
+
+static covey_status start(void *library, covey_plugin *plugin)
+{
+    for (int version = COVEY_PLUGIN_NEWEST; version >= COVEY_PLUGIN_OLDEST && plugin->table == NULL; version--) {
+        char symbol[32];
+        (void)snprintf(symbol, sizeof symbol, "ncclNetPlugin_v%d", version);
+        *plugin = (covey_plugin){.table = dlsym(library, symbol), .version = version};
+    }
+    const covey_plugin_table *table = plugin->table;
+    if (table == NULL) {
+        return covey_fail(COVEY_ERROR_UNAVAILABLE, "it exports none of ncclNetPlugin_v%d to v%d", COVEY_PLUGIN_OLDEST,
+                          COVEY_PLUGIN_NEWEST);
+    }
+    const int result = plugin->version >= 11
+                           ? table->start.v11(&plugin->context, covey_process_id(), &config, take_log, ignore_event)
+                       : plugin->version == 10 ? table->start.v10(take_log, ignore_event)
+                                               : table->start.v6(take_log);
+    COVEY_TRY(covey_plugin_check(plugin, result, "start"));
+    COVEY_TRY(covey_plugin_check(plugin, table->count_devices(&plugin->device_count), "count its devices"));
+    return plugin->device_count > 0 ? COVEY_OK : covey_fail(COVEY_ERROR_UNAVAILABLE, "it has no device");
+}
+
+/* A name is a library's, or the X of libnccl-net-X.so. */
+static void try_name(attempt *self, const char *name, size_t length)
+{
+    char path[PATH_MAX];
+    char suffixed[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%.*s", (int)length, name);
+    (void)snprintf(suffixed, sizeof suffixed, "libnccl-net-%.*s.so", (int)length, name);
+    const bool is_file = strchr(path, '/') != NULL || strstr(path, ".so") != NULL;
+    void *library = dlopen(is_file ? path : suffixed, RTLD_NOW | RTLD_LOCAL);
+    const char *problem = library == NULL ? dlerror() : NULL;
+    if (library != NULL && start(library, &self->plugin) == COVEY_OK) {
+        return;
+    }
+    self->plugin.table = NULL;
+    const bool is_absent = problem != NULL && strncmp(problem, DEFAULT_LIBRARY ":", sizeof DEFAULT_LIBRARY) == 0;
+    self->is_worth_a_warning |= self->names[0] != '\0' || !is_absent;
+    (void)snprintf(self->failure, sizeof self->failure, "'%.150s' is of no use: %.300s", path,
+                   problem != NULL ? problem : covey_error_current()->message);
+}
+
+static void try_names(attempt *self)
+{
+    (void)snprintf(self->failure, sizeof self->failure, "the settings name no net plugin");
+    const char *rest = self->names[0] != '\0' ? self->names : DEFAULT_LIBRARY;
+    while (*rest != '\0' && self->plugin.table == NULL) {
+        const size_t span = strcspn(rest, ",");
+        size_t length = span;
+        const char *name = covey_parse_trim(rest, &length);
+        if (length > 0 && !(length == 4 && strncasecmp(name, "none", length) == 0)) {
+            try_name(self, name, length);
+        }
+        rest += span + (rest[span] == ',');
+    }
+}
+
+static attempt *find_attempt(const char *names)
+{
+    for (attempt *earlier = attempts; earlier != NULL; earlier = earlier->next) {
+        if (strcmp(earlier->names, names) == 0) {
+            return earlier;
+        }
+    }
+    const size_t bytes = strlen(names) + 1;
+    attempt *made = calloc(1, sizeof *made + bytes);
+    if (made != NULL) {
+        memcpy(made->names, names, bytes);
+        try_names(made);
+        made->next = attempts;
+        attempts = made;
+    }
+    return made;
+}
+
+covey_status covey_plugin_find(const covey_network_site *site, const covey_plugin **plugin, covey_network_offer *offer)
+{
+    const char *names = site->settings->net_plugin;
+    names = names[0] != '\0' ? names : secure_getenv("NCCL_NET_PLUGIN");
+    if (names == NULL || names[0] == '\0') {
+        names = covey_fabric_stays_on_loopback(site) ? "none" : "";
+    }
+    pthread_mutex_lock(&attempts_lock);
+    attempt *found = find_attempt(names);
+    if (found != NULL) {
+        offer->is_present = found->plugin.table != NULL || found->is_worth_a_warning;
+        found->is_worth_a_warning = false;
+    }
+    pthread_mutex_unlock(&attempts_lock);
+    if (found == NULL) {
+        return covey_fail_memory();
+    }
+    if (found->plugin.table == NULL) {
+        return covey_fail(COVEY_ERROR_UNAVAILABLE, "%s", found->failure);
+    }
+    *plugin = &found->plugin;
+    const covey_digest digest = covey_digest_of(name_of(*plugin), strlen(name_of(*plugin)));
+    memcpy(&offer->fabric, digest.bytes, sizeof offer->fabric);
+    return COVEY_OK;
+}
+
+int covey_plugin_choose_device(const covey_plugin *plugin, const covey_network_site *site)
+{
+    const int first = site->rank % plugin->device_count;
+    for (int step = 0; site->nearest_nics != NULL && step < plugin->device_count; step++) {
+        const int device = (first + step) % plugin->device_count;
+        covey_plugin_properties properties = {0};
+        if (plugin->table->describe(device, &properties) == 0 && properties.name != NULL &&
+            covey_name_is_chosen(site->nearest_nics, properties.name)) {
+            return device;
+        }
+    }
+    return first;
+}
+
+covey_status covey_plugin_listen(const covey_plugin *plugin, int device, void *handle, void **listener)
+{
+    const int result = plugin->version >= 11 ? plugin->table->listen.v11(plugin->context, device, handle, listener)
+                                             : plugin->table->listen.v6(device, handle, listener);
+    return covey_plugin_check(plugin, result, "listen");
+}
+
+covey_status covey_plugin_connect(const covey_plugin *plugin, int device, void *handle, void **sender)
+{
+    const covey_plugin_table *table = plugin->table;
+    void *offload = NULL;
+    const int result = plugin->version >= 11   ? table->connect.v11(plugin->context, device, handle, sender, &offload)
+                       : plugin->version == 10 ? table->connect.v10(device, &config, handle, sender, &offload)
+                       : plugin->version >= 7  ? table->connect.v7(device, handle, sender, &offload)
+                                               : table->connect.v6(device, handle, sender);
+    return covey_plugin_check(plugin, result, "connect");
+}
+
+covey_status covey_plugin_accept(const covey_plugin *plugin, void *listener, void **receiver)
+{
+    void *offload = NULL;
+    const int result = plugin->version >= 7 ? plugin->table->accept.v7(listener, receiver, &offload)
+                                            : plugin->table->accept.v6(listener, receiver);
+    return covey_plugin_check(plugin, result, "accept a connection");
+}
+
+covey_status covey_plugin_pin(const covey_plugin *plugin, void *connection, void *data, int bytes, void **region)
+{
+    const covey_plugin_table *table = plugin->table;
+    const int result = plugin->version >= 8
+                           ? table->pin.v8(connection, data, (size_t)bytes, COVEY_PLUGIN_HOST_MEMORY, region)
+                           : table->pin.v6(connection, data, bytes, COVEY_PLUGIN_HOST_MEMORY, region);
+    return covey_plugin_check(plugin, result, "register memory");
+}
+
+covey_status covey_plugin_send(const covey_plugin *plugin, void *sender, void *data, int bytes, void *region,
+                               void **request)
+{
+    const covey_plugin_table *table = plugin->table;
+    const int result = plugin->version >= 10  ? table->send.v10(sender, data, (size_t)bytes, 0, region, NULL, request)
+                       : plugin->version == 9 ? table->send.v9(sender, data, (size_t)bytes, 0, region, request)
+                                              : table->send.v6(sender, data, bytes, 0, region, request);
+    return covey_plugin_check(plugin, result, "send");
+}
+
+covey_status covey_plugin_receive(const covey_plugin *plugin, void *receiver, void *data, int bytes, void *region,
+                                  void **request)
+{
+    const covey_plugin_table *table = plugin->table;
+    size_t wide = (size_t)bytes;
+    int tag = 0;
+    void *parent = NULL;
+    const int result = plugin->version >= 10
+                           ? table->receive.v10(receiver, 1, &data, &wide, &tag, &region, &parent, request)
+                       : plugin->version == 9 ? table->receive.v9(receiver, 1, &data, &wide, &tag, &region, request)
+                                              : table->receive.v6(receiver, 1, &data, &bytes, &tag, &region, request);
+    return covey_plugin_check(plugin, result, "receive");
+}
