@@ -210,7 +210,7 @@ static void a_job_of_16384_ranks_costs_little_memory_and_no_connection(void)
 /* The test plays rank 0, with the job's key, against a transport that is rank 1. */
 static covey_connection dial_by_hand(covey_transport *transport, const covey_network_card *card, covey_note note)
 {
-    const covey_access access = {.key = covey_digest_with(covey_digest_with((covey_digest){0}, "transport"), "test")};
+    const covey_access access = {.key = covey_digest_with(covey_digest_with((covey_digest){{0}}, "transport"), "test")};
     covey_switchboard *switchboard = NULL;
     CHECK_OK(covey_switchboard_create(&access, &switchboard));
     CHECK_OK(covey_switchboard_dial(switchboard, &(covey_dial){card->endpoint, 1, note, COVEY_NEVER, false, NULL}));
@@ -245,7 +245,7 @@ static void a_proved_peer_that_talks_nonsense_is_dropped(void)
         covey_connection connection = dial_by_hand(transport, &cards[1], unknown[index]);
         await_hang_up(&connection);
     }
-    covey_connection connection = dial_by_hand(transport, &cards[1], (covey_note){0});
+    covey_connection connection = dial_by_hand(transport, &cards[1], (covey_note){{0}});
     covey_protocol_header headers[] = {{.kind = COVEY_PROTOCOL_WELCOME},
                                        {.kind = COVEY_PROTOCOL_FRAME, .bytes = UINT32_MAX}};
     CHECK_EQUAL(covey_connection_write(&connection, &(struct iovec){headers, sizeof headers}, 1), sizeof headers);
@@ -257,7 +257,7 @@ static void a_proved_peer_that_talks_nonsense_is_dropped(void)
     transport->ops->close(transport);
 }
 
-/* In a network namespace of its own, where each rank's card keeps only its IPv6 address. */
+/* In a network namespace of its own, whose loopback has no IPv4 address. */
 static void talk_over_ipv6(int rank, int size, void *context)
 {
     (void)rank, (void)size, (void)context;
@@ -265,21 +265,21 @@ static void talk_over_ipv6(int rank, int size, void *context)
         puts("skipped: network namespaces are not allowed here");
         return;
     }
-    const int control = socket(AF_INET6, SOCK_DGRAM, 0);
-    if (control < 0) {
+    const int control = socket(AF_INET, SOCK_DGRAM, 0);
+    CHECK_EQUAL(ioctl(control, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}), 0);
+    CHECK_EQUAL(ioctl(control, SIOCSIFADDR, &(struct ifreq){.ifr_name = "lo", .ifr_addr.sa_family = AF_INET}), 0);
+    close(control);
+    if (covey_endpoint_of_loopback(&(covey_endpoint){0}) != COVEY_OK) {
         puts("skipped: this kernel has no IPv6");
         return;
     }
-    CHECK_EQUAL(ioctl(control, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}), 0);
-    close(control);
     covey_network_card cards[2];
     covey_network *networks[2];
     covey_transport *ends[2];
     for (int end = 0; end < 2; end++) {
-        covey_network_site site = lone_site(end, 2);
-        site.access = (covey_access){.interfaces = "=lo"};
+        const covey_network_site site = lone_site(end, 2);
         CHECK_OK(covey_network_prepare(&site, &networks[end], &cards[end]));
-        cards[end].endpoint = (covey_endpoint){cards[end].endpoint.port, 1, {{{[15] = 1}}}};
+        CHECK(!covey_address_is_ipv4(cards[end].endpoint.addresses));
     }
     for (int end = 0; end < 2; end++) {
         CHECK_OK(covey_network_open(networks[end], cards, &ends[end]));
