@@ -1,0 +1,199 @@
+"""Each way into a communicator, between network namespaces."""
+
+import importlib.util
+import re
+import shutil
+import sys
+
+import pytest
+from harness.namespaces import Hosts, finish
+
+PROGRAM = """
+import os, pathlib, sys, time
+import covey
+
+def read(path):
+    while not path.exists():
+        time.sleep(0.01)
+    return path.read_bytes()
+
+def write(path, data):
+    path.with_suffix(".new").write_bytes(data)
+    path.with_suffix(".new").rename(path)
+
+def create(way, rank, size, turn):
+    folder = pathlib.Path(__file__).parent
+    if way == "id":
+        if rank == turn == 0:
+            write(folder / "id", covey.unique_id())
+        return covey.connect(read(folder / "id"), rank, size)
+
+    def all_gather(data):
+        write(folder / f"{turn}-{rank}", data)
+        return [read(folder / f"{turn}-{peer}") for peer in range(size)]
+
+    return covey.connect(all_gather if way == "callback" else way, rank, size)
+
+for turn in range(2):
+    with create(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), turn) if sys.argv[1:] else covey.init() as comm:
+        total = comm.all_reduce(comm.rank + turn)
+        assert total == sum(range(turn, comm.size + turn))
+        line = f"<rank {comm.rank} of {comm.size} with {comm.local_size}>\\n"
+os.write(1, line.encode())
+"""
+
+
+@pytest.fixture
+def program(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    return [sys.executable, tmp_path / "program.py"]
+
+
+def check_ranks(output, hosts):
+    """`hosts` has each rank's."""
+    expected = [f"<rank {rank} of {len(hosts)} with {hosts.count(host)}>" for rank, host in enumerate(hosts)]
+    assert sorted(re.findall("<rank .*?>", output)) == sorted(expected), output
+
+
+def run_by_hand(hosts, program, way, placement, **variables):
+    size = len(placement)
+    output = finish(
+        [hosts.start(host, [*program, way, rank, size], **variables) for rank, host in enumerate(placement)]
+    )
+    check_ranks(output, placement)
+    return output
+
+
+def need(*programs):
+    for name in programs:
+        if shutil.which(name) is None:
+            pytest.skip(f"needs {name} on PATH")
+
+
+def test_an_address_with_no_secret_works_and_warns(tmp_path, program):
+    with Hosts(2, tmp_path) as hosts:
+        output = run_by_hand(hosts, program, "node0:29400", [0, 1, 0])
+    assert "with no secret" in output
+    assert "ranks 0 and 1 are on one machine" in output
+
+
+def test_a_wrong_secret_fails_alone_with_only_ipv6(tmp_path, program):
+    with Hosts(2, tmp_path, ipv6=True, resolves=False) as hosts:
+        command = [*program, "[fd00::1]:29400"]
+        first = hosts.start(0, [*command, 0, 2], COVEY_SECRET="open sesame", COVEY_LOG="debug")
+        refusal = hosts.start(1, [*command, 1, 2], COVEY_SECRET="open barley").communicate(timeout=60)[0]
+        output = finish([first, hosts.start(1, [*command, 1, 2], COVEY_SECRET="open sesame")])
+    assert re.search("MismatchError.*another secret", refusal)
+    assert not re.search("sesame|barley|no secret", output + refusal)
+    check_ranks(output, [0, 1])
+
+
+def test_an_id_works_past_a_dead_bridge_with_names_that_do_not_resolve(tmp_path, program):
+    with Hosts(2, tmp_path, resolves=False, dead_bridge=True) as hosts:
+        assert "no secret" not in run_by_hand(hosts, program, "id", [0, 1, 1])
+
+
+@pytest.mark.parametrize(("way", "placement"), [("callback", [1, 0, 1]), ("id", [0, 0])])
+def test_ranks_find_out_who_shares_their_host(tmp_path, program, way, placement):
+    with Hosts(2, tmp_path) as hosts:
+        run_by_hand(hosts, program, way, placement)
+
+
+def test_containers_that_share_a_runtime_directory_are_one_host(tmp_path, program):
+    with Hosts(2, tmp_path) as hosts:
+        shared = {"COVEY_RUNTIME_DIR": tmp_path / "run"}
+        output = finish([hosts.start(rank, [*program, "node0:29400", rank, 2], **shared) for rank in range(2)])
+    check_ranks(output, [0, 0])
+
+
+def test_open_mpi(tmp_path, program):
+    need("mpirun.openmpi")
+    with Hosts(2, tmp_path) as hosts:
+        options = ["--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_agent", hosts.remote_shell()]
+        options += ["--mca", "rtc", "^hwloc", "-H", "node0:2,node1:1"]
+        output = finish([hosts.start(0, ["mpirun.openmpi", *options, *program])])
+    check_ranks(output, [0, 0, 1])
+    assert "no secret" not in output
+
+
+@pytest.mark.slow
+def test_mpich(tmp_path, program):
+    need("mpiexec.hydra")
+    with Hosts(2, tmp_path) as hosts:
+        options = ["-launcher", "ssh", "-launcher-exec", hosts.remote_shell(), "-hosts", "node0,node1", "-n", 3]
+        check_ranks(finish([hosts.start(0, ["mpiexec.hydra", *options, *program])]), [0, 1, 0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["static", "c10d"])
+def test_torchrun(tmp_path, program, backend):
+    need("torchrun")
+    with Hosts(2, tmp_path) as hosts:
+        options = ["--nnodes=2", "--nproc-per-node=2", f"--rdzv-backend={backend}", "--rdzv-endpoint=node0:29500"]
+        agents = [
+            hosts.start(host, ["torchrun", *options, f"--node-rank={host}", "--no-python", *program])
+            for host in range(2)
+        ]
+        check_ranks(finish(agents), [0, 0, 1, 1])
+
+
+RAY_PROGRAM = """
+import covey, ray
+
+@ray.remote(num_cpus=0)
+class Rank:
+    def make_id(self):
+        return covey.unique_id()
+
+    def work(self, identity, rank):
+        with covey.connect(identity, rank, 2) as comm:
+            assert comm.all_reduce(rank + 1) == 3
+            return f"<rank {comm.rank} of {comm.size} with {comm.local_size}>"
+
+ray.init("10.77.0.1:6379", _node_ip_address="10.77.0.1")
+ranks = [Rank.options(resources={f"node{host}": 1}).remote() for host in range(2)]
+identity = ranks[0].make_id.remote()
+print(ray.get([actor.work.remote(identity, rank) for rank, actor in enumerate(ranks)]))
+"""
+
+
+@pytest.mark.slow
+def test_ray(tmp_path):
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("needs Ray")
+    with Hosts(2, tmp_path) as hosts:
+        for host, role in enumerate((["--head", "--include-dashboard=false"], ["--address=10.77.0.1:6379"])):
+            command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *role]
+            command += ["--num-cpus=0", "--object-store-memory=100000000", f'--resources={{"node{host}": 1}}']
+            node = hosts.start(host, [*command, f"--node-ip-address={hosts.addresses[host]}"], PYTHONUNBUFFERED=1)
+            assert any("--block" in line for line in node.stdout)
+        check_ranks(finish([hosts.start(0, [sys.executable, "-c", RAY_PROGRAM])]), [0, 1])
+
+
+def test_the_variables_of_srun(tmp_path, program):
+    step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2}
+    step["SLURM_STEP_NODELIST"] = "node[0-1]"
+    with Hosts(2, tmp_path) as hosts:
+        tasks = [hosts.start(task, program, SLURM_PROCID=task, SLURM_NODEID=task, **step) for task in range(2)]
+        check_ranks(finish(tasks), [0, 1])
+
+
+@pytest.mark.slow
+def test_256_ranks_start_and_all_reduce(tmp_path):
+    program = """if True:
+        import os, sys
+        import covey
+
+        def work(rank):
+            with covey.connect("node0:29400", rank, 256) as comm:
+                assert comm.local_size == 32
+                assert comm.all_reduce(rank) == sum(range(256))
+
+        for rank in range(int(sys.argv[1]), 256, 8):
+            if os.fork() == 0:
+                sys.exit(work(rank))
+        print("done", sum(os.wait()[1] == 0 for _ in range(32)))
+    """
+    with Hosts(8, tmp_path) as hosts:
+        output = finish([hosts.start(host, [sys.executable, "-c", program, host]) for host in range(8)], 300)
+    assert output.count("done 32") == 8, output
