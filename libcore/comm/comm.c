@@ -250,11 +250,12 @@ void covey_comm_let_close(covey_comm *comm)
     covey_comm_release(comm);
 }
 
-/* Returns the first failure, which may be `status`. */
+/* Returns the first failure, which may be `status`. A cluster's modules send through the engine, so it finishes last.
+ */
 static covey_status finish_modules(covey_comm *comm, covey_status status)
 {
-    for (int module = 0; module < comm->open_modules; module++) {
-        const covey_module_ops *ops = covey_comm_module(comm, module);
+    for (int turn = 0; turn < comm->open_modules; turn++) {
+        const covey_module_ops *ops = covey_comm_module(comm, comm->cluster ? comm->open_modules - 1 - turn : turn);
         if (ops->finish) {
             const covey_error earlier = *covey_error_current();
             const covey_status finished = ops->finish(comm);
