@@ -6,12 +6,7 @@
 
 covey_status covey_kernels_attach(covey_comm *comm, int ordinal)
 {
-    covey_comm *local = covey_comm_on_host(comm);
-    COVEY_TRY(covey_gpu_attach(local, ordinal));
-    if (local != comm) {
-        covey_comm_set_device(comm, covey_comm_device(local));
-    }
-    return COVEY_OK;
+    return covey_gpu_attach(covey_comm_on_host(comm), ordinal);
 }
 
 covey_status covey_kernels_span_hosts(covey_comm *cluster)

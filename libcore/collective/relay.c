@@ -65,7 +65,7 @@ static covey_status fail_late(covey_relay *relay, const covey_relay_operation *o
 static covey_status await(covey_relay *relay, errand *awaited, const char *name, uint64_t timeout)
 {
     const uint64_t deadline = covey_deadline(timeout);
-    covey_patience patience = {.crowded = covey_comm_is_crowded(covey_comm_on_host(relay->comm))};
+    covey_patience patience = {.crowded = covey_comm_is_crowded(relay->comm)};
     covey_backoff backoff = {0};
     while (awaited->state == PENDING && covey_backoff_pause(&backoff, &patience, true)) {
     }

@@ -12,6 +12,9 @@
  */
 #define NEWS_PATIENCE (3 * COVEY_SECOND)
 
+/* A last signal to a peer that has left is no mistake, but a stream of puts must not go on for ever. */
+#define MOST_DROPPED_BYTES ((uint64_t)16 << 10)
+
 enum { EVENTS_PER_TURN = 64, DECIMAL = 10 };
 
 /* ---- COVEY_KERNEL_PEERS ---------------------------------------------------------------------------------------- */
@@ -192,7 +195,8 @@ covey_status covey_relay_network_send(covey_relay *relay, int peer, const covey_
 {
     covey_relay_link *link = &relay->links[peer];
     if (link->is_cut || link->has_left) {
-        return COVEY_OK;
+        link->dropped_bytes += sizeof frame->header + frame->bytes;
+        return link->dropped_bytes <= MOST_DROPPED_BYTES ? COVEY_OK : COVEY_IN_PROGRESS;
     }
     const covey_status status = relay->transport->ops->send(relay->transport, peer, frame);
     if (status != COVEY_ERROR_PEER_LOST) {

@@ -87,7 +87,8 @@ typedef struct covey_relay_link {
     bool is_cut;       /* the transport takes no more frames for it */
     bool has_left;     /* and that is known to be because it has gone */
     uint64_t doubt_at; /* when either the transport or the communicator first missed it, or 0 */
-    char *loss;        /* what the transport said, or NULL */
+    uint64_t dropped_bytes;
+    char *loss; /* what the transport said, or NULL */
 } covey_relay_link;
 
 struct covey_relay {
@@ -151,7 +152,7 @@ void covey_relay_wake(covey_relay *relay);
 covey_status covey_relay_network_equip(covey_relay *relay);
 void covey_relay_network_strip(covey_relay *relay);
 
-/* A frame for a peer that is out of reach is dropped. Whatever needs that peer then waits, and fails. */
+/* A few frames for a peer that is out of reach are dropped. Whatever needs that peer waits, and then fails. */
 covey_status covey_relay_network_send(covey_relay *relay, int peer, const covey_frame *frame);
 covey_status covey_relay_network_poll(covey_relay *relay);
 

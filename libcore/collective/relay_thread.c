@@ -219,7 +219,7 @@ static bool sleep_unless_needed(covey_relay *relay, covey_backoff *backoff)
 static void *serve(void *argument)
 {
     covey_relay *relay = argument;
-    covey_patience patience = {.crowded = covey_comm_is_crowded(covey_comm_on_host(relay->comm))};
+    covey_patience patience = {.crowded = covey_comm_is_crowded(relay->comm)};
     covey_backoff backoff = {0};
     pthread_mutex_lock(&relay->lock);
     while (!relay->is_stopping) {

@@ -164,7 +164,7 @@ covey_status covey_signal_wait(const covey_window *window, int index, uint64_t v
     covey_comm *comm = window->comm;
     const _Atomic uint64_t *signal = signal_of(window, window->rank, index);
     covey_backoff backoff = {0};
-    patience.crowded = covey_comm_is_crowded(window->local);
+    patience.crowded = covey_comm_is_crowded(comm);
     do {
         if (atomic_load_explicit(signal, memory_order_acquire) >= value) { /* as in covey_signal_read */
             return COVEY_OK;

@@ -114,7 +114,7 @@ static covey_status agree_on_kind(covey_window *window, const covey_window_plan 
     if (common & COVEY_MEMORY_HOST) {
         return COVEY_OK;
     }
-    window->device = covey_comm_device(window->local);
+    window->device = covey_comm_device(comm);
     return covey_health_fail(comm, plan->connect_gpus(comm, &window->device_comm));
 }
 

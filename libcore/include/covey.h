@@ -377,9 +377,9 @@ covey_status covey_window_register(covey_comm *comm, void *memory, size_t bytes,
 
 void *covey_window_local(const covey_window *window);
 size_t covey_window_bytes(const covey_window *window, int rank);
-void *covey_window_peer(const covey_window *window, int rank); /* NULL if loads and stores cannot reach that rank's */
-int covey_window_device(const covey_window *window);           /* a CUDA ordinal, or COVEY_DEVICE_HOST */
-int covey_window_is_shared(const covey_window *window);
+void *covey_window_peer(const covey_window *window, int rank);  /* NULL if loads and stores cannot reach that rank's */
+int covey_window_device(const covey_window *window);            /* a CUDA ordinal, or COVEY_DEVICE_HOST */
+int covey_window_is_shared(const covey_window *window);         /* whether they reach all; never across hosts */
 int covey_window_reaches(const covey_window *window, int rank); /* by load and store */
 
 /* Collective. Waits for the communicator's calls first. The handle is freed even if the communicator has failed. */

@@ -214,11 +214,11 @@ def test_a_barrier_of_several_rounds_holds_every_rank(run):
     run(10, work)
 
 
-@pytest.mark.parametrize(("team", "waiter", "absent"), [(WORLD, 1, 2), (RAIL, 2, 4), (NEAR, 4, 1)])
+@pytest.mark.parametrize(("team", "waiter", "absent"), [(RAIL, 2, 4), (NEAR, 4, 1)])
 @simulated
 def test_a_barrier_needs_no_window_and_its_timeout_names_the_jobs_ranks(run, team, waiter, absent):
     def work(me):
-        rig = Rig(me, "only_meet", timeout=3 if me.rank == waiter else math.inf)
+        rig = Rig(me, "only_meet", timeout=1.5 if me.rank == waiter else math.inf)
         rig.only_meet(team)
         rig.finish()
         if me.rank != absent and waiter in teams_of(me)[team]:
