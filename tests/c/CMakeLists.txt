@@ -22,3 +22,6 @@ foreach(version RANGE 6 12)
         ENVIRONMENT COVEY_NET_PLUGIN=$<TARGET_FILE:nccl-net-socket${version}>)
 endforeach()
 target_compile_definitions(transport_plugin PRIVATE SOCKET_PLUGIN="$<TARGET_FILE:nccl-net-socket12>")
+add_test(NAME collective_network_plugin COMMAND collective_network plugin)
+set_tests_properties(collective_network_plugin PROPERTIES TIMEOUT 300 LABELS c
+    ENVIRONMENT COVEY_NET_PLUGIN=$<TARGET_FILE:nccl-net-socket12>)
