@@ -4,6 +4,7 @@
 
 #include "collective/gpu_board.h"
 #include "collective/gpu_lane.h"
+#include "collective/operation.h"
 #include "comm/comm.h"
 #include "cuda/device.h"
 
@@ -25,6 +26,7 @@ typedef struct covey_gpu {
     void *kept_packets; /* GPU memory for custom ops, once one needs it */
     struct covey_gpu_marks *marks;
     _Atomic bool has_unseen_work; /* graphs, or kernels that took a raw handle, may use its memory at any time */
+    _Atomic int network_waits;    /* calls across hosts for which a stream or a kernel may be waiting */
 
     /* Set when all ranks have theirs. */
     struct covey_gpu_team *team;
@@ -35,6 +37,9 @@ covey_gpu *covey_gpu_of(const covey_comm *comm);
 
 /* As covey_gpu_turn_begin, but it also refuses a stream of another GPU. */
 covey_status covey_gpu_begin_turn(const covey_gpu *gpu, CUstream stream, covey_gpu_turn *turn);
+
+/* Likewise for the first of a batch. It refuses streams that are not all in one capture, or all in none. */
+covey_status covey_gpu_begin_batch(covey_gpu *gpu, const covey_operation *batch, int count, covey_gpu_turn *start);
 
 /* Where the GPU sees a field of the board's pinned part. */
 static inline CUdeviceptr covey_gpu_on_device(const covey_gpu *gpu, const volatile void *field)

@@ -82,6 +82,7 @@ typedef struct covey_gpu_seat {
 typedef struct covey_gpu_desk {
     alignas(64) covey_word done; /* the host's copy of the lane's ticket */
     covey_word bell;             /* non-zero once a paused call may go on */
+    covey_word network_done;     /* the ticket of the last collective across hosts that has ended */
 } covey_gpu_desk;
 
 /* What a rank's monitor says of a call that is stuck in messages; see gpu_message_watch.c. */

@@ -33,6 +33,7 @@ static void name_kernels(void)
     (void)snprintf(names[COVEY_KERNEL_MESSAGES], sizeof names[0], "messages");
     (void)snprintf(names[COVEY_KERNEL_ONE_SIDED], sizeof names[0], "one_sided");
     (void)snprintf(names[COVEY_KERNEL_MULTICAST], sizeof names[0], "multicast");
+    (void)snprintf(names[COVEY_KERNEL_FERRY], sizeof names[0], "ferry");
     for (int type = 0; type < TYPES; type++) {
         for (int op = 0; op < OPS; op++) {
             if (covey_op_supports((covey_op)op, (covey_type)type)) {
@@ -65,6 +66,7 @@ const char *covey_gpu_kernel_entry(covey_builtin kernel)
     return kernel == COVEY_KERNEL_MESSAGES    ? "covey_messages"
            : kernel == COVEY_KERNEL_ONE_SIDED ? "covey_one_sided"
            : kernel == COVEY_KERNEL_MULTICAST ? "covey_multicast"
+           : kernel == COVEY_KERNEL_FERRY     ? "covey_ferry"
            : kernel < COVEY_KERNEL_LARGE      ? "covey_small"
                                               : "covey_large";
 }
@@ -92,6 +94,9 @@ static void write_family_recipe(covey_builtin family, int arch, recipe *made)
     if (family == COVEY_KERNEL_ONE_SIDED || family == COVEY_KERNEL_MULTICAST) {
         made->job.source = family == COVEY_KERNEL_ONE_SIDED ? "one_sided.cu" : "multicast.cu";
         made->job.library = COVEY_JIT_LIBRARY_WHOLE;
+    }
+    if (family == COVEY_KERNEL_FERRY) {
+        made->job.source = "ferry.cu";
     }
     if (family >= COVEY_KERNEL_FIRST_REDUCTION) {
         const int pair = family - COVEY_KERNEL_FIRST_REDUCTION;
@@ -127,7 +132,7 @@ static covey_status find_family(const char *name, covey_builtin *family)
     *family = COVEY_KERNEL_ANY;
     return covey_fail(COVEY_ERROR_ARGUMENT,
                       "no built-in kernel is named \"%.100s\"; the names are any, messages, one_sided, multicast, "
-                      "and ones like sum_float32",
+                      "ferry, and ones like sum_float32",
                       name);
 }
 

@@ -7,13 +7,14 @@
 
 typedef int covey_builtin;
 
-/* After the three general families comes one for each real type and op. A family of collectives has two kernels, which
+/* After the general families comes one for each real type and op. A family of collectives has two kernels, which
  * are compiled apart so that a first call waits only for its own: add COVEY_KERNEL_LARGE for the second. */
 enum {
     COVEY_KERNEL_ANY,
     COVEY_KERNEL_MESSAGES,
     COVEY_KERNEL_ONE_SIDED,
     COVEY_KERNEL_MULTICAST,
+    COVEY_KERNEL_FERRY,
     COVEY_KERNEL_FIRST_REDUCTION,
     COVEY_KERNEL_LARGE = COVEY_KERNEL_FIRST_REDUCTION + (COVEY_FLOAT64 + 1) * (COVEY_XOR + 1),
     COVEY_KERNEL_COUNT = 2 * COVEY_KERNEL_LARGE

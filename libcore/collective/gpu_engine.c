@@ -301,26 +301,34 @@ covey_status covey_gpu_begin_turn(const covey_gpu *gpu, CUstream stream, covey_g
     return COVEY_OK;
 }
 
+covey_status covey_gpu_begin_batch(covey_gpu *gpu, const covey_operation *batch, int count, covey_gpu_turn *start)
+{
+    COVEY_TRY(covey_gpu_begin_turn(gpu, batch->stream, start));
+    if (start->captured) {
+        gpu->has_unseen_work = true;
+    }
+    for (int i = 1; i < count; i++) {
+        if (batch[i].stream != batch[i - 1].stream) {
+            covey_gpu_turn other;
+            COVEY_TRY(covey_gpu_begin_turn(gpu, batch[i].stream, &other));
+            if (other.captured != start->captured || (other.captured && other.capture_id != start->capture_id)) {
+                return covey_fail(COVEY_ERROR_STATE, "a group's streams on one communicator must all belong to one "
+                                                     "graph capture, or all to none");
+            }
+        }
+    }
+    return COVEY_OK;
+}
+
 static covey_status run(covey_gpu *gpu, const covey_operation *batch, int count, covey_request *request)
 {
     covey_gpu_turn start;
-    COVEY_TRY(covey_gpu_begin_turn(gpu, batch->stream, &start));
-    if (start.captured) {
-        gpu->has_unseen_work = true;
-    }
+    COVEY_TRY(covey_gpu_begin_batch(gpu, batch, count, &start));
     bool one_kind = true;
     bool one_stream = true;
     for (int i = 1; i < count; i++) {
         one_kind &= covey_verb_is_message(batch[i].verb) == covey_verb_is_message(batch->verb);
-        if (batch[i].stream != batch[i - 1].stream) {
-            covey_gpu_turn other;
-            COVEY_TRY(covey_gpu_begin_turn(gpu, batch[i].stream, &other));
-            if (other.captured != start.captured || (other.captured && other.capture_id != start.capture_id)) {
-                return covey_fail(COVEY_ERROR_STATE, "a group's streams on one communicator must all belong to one "
-                                                     "graph capture, or all to none");
-            }
-            one_stream = false;
-        }
+        one_stream &= batch[i].stream == batch->stream;
     }
     COVEY_TRY(covey_gpu_custom_op_prepare(gpu, batch, count));
     COVEY_TRY(covey_gpu_kernels_prepare(gpu, batch));

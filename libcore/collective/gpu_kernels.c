@@ -256,6 +256,7 @@ static bool is_quiet(const struct covey_gpu_kernels *kernels)
             (void)covey_gpu_lane_refresh(gpu, &gpu->lane); /* for the next look */
         }
         const bool replay_waits = covey_board_load(&gpu->board->slots[gpu->rank].call) % 2 != 0;
+        quiet &= atomic_load(&gpu->network_waits) == 0 || covey_board_load(&gpu->board->failed) != 0;
         quiet &= covey_gpu_messages_are_quiet(gpu) && !replay_waits && covey_gpu_lane_is_idle(&gpu->lane) &&
                  covey_gpu_marks_are_passed(gpu);
     }
@@ -359,20 +360,33 @@ static covey_status load_wanted(void *context)
     return load(wanted->gpu, wanted->kernel);
 }
 
-covey_status covey_gpu_kernels_prepare_one_sided(covey_gpu *gpu)
+static covey_status prepare_special(covey_gpu *gpu, covey_builtin kernel)
 {
-    if (covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ONE_SIDED)) {
+    if (covey_gpu_kernel_is_loaded(gpu, kernel)) {
         return COVEY_OK;
     }
     covey_status status = COVEY_OK;
     pthread_mutex_lock(&gpu->kernels->lock);
-    if (!covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ONE_SIDED)) {
-        const loading job = {load_wanted, &(wanted_builtin){gpu, COVEY_KERNEL_ONE_SIDED}};
-        status = compile(gpu, COVEY_KERNEL_ONE_SIDED);
+    if (!covey_gpu_kernel_is_loaded(gpu, kernel)) {
+        const loading job = {load_wanted, &(wanted_builtin){gpu, kernel}};
+        status = compile(gpu, kernel);
         status = status != COVEY_OK ? status : load_anyway(gpu->kernels, &job);
     }
     pthread_mutex_unlock(&gpu->kernels->lock);
     return status;
+}
+
+covey_status covey_gpu_kernels_prepare_one_sided(covey_gpu *gpu)
+{
+    return prepare_special(gpu, COVEY_KERNEL_ONE_SIDED);
+}
+
+covey_status covey_gpu_kernels_prepare_for_network(covey_gpu *gpu)
+{
+    if (!covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ANY)) {
+        COVEY_TRY(prepare(gpu, COVEY_KERNEL_FERRY));
+    }
+    return prepare_special(gpu, COVEY_KERNEL_FERRY);
 }
 
 bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_builtin kernel)

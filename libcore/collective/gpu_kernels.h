@@ -22,6 +22,9 @@ covey_status covey_gpu_kernels_prepare_one_sided(covey_gpu *gpu);
 /* Loads all that later calls need, before the first kernel in the context that may wait for one of them. */
 covey_status covey_gpu_kernels_prepare_for_waits(covey_gpu *gpu);
 
+/* Loads all that calls across hosts need, before the first of them makes a stream wait. */
+covey_status covey_gpu_kernels_prepare_for_network(covey_gpu *gpu);
+
 /* Calls `load_it`, with the context current, at a quiet moment if one comes. */
 covey_status covey_gpu_kernels_load_other(covey_cuda_device *device, covey_gpu_urgency urgency,
                                           covey_status (*load_it)(void *context), void *context);

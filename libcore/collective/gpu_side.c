@@ -20,6 +20,8 @@ struct covey_gpu_side {
 
 typedef struct job {
     covey_gpu *gpu;
+    covey_comm *comm; /* the one that the call was made on */
+    covey_gpu_queuer queue;
     covey_part *part;
     covey_gpu_turn start;
     covey_operation *batch;
@@ -75,7 +77,7 @@ static covey_status queue(job *work)
     for (int i = 0; i < work->event_count; i++) {
         COVEY_TRY(COVEY_CUDA(cuStreamWaitEvent, work->start.stream, work->events[i], 0));
     }
-    COVEY_TRY(covey_gpu_collectives_queue(work->gpu, work->batch, work->count, &work->start));
+    COVEY_TRY(work->queue(work->comm, work->batch, work->count, &work->start));
     return COVEY_CUDA(cuEventRecord, work->events[0], work->start.stream);
 }
 
@@ -112,8 +114,21 @@ static covey_status mark_streams(job *work)
     return COVEY_OK;
 }
 
+static covey_status queue_on_one_host(covey_comm *comm, const covey_operation *batch, int count,
+                                      const covey_gpu_turn *start)
+{
+    return covey_gpu_collectives_queue(covey_gpu_of(comm), batch, count, start);
+}
+
 covey_status covey_gpu_side_submit(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,
                                    covey_request *request)
+{
+    return covey_gpu_side_submit_for(gpu, gpu->comm, queue_on_one_host, batch, count, start, request);
+}
+
+covey_status covey_gpu_side_submit_for(covey_gpu *gpu, covey_comm *comm, covey_gpu_queuer queuer,
+                                       const covey_operation *batch, int count, const covey_gpu_turn *start,
+                                       covey_request *request)
 {
     struct covey_gpu_side *side = gpu->side;
     CUstream *stream = start->captured ? &side->captured : &side->eager;
@@ -125,17 +140,20 @@ covey_status covey_gpu_side_submit(covey_gpu *gpu, const covey_operation *batch,
         return covey_fail_memory();
     }
     work->gpu = gpu;
+    work->comm = comm;
+    work->queue = queuer;
     work->start = *start;
     work->start.stream = *stream;
     work->count = count;
-    work->batch = covey_operation_copy(batch, count, gpu->size);
+    work->batch = covey_operation_copy(batch, count, covey_comm_size(comm));
     covey_status status = work->batch == NULL ? covey_fail_memory() : mark_streams(work);
-    status = status != COVEY_OK ? status : covey_request_add(request, gpu->comm, &work->part);
+    status = status != COVEY_OK ? status : covey_request_add(request, comm, &work->part);
     if (status != COVEY_OK) {
         destroy(work);
         return status;
     }
-    if (covey_worker_is_idle(side->worker) && !covey_gpu_collectives_may_block(gpu, batch, count)) {
+    if (comm == gpu->comm && covey_worker_is_idle(side->worker) &&
+        !covey_gpu_collectives_may_block(gpu, batch, count)) {
         run(work);
         return COVEY_OK;
     }

@@ -14,6 +14,13 @@ void covey_gpu_side_close(covey_gpu *gpu);
 covey_status covey_gpu_side_submit(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,
                                    covey_request *request);
 
+/* Likewise for collectives of `comm`, a cluster around the GPU's communicator. Covey's thread calls `queuer`. */
+typedef covey_status (*covey_gpu_queuer)(covey_comm *comm, const covey_operation *batch, int count,
+                                         const covey_gpu_turn *start);
+covey_status covey_gpu_side_submit_for(covey_gpu *gpu, covey_comm *comm, covey_gpu_queuer queuer,
+                                       const covey_operation *batch, int count, const covey_gpu_turn *start,
+                                       covey_request *request);
+
 /* Waits until all that was submitted has been queued, so that the caller may use the lane. */
 covey_status covey_gpu_side_flush(const covey_gpu *gpu);
 

@@ -87,6 +87,8 @@ LAYOUTS = {
 NETWORKS = {f"{way}-{hosts}": {"hosts": hosts, "tls": way == "tls"} for way in ("tcp", "tls") for hosts in LAYOUTS}
 NETWORKS["tcp-threads"] = {"hosts": "shuffled", "per_process": ALL}
 NETWORKS["tcp-driven"] = {"hosts": "even", "per_process": ALL, "driven": True}
+NETWORKS["tcp-turns"] = {"hosts": "even", "devices": "one", "mps": False}
+NETWORKS["tcp-default-stream"] = {"hosts": "even", "devices": "one", "per_process": ALL, "default_stream": True}
 GPUS_ON_NETWORKS = {"host": {}, "simulator": {"devices": "own"}, "gpu": {"mps": True}}
 
 

@@ -172,8 +172,9 @@ def sweep(me, steps):
     batches = list(batches_of(steps))
     size = max(sum(map(most_bytes, batch)) for batch in batches)
     faults, algorithms, arenas, breakdowns = [], set(), None, 0
+    is_plain = all(case.kinds == ("plain", "plain") for step in steps for case in step.cases)
     for batch in batches:
-        arenas = arenas or {kind: Arena(me, kind, size) for kind in KINDS}
+        arenas = arenas or {kind: Arena(me, kind, size) for kind in (KINDS[:1] if is_plain else KINDS)}
         failure = None
         try:
             faults += run_batch(me, arenas, batch, algorithms)

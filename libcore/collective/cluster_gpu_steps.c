@@ -1,0 +1,150 @@
+/* The proxy's side of collectives on GPU memory. It numbers calls as streams begin them, so replays count too. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "collective/cluster_gpu_calls.h"
+#include "comm/cluster.h"
+
+#define MOST_NAMED_PEERS 64
+
+static covey_status begin_call(covey_proxy *proxy, bool *moved)
+{
+    covey_proxy_calls *self = proxy->calls;
+    const uint64_t begun = covey_board_load(&proxy->page->begun);
+    if (begun == 0) {
+        return COVEY_OK;
+    }
+    if (self->current != NULL) {
+        return covey_fail_ranks(COVEY_ERROR_STATE, &proxy->rank, 1,
+                                "two collectives of rank %d run on its GPU at once; order each replay of a graph with "
+                                "the communicator's other calls, as one stream does",
+                                proxy->rank);
+    }
+    covey_board_store(&proxy->page->begun, 0);
+    self->current = (covey_proxy_call *)(uintptr_t)begun;
+    self->number = covey_cluster_begin(proxy->comm, COVEY_TRACK_GPU, &self->current->signature);
+    self->started = self->finished = 0;
+    atomic_fetch_add(&proxy->active, 1);
+    atomic_fetch_add(&proxy->gpu->network_waits, self->current->is_captured);
+    *moved = true;
+    return COVEY_OK;
+}
+
+static void end_call(covey_proxy *proxy)
+{
+    covey_proxy_call *call = proxy->calls->current;
+    proxy->calls->current = NULL;
+    covey_cluster_end(proxy->comm, COVEY_TRACK_GPU);
+    atomic_fetch_sub(&proxy->active, 1);
+    atomic_fetch_sub(&proxy->expected, !call->is_captured);
+    atomic_fetch_sub(&proxy->gpu->network_waits, !call->is_escorted);
+    atomic_store(&call->is_over, true);
+}
+
+static covey_status start_chunks(covey_proxy *proxy, covey_exchange *exchange, bool *moved)
+{
+    covey_proxy_calls *self = proxy->calls;
+    const covey_proxy_call *call = self->current;
+    while (self->started < call->schedule.chunk_count) {
+        const uint64_t index = self->started % (uint64_t)call->schedule.depth;
+        struct covey_proxy_slot *slot = &self->slots[index];
+        /* What a failed stage has left must not reach a host that has yet to hear of the failure. */
+        if (slot->is_busy || covey_board_load(&proxy->page->slots[index].filled) == 0 ||
+            covey_board_load(&proxy->gpu->board->failed) != 0) {
+            break;
+        }
+        covey_board_store(&proxy->page->slots[index].filled, 0);
+        COVEY_TRY(covey_schedule_chunk(&call->schedule, self->started++, &slot->chunk));
+        char *memory = call->slots + index * call->slot_bytes;
+        const covey_run_setting setting = {.chunk = &slot->chunk,
+                                           .arithmetic = &call->arithmetic,
+                                           .exchange = exchange,
+                                           .envelope = {.channel = COVEY_CHANNEL_GPU_CALLS,
+                                                        .number = self->number,
+                                                        .check = covey_signature_hash(&call->signature)},
+                                           .source = memory,
+                                           .result = memory + call->result_offset,
+                                           .scratch = memory + call->scratch_offset};
+        COVEY_TRY(covey_run_start(&slot->run, &setting));
+        slot->is_busy = true;
+        *moved = true;
+    }
+    return COVEY_OK;
+}
+
+static covey_status advance_slot(covey_proxy *proxy, int index, bool *moved)
+{
+    covey_proxy_calls *self = proxy->calls;
+    covey_proxy_call *call = self->current;
+    struct covey_proxy_slot *slot = &self->slots[index];
+    const covey_status status = slot->run.is_done ? COVEY_OK : covey_run_advance(&slot->run);
+    *moved |= status == COVEY_OK;
+    if (status != COVEY_OK && status != COVEY_IN_PROGRESS) {
+        return status;
+    }
+    if (!slot->run.is_done) {
+        return COVEY_OK;
+    }
+    if (call->arithmetic.divisor != 0 && slot->chunk.result_count != 0) {
+        char *result = slot->run.setting.result;
+        covey_arithmetic_divide(&call->arithmetic, result, result, slot->chunk.result_count);
+    }
+    slot->is_busy = false;
+    self->finished++;
+    *moved = true;
+    if (call->is_escorted) {
+        atomic_fetch_add(&call->returns[index], 1);
+        covey_futex_wake(&call->returns[index]);
+    } else {
+        covey_latch_open(&proxy->page->slots[index].latch);
+    }
+    return COVEY_OK;
+}
+
+/* While no chunk is on the network the call is in a local stage, which has a deadline of its own. */
+static covey_status inspect(const covey_proxy *proxy, const covey_exchange *exchange, uint64_t now)
+{
+    covey_proxy_calls *self = proxy->calls;
+    const covey_proxy_call *call = self->current;
+    self->inspected_at = now;
+    const int stray = covey_exchange_find_stray(exchange, COVEY_CHANNEL_GPU_CALLS, self->number,
+                                                covey_signature_hash(&call->signature));
+    if (stray >= 0) {
+        return covey_cluster_disagree(proxy->comm, stray);
+    }
+    int peers[MOST_NAMED_PEERS];
+    int count = 0;
+    for (const struct covey_proxy_slot *slot = self->slots; slot < self->slots + COVEY_PROXY_DEPTH; slot++) {
+        count = slot->is_busy ? covey_run_list_waits(&slot->run, peers, count, MOST_NAMED_PEERS) : count;
+    }
+    if (count == 0) {
+        return COVEY_OK;
+    }
+    char what[64];
+    (void)snprintf(what, sizeof what, "%s #%" PRIu64 " on the GPU", covey_verb_name(call->copy->verb), self->number);
+    return covey_cluster_inspect(proxy->comm, what, peers, count, now - self->moved_at, call->copy->timeout);
+}
+
+covey_status covey_proxy_calls_poll(covey_proxy *proxy, covey_exchange *exchange, bool *moved)
+{
+    covey_proxy_calls *self = proxy->calls;
+    bool has_moved = false;
+    COVEY_TRY(begin_call(proxy, &has_moved));
+    if (self->current == NULL) {
+        return COVEY_OK;
+    }
+    COVEY_TRY(start_chunks(proxy, exchange, &has_moved));
+    for (int index = 0; index < self->current->schedule.depth; index++) {
+        COVEY_TRY(self->slots[index].is_busy ? advance_slot(proxy, index, &has_moved) : COVEY_OK);
+    }
+    *moved |= has_moved;
+    if (self->finished == self->current->schedule.chunk_count) {
+        end_call(proxy);
+        return COVEY_OK;
+    }
+    const uint64_t now = covey_now();
+    self->moved_at = has_moved ? now : self->moved_at;
+    const bool is_slow = now - covey_larger(self->moved_at, self->inspected_at) >= COVEY_PROXY_INSPECTION;
+    return is_slow ? inspect(proxy, exchange, now) : COVEY_OK;
+}

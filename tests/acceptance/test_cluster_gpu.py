@@ -1,0 +1,327 @@
+"""Collectives and messages on GPU memory, between pretend hosts."""
+
+import dataclasses
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from harness import cuda, reference
+from harness.cases import FORMS, LARGE, REDUCTIONS, SMALL, TIGHT, VERBS, WHOLE, Case, trial
+from harness.placements import placed
+from harness.reference import assert_same_bits
+from harness.sweep import Step, sweep
+
+import covey
+
+pytestmark = pytest.mark.timeout(200)
+
+PAIRS = [("float32", "sum"), ("bfloat16", "sum"), ("int8", "avg"), ("float16", "premul_sum"), ("float32", "avg")]
+CHUNKS = 700_001  # float32 elements that make a message of more chunks than may be under way
+PATIENCE = 1.5
+
+one_way = placed(simulator="tcp-even", gpu="tcp-even")
+every_way = placed(simulator="tcp-even tcp-threads", gpu="tcp-even tcp-turns tcp-threads")
+
+
+def values(seed, rank, count):
+    return reference.data("float32", seed, rank, count)
+
+
+def mixed_steps(size, may_capture):
+    steps = []
+    for seed, (verb, uneven) in enumerate(FORMS * 2 + [(verb, False) for verb in REDUCTIONS] * 3):
+        count = (SMALL, LARGE, 0, LARGE, 1)[seed % 5]
+        row = [(count, 0, count // 3 + 1)[(rank + seed) % 3] for rank in range(2 * size)]
+        rows = tuple(tuple(row[rank : rank + size]) for rank in range(size))
+        name, op = PAIRS[seed // 2 % len(PAIRS)] if verb in REDUCTIONS else ("int16", "sum")
+        copy_engine = verb not in REDUCTIONS and seed % 4 == 0
+        case = Case(
+            verb, size, count, name, op, root=seed % size, in_place=seed % 3 == 0, seed=seed, shifts=(seed % 2,) * 2
+        )
+        case = dataclasses.replace(
+            case,
+            counts=(rows if verb == "all_to_all" else rows[0]) if uneven else None,
+            options=(("copy_engine", True),) if copy_engine else (("max_blocks", 2),) * (seed % 7 == 0),
+            scalar_on_gpu=op == "premul_sum" and seed % 2 == 0,
+        )
+        steps.append(Step((case,), detached=seed % 6 == 1, captured=may_capture and seed % 8 in (1, 2)))
+    for seed, count in enumerate((SMALL, 3 * LARGE) * 2):
+        cases = (
+            Case("all_to_all", size, count, seed=seed, by_messages=True),
+            Case("all_reduce", size, count, seed=seed),
+        )
+        steps.append(Step(cases[: 1 + seed % 2], grouped=True, detached=seed == 2, captured=may_capture and seed == 3))
+    return steps
+
+
+@placed(
+    simulator="tcp-uneven tcp-shuffled tcp-threads tcp-driven",
+    gpu="tcp-apart tcp-uneven tls-shuffled tcp-turns tcp-threads tcp-default-stream tcp-driven",
+)
+def test_every_collective_has_the_bits_of_the_two_level_order(run, placement):
+    size = 4 if placement.driven or placement.takes_turns else 5
+    steps = mixed_steps(size, placement.per_process == 1)
+    faults = [fault for found, _ in run(size, lambda me: sweep(me, steps), TIGHT) for fault in found]
+    assert not faults, "\n".join(faults[:20])
+
+
+@every_way
+def test_a_large_collective_passes_through_more_chunks_than_the_ring_holds(run, placement):
+    count = 5_000_011 if placement.backend == "gpu" else 2_500_009
+
+    def work(me):
+        for verb in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")[: 4 if count > 5e6 else 1]:
+            trial(me, verb, count * 2 if verb in WHOLE else count // 2).run()
+
+    run(3, work)
+
+
+@one_way
+def test_a_call_is_ordered_on_its_stream_and_never_holds_its_caller(run):
+    def work(me):
+        each, event = trial(me, count=LARGE).run(), me.new_event()
+        source, result = me.empty(LARGE, np.float32), me.empty(LARGE, np.float32)
+        for seed, options in enumerate([{}, {"wait": False}], 1):
+            each.reseed(seed)
+            me.write(source, each.given)
+            me.write(each.x, np.zeros_like(each.given))
+            if me.rank != 0:
+                me.meet()
+            me.delay(0.05 * (me.rank == 2))
+            me.copy(each.x, source)
+            request = each.call(launch_event=event, **options)
+            if me.rank == 0:
+                cuda.call("cuEventSynchronize", event)  # no other rank has made the call yet
+                me.meet()
+            if options:
+                request.wait()
+            me.copy(result, each.out)
+            assert_same_bits(me.get(result), each.expected, options)
+
+    run(3, work, TIGHT)
+
+
+@one_way
+def test_calls_on_changing_streams_keep_their_order(run):
+    def work(me):
+        streams = [me.stream, me.new_stream(), 0]
+        trials = [trial(me, VERBS[seed % 8], (SMALL, LARGE)[seed % 3 == 0], seed=seed) for seed in range(8)]
+        trial(me).run()
+        for index, each in enumerate(trials):
+            stream = streams[index * (me.rank + 1) % len(streams)]
+            me.delay(0.01 * (index % 4 == me.rank), stream)
+            each.call(stream=stream)
+        me.comm.synchronize()
+        for each in trials:
+            each.check()
+
+    run(3, work, TIGHT)
+
+
+@placed(simulator="tcp-even", gpu="tcp-even tcp-turns")
+def test_a_graph_replays_among_eager_calls_and_may_hold_the_first(run):
+    def work(me):
+        captured = [trial(me, count=LARGE), trial(me, "all_gather")]
+        eager = trial(me, "reduce_scatter")
+        after, before = (me.rank + 1) % me.size, (me.rank - 1) % me.size
+        sent, received = me.empty(3 * LARGE, np.float32), me.empty(3 * LARGE, np.float32)
+        with me.capture() as graph:
+            for each in captured:
+                each.call()
+            with covey.group():
+                me.comm.recv(received, before, **me.on)
+                me.comm.send(sent, after, **me.on)
+        for seed in range(6):
+            for each in (*captured, eager):
+                each.reseed(seed)
+            me.write(sent, values(seed, me.rank, sent.size))
+            for _ in range(1 + seed % 3):
+                graph.replay()
+            if seed % 2:
+                eager.run()
+            for each in captured:
+                each.check()
+            assert_same_bits(me.get(received), values(seed, before, sent.size), seed)
+
+    run(3, work, TIGHT)
+
+
+@every_way
+def test_a_group_of_messages_meets_a_peer_that_takes_them_one_by_one(run):
+    """The answer is sent only after all of the question has come, and the group names the answer first."""
+
+    def work(me):
+        sent, received = me.put(values(1, me.rank, CHUNKS)), me.empty(CHUNKS, np.float32)
+        if me.rank == 0:
+            with covey.group():
+                me.comm.recv(received, 1, **me.on)
+                me.comm.send(sent, 1, **me.on)
+        else:
+            me.comm.recv(received, 0, **me.on)
+            me.comm.send(sent, 0, **me.on)
+        me.finish()
+        assert_same_bits(me.get(received), values(1, 1 - me.rank, CHUNKS), "the message")
+
+    run(2, work)
+
+
+@every_way
+def test_messages_find_their_tags_and_small_ones_need_no_receive(run):
+    def work(me):
+        peer, counts = 1 - me.rank, [5, 0, 1000, 5]
+        sent = [me.put(values(seed, me.rank, count)) for seed, count in enumerate(counts)]
+        received = [me.empty(count, np.float32) for count in counts]
+        for seed, each in enumerate(sent):
+            me.comm.send(each, peer, seed % 3, **me.on)
+        for seed in (2, 1, 0, 3):
+            me.comm.recv(received[seed], peer, seed % 3, **me.on)
+        me.finish()
+        for seed, each in enumerate(received):
+            assert_same_bits(me.get(each), values(seed, peer, counts[seed]), seed)
+
+    run(2, work)
+
+
+@one_way
+def test_more_requests_than_berths_all_arrive_eagerly_and_in_a_graph(run):
+    def work(me):
+        peer, count = 1 - me.rank, 150_001
+        sent = [me.put(values(seed, me.rank, count)) for seed in range(12)]
+        received = [me.empty(count, np.float32) for _ in sent]
+
+        def exchange(how_many):
+            requests = [me.comm.send(each, peer, wait=False, **me.on) for each in sent[:how_many]]
+            requests += [me.comm.recv(each, peer, wait=False, **me.on) for each in received[:how_many]]
+            for request in requests:
+                request.wait()
+
+        def check(how_many):
+            me.finish()
+            for seed, each in enumerate(received[:how_many]):
+                assert_same_bits(me.get(each), values(seed, peer, count), seed)
+                me.write(each, np.zeros(count, np.float32))
+
+        exchange(12)
+        check(12)
+        with me.capture() as graph:
+            exchange(1)
+        for _ in range(2):
+            graph.replay()
+            check(1)
+
+    run(2, work)
+
+
+@one_way
+def test_a_receive_of_another_size_fails_with_both_sizes(run):
+    def work(me):
+        x = me.put(np.ones(8 >> me.rank, np.float32))
+        with pytest.raises(covey.MismatchError, match="rank 0 sends 32 bytes, and rank 1 receives 16 bytes"):
+            (me.comm.recv if me.rank else me.comm.send)(x, 1 - me.rank, **me.on)
+            me.finish()
+            me.comm.barrier()
+        assert me.rank == 0 or np.isnan(me.get(x)).all()
+
+    run(2, work)
+
+
+@every_way
+def test_ranks_that_disagree_all_get_a_mismatch_and_nan(run):
+    def work(me):
+        trial(me).run()
+        each = trial(me, op="max" if me.rank == 2 else "sum")
+        me.meet()
+        with pytest.raises(covey.MismatchError, match="max") as caught:
+            each.call()
+            me.finish()
+        assert np.isnan(me.get(each.out)).all()
+        each.check_input()
+        return list(caught.value.ranks)
+
+    assert run(3, work) == [[2]] * 3
+
+
+@placed(simulator="tcp-even", gpu="tcp-even tcp-turns")
+@pytest.mark.parametrize("first", ["all_reduce", "recv"])
+def test_a_replay_keeps_its_deadline_and_its_failure_stays(run, first):
+    def work(me):
+        each, received = trial(me, count=LARGE), me.empty(LARGE, np.float32)
+        calls = {
+            "all_reduce": lambda **options: each.call(**options),
+            "recv": lambda **options: (me.comm.send if me.rank else me.comm.recv)(
+                each.x if me.rank else received, 1 - me.rank, **me.on | options
+            ),
+        }
+        for call in calls.values():
+            call()
+        me.finish()
+        with me.capture() as graph:
+            for name in sorted(calls, key=lambda name: name != first):
+                calls[name](timeout=PATIENCE)
+        me.meet()
+        for _ in range(2 * (me.rank == 0)):
+            for output in (each.out, received):
+                me.write(output, np.zeros(LARGE, np.float32))
+            graph.replay()
+            with pytest.raises(covey.TimeoutError) as caught:
+                me.finish()
+            assert list(caught.value.ranks) == [1]
+            assert np.isnan(me.get(each.out)).all() and np.isnan(me.get(received)).all()
+        me.meet()
+        with pytest.raises(covey.TimeoutError):
+            me.comm.barrier()
+
+    run(2, work, TIGHT)
+
+
+@placed(simulator="tcp-even", gpu="tcp-turns")
+def test_a_killed_host_releases_streams_and_requests(run):
+    def work(me):
+        each, received = trial(me, count=LARGE).run(), me.put(np.zeros(LARGE, np.float32))
+        if me.rank == 2:
+            me.meet()
+            os.kill(os.getpid(), signal.SIGKILL)
+        request = me.comm.recv(received, 2, wait=False, **me.on)
+        each.call()
+        time.sleep(0.05)
+        me.meet()
+        for wait in (me.finish, request.synchronize):
+            with pytest.raises(covey.PeerLostError) as caught:
+                wait()
+            assert list(caught.value.ranks) == [2]
+        assert np.isnan(me.get(each.out)).all() and np.isnan(me.get(received)).all()
+
+    run(3, work, TIGHT, dying=[2])
+
+
+@placed(simulator="tcp-even")
+def test_a_copy_engine_all_gather_launches_no_kernel(run):
+    def work(me):
+        each = trial(me, "all_gather", LARGE).run()
+        each.reseed(1)
+        with cuda.counting(me.device) as counted:
+            each.run(copy_engine=True)
+        assert counted["launches"] == 0 and counted["copies"] > 0
+
+    run(4, work)
+
+
+@one_way
+def test_a_custom_op_needs_a_combine_for_the_host_too(run):
+    def work(me):
+        x = me.put(np.arange(LARGE, dtype=np.int32) + me.rank)
+        for op, words in (
+            (covey.Op("3 * a + b"), "no combine for the host"),
+            (covey.Op(prologue="x + 1"), "prologue"),
+        ):
+            with pytest.raises(covey.Error, match=words):
+                me.comm.all_reduce(x, op=op, **me.on)
+        op = covey.Op("3 * a + b", host=lambda a, b: 3 * a + b)
+        me.comm.all_reduce(x, op=op, **me.on)
+        me.finish()
+        first = np.arange(LARGE, dtype=np.int32)
+        assert_same_bits(me.get(x), 3 * (3 * first + first + 1) + 3 * (first + 2) + first + 3, "the result")
+
+    run(4, work)
