@@ -108,7 +108,7 @@ static bool mark_exit(bool is_overdue)
     bool waits = false;
     for (covey_comm *comm = monitor.first; comm && !covey_comm_is_inherited(comm); comm = comm->watch.next) {
         comm->watch.delays_exit |= comm->watch.held_messages > 0; /* it stays busy for a moment after the last one */
-        const bool is_idle = covey_comm_is_open(comm) && !run_watchers(comm);
+        const bool is_idle = covey_comm_is_open(comm) && !run_watchers(comm) && comm->watch.held_messages == 0;
         seat_of(comm)->exiting = is_idle;
         if (is_idle && comm->outer && covey_comm_is_open(comm->outer)) {
             covey_cluster_note_exit(comm->outer->cluster);
