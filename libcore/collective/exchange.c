@@ -65,6 +65,7 @@ static covey_status take_events(covey_exchange *self)
 covey_status covey_exchange_advance(covey_exchange *self)
 {
     covey_transport *transport = self->transport;
+    const uint64_t held = transport->counters.bytes_held;
     self->has_moved = false;
     COVEY_TRY(take_events(self));
     for (int rank = 0; rank < self->size && (rank = transport->ops->next_sender(transport, rank)) >= 0; rank++) {
@@ -80,7 +81,8 @@ covey_status covey_exchange_advance(covey_exchange *self)
     }
     const uint64_t before = self->traffic;
     self->traffic = transport->counters.bytes_sent + transport->counters.bytes_received;
-    return self->has_moved || self->traffic != before ? COVEY_OK : COVEY_IN_PROGRESS;
+    const bool has_flowed = self->traffic != before || transport->counters.bytes_held != held;
+    return self->has_moved || has_flowed ? COVEY_OK : COVEY_IN_PROGRESS;
 }
 
 bool covey_exchange_is_holding(const covey_exchange *self)

@@ -128,12 +128,32 @@ static void an_abort_ends_every_call_and_leaves_its_buffers_alone(void)
     on_hosts(CHECK_THREADS, "2", 4, abort_midway);
 }
 
-int main(void)
+static void send_and_close(covey_comm *comm, void *context)
+{
+    (void)context;
+    int32_t value = covey_comm_rank(comm) == 0 ? 41 : 0;
+    if (covey_comm_rank(comm) == 0) {
+        CHECK_OK(covey_send(comm, &value, 1, COVEY_INT32, 1, 0, NULL));
+    } else if (covey_comm_rank(comm) == 1) {
+        check_sleep(0.05);
+        CHECK_OK(covey_recv(comm, &value, 1, COVEY_INT32, 0, 0, NULL));
+        CHECK_EQUAL(value, 41);
+    }
+}
+
+static void a_first_send_outlives_a_close_that_follows_at_once(void)
+{
+    on_hosts(CHECK_PROCESSES, "0,1,0", 3, send_and_close);
+}
+
+/* The argument, if any, names the transport. */
+int main(int count, char **arguments)
 {
     check_timeout(120);
     setenv("COVEY_INTERFACE", "lo", 1);
-    setenv("COVEY_TRANSPORT", "tcp", 1);
+    setenv("COVEY_TRANSPORT", count > 1 ? arguments[1] : "tcp", 1);
     CHECK_RUN(requests_messages_and_blocking_calls_mix);
     CHECK_RUN(an_all_reduce_sends_no_more_between_hosts_than_a_ring);
+    CHECK_RUN(a_first_send_outlives_a_close_that_follows_at_once);
     CHECK_RUN(an_abort_ends_every_call_and_leaves_its_buffers_alone);
 }
