@@ -1,0 +1,236 @@
+"""Faults across hosts: pretend ones on loopback, and network namespaces that the test joins by veth."""
+
+import ctypes
+import math
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+from harness.cases import LARGE, SMALL, trial
+from harness.observe import failure_of, raised, within
+from harness.placements import placed
+
+import covey
+
+on_hosts = placed(host="tcp-shuffled")  # ranks 0 and 2 share a host, and so do 1 and 4
+
+
+def verdict(error):
+    return error.ranks, str(error)
+
+
+def the_one(verdicts):
+    """What every survivor was told."""
+    told = [each for each in verdicts if each is not None]
+    assert all(each == told[0] for each in told), told
+    return told[0]
+
+
+@pytest.mark.parametrize(("victim", "when"), [(0, "during"), (3, "before")])
+@on_hosts
+def test_a_killed_rank_is_named_without_a_deadline(run, victim, when):
+    def work(me):
+        trials = [trial(me, count=SMALL).run(), trial(me, count=LARGE).run()]
+
+        def call_for_ever():
+            while True:
+                for each in trials:
+                    each.run()
+
+        me.meet()
+        if me.rank == victim:
+            if when == "before":
+                os.kill(os.getpid(), signal.SIGKILL)
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        with within(5):
+            return verdict(failure_of(me, covey.PeerLostError, call_for_ever))
+
+    assert the_one(run(5, work, timeout=math.inf, dying=[victim]))[0] == [victim]
+
+
+@pytest.mark.parametrize("victim", [0, pytest.param(3, marks=pytest.mark.slow)])
+@on_hosts
+def test_a_stopped_rank_is_named_and_no_other(run, victim):
+    def work(me):
+        again = trial(me, count=LARGE).run()
+        processes = me.exchange(os.getpid())
+        if me.rank == victim:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return verdict(raised(covey.TimeoutError, wait_for_failure, me.comm))
+        try:
+            with within(6):
+                return verdict(failure_of(me, covey.TimeoutError, lambda: again.call(timeout=0.5)))
+        finally:
+            time.sleep(0.3)
+            os.kill(processes[victim], signal.SIGCONT)
+
+    assert the_one(run(5, work))[0] == [victim]
+
+
+@on_hosts
+def test_a_rank_that_never_arrives_is_named_and_no_other(run):
+    def work(me):
+        again = trial(me).run()
+        if me.rank != 4:
+            failure_of(me, covey.TimeoutError, lambda: again.call(timeout=0.4))
+        me.meet()
+        return verdict(raised(covey.TimeoutError, wait_for_failure, me.comm))
+
+    ranks, text = the_one(run(5, work))
+    assert ranks == [4] and "all_reduce #2 timed out" in text
+
+
+def wait_for_failure(comm, seconds=5):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        comm.check()
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("call", ["collective", "receive"])
+@on_hosts
+def test_abort_from_another_thread_ends_every_ranks_call(run, call):
+    def work(me):
+        stuck = trial(me, count=LARGE).run()
+        me.meet()
+        if me.rank == 3:
+            threading.Timer(0.1, me.comm.abort).start()
+        receives = call == "receive" or me.rank == 3
+        action = (lambda: me.comm.recv(stuck.out, (me.rank + 1) % me.size)) if receives else stuck.call
+        with within(4):
+            return verdict(failure_of(me, covey.AbortedError, action))
+
+    assert the_one(run(5, work, timeout=math.inf))[0] == [3]
+
+
+DISAGREEMENTS = {
+    "count": (lambda comm, x, odd: comm.all_reduce(x[: 9 if odd else 8]), "passed 9 float32"),
+    "size class": (lambda comm, x, odd: comm.all_reduce(x[: LARGE if odd else 8]), "passed 8 float32"),
+    "op": (lambda comm, x, odd: comm.all_reduce(x[:8], op="max" if odd else "sum"), "op max"),
+    "root": (lambda comm, x, odd: comm.broadcast(x[:8], root=comm.rank if odd else 1), "root 1"),
+    "collective": (lambda comm, x, odd: comm.barrier() if odd else comm.all_reduce(x[:8]), "called barrier"),
+}
+
+
+@pytest.mark.parametrize("odd", [2, 3], ids=["with company", "alone on its host"])
+@on_hosts
+def test_ranks_that_disagree_learn_both_sides(run, odd):
+    def work(me):
+        x = np.ones(LARGE, np.float32)
+
+        def disagree(comm, call):
+            call(comm, x, me.rank == odd)
+            wait_for_failure(comm)
+
+        with within(15):
+            return [
+                verdict(raised(covey.MismatchError, disagree, me.connect(), call)) for call, _ in DISAGREEMENTS.values()
+            ]
+
+    for (ranks, text), (_, part) in zip(the_one(run(5, work, connect=False)), DISAGREEMENTS.values(), strict=True):
+        assert ranks == [odd] and "#1 disagrees" in text and part in text
+
+
+@pytest.mark.parametrize("way", ["close", "exit"])
+@on_hosts
+def test_a_rank_that_leaves_in_order_fails_only_those_who_need_it(run, way):
+    def work(me):
+        comm = covey.connect(me.exchange, me.rank, me.size, timeout=me.timeout)
+        x = np.arange(100) * me.rank
+        if me.rank == 1:
+            comm.send(x, 0)
+            comm.close() if way == "close" else ctypes.CDLL(None).exit(0)
+            return me.meet()
+        time.sleep(1)
+        comm.check()
+        if me.rank == 0:
+            assert (comm.recv(x, 1) == np.arange(100)).all()
+        comm.send(x, 2 - me.rank)
+        comm.recv(x, 2 - me.rank)
+        me.meet()
+        return verdict(raised(covey.PeerLostError, lambda: (comm.barrier(), wait_for_failure(comm))))
+
+    assert the_one(run(3, work, connect=False, dying=[1] * (way == "exit")))[0] == [1]
+
+
+def shell(commands):
+    subprocess.run(["sh", "-ec", commands], check=True, timeout=20)
+
+
+@pytest.fixture
+def own_network():
+    """A wrapper that gives each process a network namespace, all under one user namespace that may join them."""
+    if missing := [tool for tool in ("unshare", "nsenter", "ip", "tc", "nft") if not shutil.which(tool)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    probe = (
+        "ip link add name near type veth peer name far; ip link add name hub type bridge; nft add table inet probe; "
+        "tc qdisc add dev near root tbf rate 1mbit burst 32k latency 1s; echo ready; read -r end"
+    )
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(["unshare", "-rn", "sh", "-ec", probe], text=True, **pipes) as holder:
+        if holder.stdout.readline() != "ready\n":
+            pytest.skip(f"cannot make and shape network namespaces here: {holder.stderr.read().strip()}")
+        yield "nsenter", "-t", str(holder.pid), "-U", "--preserve-credentials", "unshare", "-n"
+
+
+def connect_by_veth(me, **options):
+    """Each rank's interface "wire" leads to a bridge in rank 0's namespace."""
+    processes = me.exchange(os.getpid())
+    if me.rank == 0:
+        shell("ip link add name hub type bridge; ip link set hub up")
+        for rank, process in enumerate(processes):
+            shell(f"ip link add name port{rank} type veth peer name wire netns {process}")
+            shell(f"ip link set port{rank} master hub up")
+    me.meet()
+    shell(f"ip link set lo up; ip address add 192.0.2.{me.rank + 1}/24 dev wire; ip link set wire up")
+    me.meet()
+    me.comm = covey.connect("192.0.2.1:29400", me.rank, me.size, connect_timeout=30, **options)
+    me.comms.append(me.comm)
+    assert me.comm.local_size == 1
+
+
+def drop_packets():
+    shell("nft add table inet cut; nft add chain inet cut in '{ type filter hook input priority 0; policy drop; }'")
+
+
+WIRED = {"COVEY_INTERFACE": "wire", "COVEY_TRANSPORT": "tcp", "COVEY_SECRET": "only for this test"}
+
+
+@pytest.mark.parametrize("deadline", [0.5, pytest.param(math.inf, marks=pytest.mark.slow)])
+@placed(host="processes")
+def test_a_rank_whose_link_drops_packets_is_named(run, own_network, deadline):
+    def work(me):
+        connect_by_veth(me, timeout=math.inf)
+        again = trial(me, count=LARGE).run()
+        me.meet()
+        if me.rank == 2:
+            drop_packets()
+        me.meet()
+        kind = covey.PeerLostError if deadline == math.inf else covey.TimeoutError
+        with within(20):
+            error = failure_of(me, kind, lambda: again.call(timeout=deadline))
+        me.meet()
+        return None if me.rank == 2 else verdict(error)
+
+    assert the_one(run(3, work, WIRED, connect=False, wrapper=own_network))[0] == [2]
+
+
+@pytest.mark.slow
+@placed(host="processes")
+def test_a_slow_link_is_only_slow(run, own_network):
+    def work(me):
+        connect_by_veth(me, timeout=60)
+        shell("tc qdisc add dev wire root tbf rate 1mbit burst 16k latency 500ms")
+        me.meet()
+        start = time.monotonic()
+        trial(me, count=400_000).run()
+        assert time.monotonic() - start > 10, "it must outlast the silence that counts as a cut"
+        me.comm.check()
+        me.meet()
+
+    run(2, work, WIRED, connect=False, wrapper=own_network)
