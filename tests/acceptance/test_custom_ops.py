@@ -159,6 +159,16 @@ def decay(terms):
     return functools.reduce(lambda a, b: a * F32(0.75) - b, [term.astype(F32) for term in terms])
 
 
+def in_two_levels(combine, terms, hosts):
+    if hosts is None:
+        return combine(terms)
+    return reference.pairwise(combine, [combine([terms[rank] for rank in ranks]) for ranks in reference.by_host(hosts)])
+
+
+def arg_max(terms):
+    return functools.reduce(lambda a, b: np.where(b["score"] > a["score"], b, a), terms)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     op: str
@@ -195,25 +205,29 @@ class Case:
         return {"affine": (number, state), "optimizer": (number, error, state)}.get(self.op, ())
 
     @np.errstate(all="ignore")
-    def expected(self, rank, size):
+    def expected(self, rank, size, hosts):
         """The output, and the arguments after the call."""
         inputs = [self.input(each) for each in range(size)]
         piece, arguments, (given, result) = self.piece(rank), self.arguments(rank), self.types
         if self.op == "arg_max":
             pairs = [each.view(CANDIDATE) for each in inputs]
-            return functools.reduce(lambda a, b: np.where(b["score"] > a["score"], b, a), pairs)[piece].view(result), ()
+            return in_two_levels(arg_max, pairs, hosts)[piece].view(result), ()
         if self.op == "decay":
-            return rounded(decay(inputs), result)[piece], ()
+            return in_two_levels(lambda terms: rounded(decay(terms), result), inputs, hosts)[piece], ()
         inputs = [each.astype(F32) for each in inputs]
         if self.op == "cast":
-            mean = reference.reduce("avg", [rounded(each, "float8_e5m2") for each in inputs])
+            mean = reference.reduce("avg", [rounded(each, "float8_e5m2") for each in inputs], hosts=hosts)
             return rounded(mean.astype(F32), result)[piece], ()
         theirs = [self.arguments(each) for each in range(size)]
         if self.op == "affine":
             terms = [rounded(x * factor, "bfloat16") for x, (factor, _) in zip(inputs, theirs, strict=True)]
-            return rounded(reference.reduce("sum", terms)[piece].astype(F32) + arguments[1], result), arguments
+            return rounded(
+                reference.reduce("sum", terms, hosts=hosts)[piece].astype(F32) + arguments[1], result
+            ), arguments
         errors = [error * rate + x for x, (rate, error, _) in zip(inputs, theirs, strict=True)]
-        total = rounded(decay([rounded(each, given) for each in errors]), given)
+        total = in_two_levels(
+            lambda terms: rounded(decay(terms), given), [rounded(each, given) for each in errors], hosts
+        )
         momentum = arguments[2] * F32(0.5) + total[piece].astype(F32)
         return rounded(momentum * arguments[0], result), (arguments[0], errors[rank], momentum)
 
@@ -224,7 +238,7 @@ class Trial:
     def __init__(self, me, ops, case, arena):
         self.me, self.op, self.case = me, ops[case.op], case
         piece, given = case.piece(me.rank), case.input(me.rank)
-        self.expected, self.final = case.expected(me.rank, me.size)
+        self.expected, self.final = case.expected(me.rank, me.size, me.hosts)
         self.places, self.end = [], 0
         self.reserve(given, case.shifts[0])
         if case.in_place:
@@ -315,11 +329,24 @@ def test_random_calls_match_the_reference(run, placement, library, ranks):
     run(size, work, TIGHT)
 
 
-@placed(host="threads", gpu="threads")
+@placed(host="tcp-uneven tcp-threads")
+def test_random_calls_match_the_reference_across_hosts(run, placement, library):
+    def work(me):
+        ops, chance = prepare(me, library), random.Random(f"{SEED} {placement}")
+        arena = me.allocate(12 * HOST_EDGES[-1])
+        for _ in range(40):
+            each = Trial(me, ops, draw(chance, me.size, TYPES, HOST_EDGES), arena)
+            each.call() if chance.random() < 0.7 else each.call(wait=False).wait()
+            each.check()
+
+    run(5, work)
+
+
+@placed(host="threads tcp-apart", gpu="threads")
 def test_outputs_too_large_for_the_cache_match_the_reference(run, library):
     def work(me):
         ops = prepare(me, library)
-        arenas = [me.allocate(40 << 20, kind) for kind in ("plain", "window")]
+        arenas = [me.allocate(40 << 20, kind) for kind in ("plain", "plain" if me.hosts else "window")]
         for op, count, kind in ("arg_max", 1 << 19, 0), ("affine", 2 << 20, 1):
             each = Trial(me, ops, plain_case(op, "all_reduce", count + 3, me.size), arenas[kind])
             each.call()

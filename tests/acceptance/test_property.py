@@ -10,7 +10,7 @@ import random
 
 import pytest
 from harness import reference
-from harness.cases import FORMS, REDUCTIONS, TIGHT, WHOLE, Case
+from harness.cases import FORMS, REDUCTIONS, TIGHT, VERBS, WHOLE, Case
 from harness.placements import placed
 from harness.sweep import KINDS, Step, sweep
 
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.timeout(400)
 
 SEED = int(os.environ.get("PROPERTY_SEED", "1"))
 KIB = 1024
+ALGORITHMS = ("direct", "ring", "tree", "logarithmic", "butterfly")
 
 # The simulator runs a C++ compiler for each kernel, so it reaches the other pairs through the general one.
 FEW_PAIRS = [
@@ -31,6 +32,8 @@ FEW_PAIRS = [
 def thresholds(placement, size, tight):
     """Bytes, of the whole or of a piece, near which an algorithm or its number of steps changes."""
     peers = max(size - 1, 1)
+    if placement.hosts and not placement.is_gpu:
+        return [256, 16 * KIB, 64 * KIB, 64 * KIB * size, 256 * KIB]
     if not placement.is_gpu:
         two_shots = [worth * KIB // max(size - 2, 1) for worth in (12, 96)]
         return [256, *two_shots, 16 * KIB, 16 * KIB // size, 96 * KIB, 256 * KIB // size, 256 * KIB]
@@ -226,3 +229,40 @@ def test_buffers_larger_than_the_staging_and_the_cache(run, placement):
         for kind in ("plain", "window")
     ]
     assert_no_faults(check(run, 3, steps, {})[0])
+
+
+@pytest.mark.parametrize("size", [5, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3, 4, 7, 8, 9))])
+@placed(host="tcp-shuffled")
+def test_every_collective_type_and_op_across_hosts(run, placement, size):
+    draw = Draw(placement, size, True, "all")
+    cases = [filled(draw, form, pair, draw.random() < 0.05) for form, pair in combinations()]
+    draw.shuffle(cases)
+    steps = draw.steps(cases)
+    assert covered(steps) == set(combinations())
+    assert_no_faults(check(run, size, steps, {})[0])
+
+
+@pytest.mark.parametrize("size", [5, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3, 6, 8, 9))])
+@placed(host="tcp-apart tcp-even tcp-uneven tls-shuffled tls-apart tcp-threads tcp-driven")
+def test_every_layout_of_hosts(run, placement, size):
+    assert_no_faults(check(run, size, random_steps(placement, size, True, 2), {})[0])
+
+
+@pytest.mark.parametrize("size", [5, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3, 4, 7, 8, 9))])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@placed(host="tcp-apart tcp-uneven")
+def test_every_algorithm_between_hosts_gives_the_same_bits(run, placement, algorithm, size):
+    draw = Draw(placement, size, True, algorithm)
+    cases = [filled(draw, form, ("bfloat16", "sum"), large) for form in FORMS for large in (False, True)]
+    faults, seen = check(run, size, draw.steps(cases), {"COVEY_ALGORITHM": algorithm})
+    assert_no_faults(faults)
+    assert any(algorithm in name for name in seen), seen
+
+
+@placed(host="tcp-even tls-uneven")
+def test_buffers_of_many_chunks_across_hosts(run, placement):
+    steps = [
+        Step((Case(verb, 4, 600_011 * (4 if verb in WHOLE else 1), root=1, seed=seed, in_place=seed % 2 == 0),))
+        for seed, verb in enumerate(VERBS)
+    ]
+    assert_no_faults(check(run, 4, steps, {})[0])
