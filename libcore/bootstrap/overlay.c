@@ -311,7 +311,10 @@ static covey_status gather_rotated(covey_overlay *overlay, const gather *job, si
                                     overlay->rank, to->rank);
         }
         parcel *received = NULL;
-        COVEY_TRY(await_round(overlay, job, from, to, &received));
+        const covey_status status = await_round(overlay, job, from, to, &received);
+        if (received == NULL) {
+            return status;
+        }
         const size_t theirs = received->head.count;
         if (theirs == head.count) {
             memcpy(records + bytes * (size_t)known, received->bytes, theirs);

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/integer.h"
@@ -44,6 +45,17 @@ typedef struct pmix {
 } pmix;
 
 static const char id_key[512] = "covey.id";
+
+static int (*finalize)(const pmix_info *options, size_t count);
+static pid_t initialized_in;
+
+/* mpirun wants each init matched, but MPI cannot start once the last one has been. */
+static void end_session(void)
+{
+    if (initialized_in == getpid()) {
+        finalize(NULL, 0);
+    }
+}
 
 static bool find(void *library, const char *name, void *function)
 {
@@ -102,7 +114,9 @@ covey_status covey_pmix_broadcast(int rank, covey_unique_id *id)
     int code = api.init(&own, NULL, 0);
     if (code == 0) {
         code = trade_id(&api, own, (int)covey_smaller(settings.connect_timeout / COVEY_SECOND + 1, INT_MAX), id);
-        api.finalize(NULL, 0);
+        finalize = api.finalize;
+        initialized_in = getpid();
+        (void)atexit(end_session);
     }
     if (code == PMIX_ERR_TIMEOUT) {
         return covey_fail(COVEY_ERROR_TIMEOUT, "not all ranks of mpirun's job began to create a communicator in time: "

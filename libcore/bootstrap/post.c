@@ -31,7 +31,7 @@ static errand *add(covey_post *post, const covey_mail *mail, size_t body_bytes, 
 static void take_out(covey_post *post, const errand *ended)
 {
     errand **link = &post->errands;
-    while (*link != ended) {
+    while (*link != NULL && *link != ended) {
         link = &(*link)->next;
     }
     *link = ended->next;

@@ -1,6 +1,6 @@
 """Each way into a communicator, between network namespaces."""
 
-import importlib.util
+import pathlib
 import re
 import shutil
 import sys
@@ -106,22 +106,38 @@ def test_containers_that_share_a_runtime_directory_are_one_host(tmp_path, progra
     check_ranks(output, [0, 0])
 
 
-def test_open_mpi(tmp_path, program):
-    need("mpirun.openmpi")
+def open_mpi(hosts):
+    options = ["--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_agent", hosts.remote_shell()]
+    return ["mpirun.openmpi", *options, "--mca", "rtc", "^hwloc", "--mca", "btl", "tcp,self", "-H", "node0:2,node1:1"]
+
+
+def mpich(hosts):
+    options = ["-launcher", "ssh", "-launcher-exec", hosts.remote_shell()]
+    return ["mpiexec.hydra", *options, "-hosts", "node0:2,node1:1", "-n", 3]
+
+
+@pytest.mark.parametrize("launcher", [open_mpi, pytest.param(mpich, marks=pytest.mark.slow)])
+def test_mpi_launchers_pass_a_secret(tmp_path, program, launcher):
     with Hosts(2, tmp_path) as hosts:
-        options = ["--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_agent", hosts.remote_shell()]
-        options += ["--mca", "rtc", "^hwloc", "-H", "node0:2,node1:1"]
-        output = finish([hosts.start(0, ["mpirun.openmpi", *options, *program])])
+        command = launcher(hosts)
+        need(command[0])
+        output = finish([hosts.start(0, [*command, *program])])
     check_ranks(output, [0, 0, 1])
     assert "no secret" not in output
 
 
 @pytest.mark.slow
-def test_mpich(tmp_path, program):
-    need("mpiexec.hydra")
+@pytest.mark.parametrize("order", ["init covey finalize", "covey init finalize"])
+@pytest.mark.parametrize(("launcher", "library"), [(open_mpi, "libmpi.so.40"), (mpich, "libmpi.so.12")])
+def test_the_program_can_use_mpi_too(tmp_path, program, launcher, library, order):
     with Hosts(2, tmp_path) as hosts:
-        options = ["-launcher", "ssh", "-launcher-exec", hosts.remote_shell(), "-hosts", "node0,node1", "-n", 3]
-        check_ranks(finish([hosts.start(0, ["mpiexec.hydra", *options, *program])]), [0, 1, 0])
+        command = launcher(hosts)
+        need(command[0])
+        beside = pathlib.Path(shutil.which(command[0])).resolve().parents[1] / "lib" / library
+        steps = {"init": "assert mpi.MPI_Init(None, None) == 0", "covey": PROGRAM, "finalize": "mpi.MPI_Finalize()"}
+        start = f"import ctypes; mpi = ctypes.CDLL({str(beside) if beside.exists() else library!r}, ctypes.RTLD_GLOBAL)"
+        program[1].write_text("\n".join([start, *map(steps.get, order.split())]))
+        check_ranks(finish([hosts.start(0, [*command, *program])], 40), [0, 0, 1])
 
 
 @pytest.mark.slow
@@ -137,37 +153,36 @@ def test_torchrun(tmp_path, program, backend):
         check_ranks(finish(agents), [0, 0, 1, 1])
 
 
-RAY_PROGRAM = """
-import covey, ray
-
-@ray.remote(num_cpus=0)
-class Rank:
-    def make_id(self):
-        return covey.unique_id()
-
-    def work(self, identity, rank):
-        with covey.connect(identity, rank, 2) as comm:
-            assert comm.all_reduce(rank + 1) == 3
-            return f"<rank {comm.rank} of {comm.size} with {comm.local_size}>"
-
-ray.init("10.77.0.1:6379", _node_ip_address="10.77.0.1")
-ranks = [Rank.options(resources={f"node{host}": 1}).remote() for host in range(2)]
-identity = ranks[0].make_id.remote()
-print(ray.get([actor.work.remote(identity, rank) for rank, actor in enumerate(ranks)]))
+SLURM_CONFIGURATION = """
+ClusterName=covey
+SlurmctldHost=node0
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MpiDefault=none
+StateSaveLocation={folder}
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdSpoolDir={folder}/%n
+SlurmdParameters=config_overrides
+NodeName=node[0-1] CPUs=2
+PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 
 @pytest.mark.slow
-def test_ray(tmp_path):
-    if importlib.util.find_spec("ray") is None:
-        pytest.skip("needs Ray")
-    with Hosts(2, tmp_path) as hosts:
-        for host, role in enumerate((["--head", "--include-dashboard=false"], ["--address=10.77.0.1:6379"])):
-            command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *role]
-            command += ["--num-cpus=0", "--object-store-memory=100000000", f'--resources={{"node{host}": 1}}']
-            node = hosts.start(host, [*command, f"--node-ip-address={hosts.addresses[host]}"], PYTHONUNBUFFERED=1)
-            assert any("--block" in line for line in node.stdout)
-        check_ranks(finish([hosts.start(0, [sys.executable, "-c", RAY_PROGRAM])]), [0, 1])
+def test_slurm(tmp_path, program):
+    need("srun", "slurmctld", "slurmd")
+    configuration = tmp_path / "slurm.conf"
+    configuration.write_text(SLURM_CONFIGURATION.format(folder=tmp_path))
+    with Hosts(2, tmp_path, as_root=True) as hosts:
+        for host, daemon in ((0, "slurmctld"), (0, "slurmd"), (1, "slurmd")):
+            hosts.start(host, [daemon, "-D"], SLURM_CONF=configuration)
+        command = ["srun", "-N", 2, "-n", 4, "--distribution=cyclic", *program]
+        output = finish([hosts.start(0, command, SLURM_CONF=configuration, COVEY_SECRET="open sesame")], 60)
+    check_ranks(output, [0, 1, 0, 1])
 
 
 def test_the_variables_of_srun(tmp_path, program):

@@ -18,13 +18,14 @@ def _await_carrier(interface):
 class Hosts:
     """Host i is called node<i>. Use it in a `with` block, which ends all that was started on them."""
 
-    def __init__(self, count, folder, ipv6=False, resolves=True, dead_bridge=False):
+    def __init__(self, count, folder, ipv6=False, resolves=True, dead_bridge=False, as_root=False):
         self.folder = folder
         self.names = [f"node{index}" for index in range(count)]
         self.addresses = [f"fd00::{index + 1}" if ipv6 else f"10.77.0.{index + 1}" for index in range(count)]
         self._suffix = "/64 nodad" if ipv6 else "/24"
         self._resolves = resolves
         self._dead_bridge = dead_bridge
+        self._as_root = as_root  # with no user namespace, for daemons that change their groups
         self._holders = []
         self._started = []
 
@@ -54,14 +55,15 @@ class Hosts:
 
     def _enter(self, host):
         """Host -1 holds the bridge."""
-        return ["nsenter", "-t", str(self._holders[host + 1].pid), "-U", "-n", "-u", "-m", "--preserve-credentials"]
+        user = [] if self._as_root else ["-U", "--preserve-credentials"]
+        return ["nsenter", "-t", str(self._holders[host + 1].pid), "-n", "-u", "-m", f"--wd={self.folder}", *user]
 
     def configure(self, host, script):
         path = os.environ["PATH"] + ":/usr/sbin:/sbin"
         subprocess.run([*self._enter(host), "sh", "-ec", f'PATH="{path}"; {script}'], check=True, timeout=30)
 
     def _build(self):
-        self._hold(["unshare", "-Urnum"])
+        self._hold(["unshare", "-num" if self._as_root else "-Urnum"])
         table = [f"{address} {name}\n" for address, name in zip(self.addresses, self.names, strict=True)]
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(table if self._resolves else []))
         self.configure(-1, f"mount --bind '{self.folder}/hosts' /etc/hosts; ip link add name hub up type bridge")
