@@ -61,6 +61,28 @@ static void children_span_hosts_or_not(void)
     in_both_modes(SIZE, split_in_two_ways);
 }
 
+static void ask_for_memory_and_handles(covey_comm *comm, void *context)
+{
+    (void)context;
+    static char memory[64];
+    covey_window *window = NULL;
+    covey_buffer *buffer = NULL;
+    covey_flow *flow = NULL;
+    void *handle = NULL;
+    CHECK_OK(covey_window_allocate(comm, sizeof memory, COVEY_DEVICE_HOST, &window));
+    CHECK_OK(covey_buffer_register(comm, memory, sizeof memory, &buffer));
+    const covey_flow_config config = COVEY_FLOW_CONFIG_INIT;
+    CHECK_ERROR(covey_flow_create(comm, &config, &flow), COVEY_ERROR_UNAVAILABLE, "across hosts");
+    CHECK(covey_comm_device_handle(comm, &handle) != COVEY_OK); /* it was given no GPU */
+    check_works(comm, 6);
+    CHECK(covey_comm_last_algorithm(comm)[0] != '\0');
+}
+
+static void what_is_refused_costs_nothing(void)
+{
+    check_comms(CHECK_PROCESSES, 3, NULL, ask_for_memory_and_handles, NULL);
+}
+
 static void fork_and_go_on(covey_comm *comm, void *context)
 {
     (void)context;
@@ -117,6 +139,7 @@ int main(void)
     setenv("COVEY_TRANSPORT", "tcp", 1);
     setenv("COVEY_PRETEND_HOSTS", "0,1,0,2,1", 1);
     CHECK_RUN(a_forked_child_harms_nothing);
+    CHECK_RUN(what_is_refused_costs_nothing);
     CHECK_RUN(ranks_know_their_hosts);
     CHECK_RUN(children_span_hosts_or_not);
     CHECK_RUN(nothing_is_left_behind);
