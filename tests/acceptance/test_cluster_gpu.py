@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(200)
 
 PAIRS = [("float32", "sum"), ("bfloat16", "sum"), ("int8", "avg"), ("float16", "premul_sum"), ("float32", "avg")]
 CHUNKS = 700_001  # float32 elements that make a message of more chunks than may be under way
-PATIENCE = 1.5
+PATIENCE = 0.7
 
 one_way = placed(simulator="tcp-even", gpu="tcp-even")
 every_way = placed(simulator="tcp-even tcp-threads", gpu="tcp-even tcp-turns tcp-threads")
@@ -67,15 +67,22 @@ def test_every_collective_has_the_bits_of_the_two_level_order(run, placement):
     assert not faults, "\n".join(faults[:20])
 
 
-@every_way
-def test_a_large_collective_passes_through_more_chunks_than_the_ring_holds(run, placement):
-    count = 5_000_011 if placement.backend == "gpu" else 2_500_009
-
+@placed(simulator="tcp-even", gpu="tcp-even tcp-turns tcp-threads")
+def test_a_large_all_reduce_passes_through_more_chunks_than_the_ring_holds(run):
     def work(me):
-        for verb in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")[: 4 if count > 5e6 else 1]:
-            trial(me, verb, count * 2 if verb in WHOLE else count // 2).run()
+        trial(me, count=3_000_017).run()
 
     run(3, work)
+
+
+@pytest.mark.slow
+@placed(simulator="tcp-shuffled", gpu="tcp-shuffled")
+def test_every_other_collective_passes_through_many_chunks(run):
+    steps = [
+        Step((Case(verb, 4, 3_000_017 if verb in WHOLE else 1_200_007, root=2, seed=seed, in_place=seed % 2 == 1),))
+        for seed, verb in enumerate(VERBS[1:])
+    ]
+    assert run(4, lambda me: sweep(me, steps)[0]) == [[]] * 4
 
 
 @one_way
@@ -325,3 +332,23 @@ def test_a_custom_op_needs_a_combine_for_the_host_too(run):
         assert_same_bits(me.get(x), 3 * (3 * first + first + 1) + 3 * (first + 2) + first + 3, "the result")
 
     run(4, work)
+
+
+@every_way
+def test_abort_ends_a_call_that_waits_for_another_host(run):
+    def work(me):
+        each, received = trial(me, count=LARGE).run(), me.put(np.zeros(LARGE, np.float32))
+        me.meet()
+        if me.rank == 0:
+            requests = [each.call(wait=False), me.comm.recv(received, 1, wait=False, **me.on)]
+            time.sleep(0.1)
+            me.comm.abort()
+            for request in requests:
+                with pytest.raises(covey.AbortedError):
+                    request.synchronize()
+            assert np.isnan(me.get(each.out)).all() and np.isnan(me.get(received)).all()
+        me.meet()
+        with pytest.raises(covey.Error):
+            me.comm.barrier()
+
+    run(2, work, TIGHT)
