@@ -31,7 +31,7 @@ def the_one(verdicts):
     return told[0]
 
 
-@pytest.mark.parametrize(("victim", "when"), [(0, "during"), (3, "before")])
+@pytest.mark.parametrize(("victim", "when"), [(0, "during"), pytest.param(3, "before", marks=pytest.mark.slow)])
 @on_hosts
 def test_a_killed_rank_is_named_without_a_deadline(run, victim, when):
     def work(me):
@@ -70,6 +70,22 @@ def test_a_stopped_rank_is_named_and_no_other(run, victim):
             os.kill(processes[victim], signal.SIGCONT)
 
     assert the_one(run(5, work))[0] == [victim]
+
+
+@pytest.mark.slow
+@on_hosts
+def test_a_long_stop_is_not_taken_for_a_cut_link(run):
+    def work(me):
+        again = trial(me, count=4_000_000).run()
+        processes = me.exchange(os.getpid())
+        if me.rank == 0:
+            threading.Timer(14, os.kill, (processes[1], signal.SIGCONT)).start()
+        if me.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        again.run()
+        me.comm.check()
+
+    run(2, work, timeout=math.inf)
 
 
 @on_hosts
