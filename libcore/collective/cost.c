@@ -181,7 +181,7 @@ static priced price(const covey_planner *planner, const covey_question *question
     const uint64_t later = covey_larger(covey_larger(local, busy), first / COVEY_SCHEDULE_DEPTH);
     const uint64_t time = first + covey_smaller(multiply(chunks - 1, later), UINT64_MAX - first);
     return (priced){{choice, COVEY_REASON_MODEL, (double)time * 1e-12, (double)local * 1e-12, (double)wire * 1e-12,
-                     (double)wait * 1e-12, message_bytes},
+                     (double)wait * 1e-12, message_bytes, trips > 1},
                     time};
 }
 
@@ -234,11 +234,16 @@ static const covey_rule *find_rule(const covey_planner *planner, const covey_que
 
 static covey_estimate follow(const covey_planner *planner, const covey_question *question, const covey_rule *rule)
 {
+    const covey_choice usual = best_for(planner, question, rule->pattern).estimate.choice;
     const int most = most_lanes(planner, question);
-    const int spare = covey_verb_has_pairs(question->verb) ? 1 : rule->lanes;
-    covey_estimate estimate = price(planner, question, rule->pattern, rule->lanes >= most ? most : spare,
-                                    covey_smaller(rule->chunk_bytes, MOST_CHUNK_BYTES))
-                                  .estimate;
+    int lanes = rule->lanes == 0 ? usual.lanes : rule->lanes;
+    if (lanes < most && covey_verb_has_pairs(question->verb)) {
+        lanes = 1;
+    }
+    const uint64_t usual_bytes = usual.slice * question->element_size * pieces_of(planner, question);
+    const uint64_t chunk_bytes = rule->chunk_bytes ? covey_smaller(rule->chunk_bytes, MOST_CHUNK_BYTES) : usual_bytes;
+    covey_estimate estimate =
+        price(planner, question, rule->pattern, lanes < most ? lanes : most, chunk_bytes).estimate;
     estimate.reason = COVEY_REASON_TABLE;
     return estimate;
 }

@@ -2,6 +2,8 @@
 #ifndef COVEY_COLLECTIVE_COST_H
 #define COVEY_COLLECTIVE_COST_H
 
+#include "base/settings.h"
+#include "base/writer.h"
 #include "bootstrap/layout.h"
 #include "collective/schedule.h"
 
@@ -24,19 +26,23 @@ typedef struct covey_rule {
     bool on_gpu;
     uint64_t most_bytes;
     covey_pattern pattern;
-    int lanes;
-    uint64_t chunk_bytes;
+    int lanes;            /* 0 leaves it to the model */
+    uint64_t chunk_bytes; /* likewise */
 } covey_rule;
 
 struct covey_planner {
     const covey_layout *layout;
     int rank;
     covey_facts facts;
-    bool allows_any_order;
+    bool allows_any_order, logs;
     int forced; /* a pattern plus one, or 0 */
     covey_rule *rules;
     int rule_count;
 };
+
+/* From what this rank alone knows. NVML is asked only if it `has_gpu`. The layout must outlive it. */
+covey_status covey_planner_create(const covey_layout *layout, int rank, const covey_settings *settings, bool has_gpu,
+                                  covey_planner **planner);
 
 typedef struct covey_question {
     covey_verb verb;
@@ -53,6 +59,7 @@ typedef struct covey_estimate {
     double seconds;
     double local_seconds, wire_seconds, wait_seconds; /* of one chunk */
     uint64_t message_bytes;                           /* of a typical one */
+    bool is_written;                                  /* into the receiver's buffer, and not sent in frames */
 } covey_estimate;
 
 covey_estimate covey_cost_choose(const covey_planner *planner, const covey_question *question);
@@ -60,6 +67,10 @@ covey_estimate covey_cost_choose(const covey_planner *planner, const covey_quest
 /* The best that `pattern` can do. Returns false if the call cannot use it. */
 bool covey_cost_of(const covey_planner *planner, const covey_question *question, covey_pattern pattern,
                    covey_estimate *best);
+
+/* The choice in one line, for COVEY_LOG=debug; and with its reasons, its rivals and what it asks of the rank. */
+void covey_cost_log(const covey_planner *planner, const covey_question *question, const covey_estimate *chosen);
+covey_status covey_cost_explain(const covey_planner *planner, const covey_question *question, covey_writer *out);
 
 /* The size by which calls are compared: that of the larger buffer. */
 uint64_t covey_question_bytes(const covey_planner *planner, const covey_question *question);

@@ -87,7 +87,11 @@ void covey_schedule_make(const covey_planner *planner, const covey_operation *op
                                      .element_size = covey_larger(element_size, 1),
                                      .on_gpu = operation->on_gpu,
                                      .is_uneven = operation->counts != NULL};
-    schedule->choice = covey_cost_choose(planner, &question).choice;
+    const covey_estimate estimate = covey_cost_choose(planner, &question);
+    if (planner->logs) {
+        covey_cost_log(planner, &question, &estimate);
+    }
+    schedule->choice = estimate.choice;
     covey_schedule_bound(schedule);
 }
 

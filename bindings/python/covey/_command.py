@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from covey import _core, _device_library, _path, _precompile, _run
+from covey import _core, _device_library, _path, _plan, _precompile, _run, _topology, _tune
 from covey._errors import Error
 
 
@@ -18,6 +18,9 @@ def _parser() -> argparse.ArgumentParser:
         ("run", _run, "start a program once for each rank"),
         ("precompile", _precompile, "compile the GPU kernels ahead of time; needs no GPU"),
         ("device-library", _device_library, "write the device library to a file, for other toolchains; needs no GPU"),
+        ("topology", _topology, "print this host's GPUs and NICs, as a topology file"),
+        ("plan", _plan, "say how a collective would cross hosts, and why"),
+        ("tune", _tune, "measure the algorithms between hosts, and write a tuning table; start it on every rank"),
         ("path", _path, "print where a part of Covey is"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

@@ -217,5 +217,7 @@ cdef extern from "covey.h" nogil:
 
     covey_status covey_gpu_count(int *)
     const char *covey_kernel_name(int)
+    covey_status covey_topology_describe(char *, size_t)
+    covey_status covey_plan_describe(const char *, uint64_t, int, int, const char *, char *, size_t)
     covey_status covey_kernel_precompile(const char *, int, const char *)
     covey_status covey_library_path_add(const char *)

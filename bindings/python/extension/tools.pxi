@@ -43,6 +43,23 @@ def kernel_names():
     return names
 
 
+def describe_topology():
+    cdef bytearray room = bytearray(65536)
+    cdef char *written = room
+    with nogil:
+        status = covey_topology_describe(written, 65536)
+    check(status)
+    return text(written)
+
+
+def describe_plan(collective, uint64_t size, bint on_gpu, int ranks, hosts):
+    cdef char written[4096]
+    encoded_collective = c_string(collective, "the collective")
+    encoded_hosts = c_string(hosts, "the hosts")
+    check(covey_plan_describe(encoded_collective, size, on_gpu, ranks, encoded_hosts, written, sizeof(written)))
+    return text(written)
+
+
 def precompile(name, int arch, directory):
     encoded_name = c_string(name, "the name")
     encoded_directory = None if directory is None else c_string(directory, "the directory")

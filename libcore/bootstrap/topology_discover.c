@@ -1,0 +1,163 @@
+#include <dirent.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bootstrap/topology.h"
+#include "cuda/driver.h"
+#include "cuda/library.h"
+
+#define NVLINK_MEGABITS 2400000 /* NVML is only asked whether there is a link, so this is an A100's */
+
+typedef void (*visitor)(const char *folder, const char *name, covey_topology *topology);
+
+/* The first line of a file, or "". */
+static const char *read_line(const char *folder, const char *name, char line[static 64])
+{
+    char path[PATH_MAX];
+    FILE *file = snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
+    if (!file || !fgets(line, 64, file)) {
+        line[0] = '\0';
+    }
+    if (file) {
+        fclose(file);
+    }
+    line[strcspn(line, "\n")] = '\0';
+    return line;
+}
+
+static long read_number(const char *folder, const char *name, long otherwise)
+{
+    char line[64];
+    char *end = NULL;
+    const long number = strtol(read_line(folder, name, line), &end, 0);
+    return end == line || number < 0 ? otherwise : number;
+}
+
+/* In the order of their names. */
+static void visit_all(const char *root, const char *folder, visitor visit, covey_topology *topology)
+{
+    char path[PATH_MAX];
+    struct dirent **entries = NULL;
+    const int length = snprintf(path, sizeof path, "%s/%s/", root, folder);
+    const int count = length < PATH_MAX - NAME_MAX - 1 ? scandir(path, &entries, NULL, versionsort) : 0;
+    for (int i = 0; i < count; i++) {
+        const char *name = entries[i]->d_name;
+        if (name[0] != '.' && strlen(name) < COVEY_TOPOLOGY_NAME && !strpbrk(name, "# ")) {
+            snprintf(path + length, sizeof path - (size_t)length, "%s", name);
+            visit(path, name, topology);
+        }
+        free(entries[i]);
+    }
+    free((void *)entries);
+}
+
+/* Returns NULL if there is no room, or if `link` leads nowhere, as for a virtual interface. */
+static covey_topology_device *add(covey_topology_device *devices, int *count, const char *folder, const char *link,
+                                  const char *name)
+{
+    char path[PATH_MAX];
+    char real[PATH_MAX];
+    if (*count == COVEY_TOPOLOGY_DEVICES || snprintf(path, sizeof path, "%s/%s", folder, link) >= PATH_MAX ||
+        !realpath(path, real)) {
+        return NULL;
+    }
+    covey_topology_device *device = &devices[(*count)++];
+    const char *below = strstr(real, "/devices/");
+    const char *complex = below ? strstr(below, "/pci") : NULL;
+    snprintf(device->name, sizeof device->name, "%s", name);
+    snprintf(device->path, sizeof device->path, "%.*s", COVEY_TOPOLOGY_PATH - 1, complex ? complex + 1 : "-");
+    device->numa = (int)read_number(real, "numa_node", -1);
+    return device;
+}
+
+static void visit_pci(const char *folder, const char *name, covey_topology *topology)
+{
+    enum { NVIDIA = 0x10de, DISPLAY_CLASS = 3 };
+    if (read_number(folder, "vendor", 0) != NVIDIA || read_number(folder, "class", 0) >> 16 != DISPLAY_CLASS) {
+        return;
+    }
+    covey_topology_device *gpu = add(topology->gpus, &topology->gpu_count, folder, ".", name);
+    if (gpu) {
+        gpu->megabits =
+            (uint64_t)(read_number(folder, "max_link_speed", 0) * read_number(folder, "max_link_width", 0) * 1000);
+    }
+}
+
+static void visit_rdma(const char *folder, const char *name, covey_topology *topology)
+{
+    enum { ACTIVE = 4, MOST_PORTS = 4 };
+    for (int number = 1; number <= MOST_PORTS; number++) {
+        char port[PATH_MAX];
+        if (snprintf(port, sizeof port, "%s/ports/%d", folder, number) >= PATH_MAX ||
+            read_number(port, "state", 0) != ACTIVE) {
+            continue;
+        }
+        covey_topology_device *nic = add(topology->nics, &topology->nic_count, folder, "device", name);
+        if (nic) {
+            nic->has_rdma = true;
+            nic->megabits = (uint64_t)read_number(port, "rate", 0) * 1000;
+        }
+        return;
+    }
+}
+
+static void visit_interface(const char *folder, const char *name, covey_topology *topology)
+{
+    char state[64];
+    if (strcmp(read_line(folder, "operstate", state), "up") != 0) {
+        return;
+    }
+    covey_topology_device *nic = add(topology->nics, &topology->nic_count, folder, "device", name);
+    if (nic) {
+        nic->megabits = (uint64_t)read_number(folder, "speed", 0);
+    }
+}
+
+static int by_name(const void *left, const void *right)
+{
+    return strcmp(((const covey_topology_device *)left)->name, ((const covey_topology_device *)right)->name);
+}
+
+void covey_topology_discover(const char *sysfs, covey_topology *topology)
+{
+    memset(topology, 0, sizeof *topology);
+    visit_all(sysfs, "bus/pci/devices", visit_pci, topology);
+    qsort(topology->gpus, (size_t)topology->gpu_count, sizeof topology->gpus[0], by_name);
+    visit_all(sysfs, "class/infiniband", visit_rdma, topology);
+    visit_all(sysfs, "class/net", visit_interface, topology);
+}
+
+#define BIND(name, symbol, parameters) bound &= covey_library_bind(library, #symbol, (void *)&nvml.name);
+
+void covey_topology_ask_nvml(const covey_settings *settings, covey_topology *topology)
+{
+    struct {
+        COVEY_NVML_FUNCTIONS(COVEY_NVML_MEMBER)
+    } nvml;
+    void *library = topology->gpu_count > 1 ? covey_library_open(settings, "libnvidia-ml.so.1") : NULL;
+    bool bound = library != NULL;
+    if (bound) {
+        COVEY_NVML_FUNCTIONS(BIND)
+    }
+    if (!bound || nvml.nvmlInit() != NVML_SUCCESS) {
+        return;
+    }
+    unsigned count = 0;
+    nvmlDevice_t first = NULL;
+    bool joins_all = nvml.nvmlDeviceGetCount(&count) == NVML_SUCCESS && count > 1 &&
+                     nvml.nvmlDeviceGetHandleByIndex(0, &first) == NVML_SUCCESS;
+    for (unsigned index = 1; joins_all && index < count; index++) {
+        nvmlDevice_t other = NULL;
+        nvmlGpuP2PStatus_t status = NVML_P2P_STATUS_UNKNOWN;
+        joins_all = nvml.nvmlDeviceGetHandleByIndex(index, &other) == NVML_SUCCESS &&
+                    nvml.nvmlDeviceGetP2PStatus(first, other, NVML_P2P_CAPS_INDEX_NVLINK, &status) == NVML_SUCCESS &&
+                    status == NVML_P2P_STATUS_OK;
+    }
+    nvml.nvmlShutdown();
+    if (joins_all) {
+        topology->nvlink_megabits = NVLINK_MEGABITS;
+        topology->nvlink_domain = (int)count;
+    }
+}
