@@ -152,7 +152,7 @@ covey_status covey_planner_open(covey_comm *cluster, covey_planner **planner)
     covey_planner *made = NULL;
     COVEY_TRY(covey_planner_create(covey_cluster_layout(cluster), covey_comm_rank(cluster), settings,
                                    covey_comm_device(cluster) >= 0, &made));
-    const covey_status status = made ? agree(cluster, made) : COVEY_ERROR_INTERNAL;
+    const covey_status status = agree(cluster, made);
     if (status != COVEY_OK) {
         covey_planner_close(made);
         return status;

@@ -682,6 +682,16 @@ covey_status covey_kernel_write_ptx(const char *name, int arch, const char *path
 /* Adds a directory in which to look for NVRTC and nvJitLink, as the Python package does for NVIDIA's wheels. */
 covey_status covey_library_path_add(const char *directory);
 
+/* Writes this host's GPUs and NICs as a topology file holds them. It may ask NVML, but starts no CUDA context. Text
+ * that does not fit is refused; 64 KiB is enough. */
+covey_status covey_topology_describe(char *text, size_t capacity);
+
+/* Writes how a collective such as "all_reduce" would cross hosts, and why, under the settings in the environment.
+ * `bytes` is the size of its larger buffer, and `hosts` places the `size` ranks as COVEY_PRETEND_HOSTS does. It sends
+ * nothing. Text that does not fit is refused; 4 KiB is enough. */
+covey_status covey_plan_describe(const char *collective, uint64_t bytes, int on_gpu, int size, const char *hosts,
+                                 char *text, size_t capacity);
+
 /* The settings, from index 0 until the result is 0. The strings are static, and any pointer may be NULL. */
 int covey_setting_describe(int index, const char **name, const char **default_value, const char **description);
 

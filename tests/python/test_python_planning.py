@@ -1,0 +1,93 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import covey
+from covey import _command
+
+TOPOLOGIES = Path(__file__).resolve().parents[1] / "topologies"
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    def run(line, machine="rails", code=0, **settings):
+        for name, value in {"topology_file": TOPOLOGIES / f"{machine}.txt", **settings}.items():
+            monkeypatch.setenv(f"COVEY_{name.upper()}", str(value))
+        assert _command.main(line.split()) == code
+        printed = capsys.readouterr()
+        return printed.err if code else printed.out
+
+    return run
+
+
+def number(text, unit):
+    return int(re.search(rf"(\d+) {unit}", text)[1])
+
+
+@pytest.mark.parametrize(("machine", "nics"), [("rails", "01234567"), ("pcie", "00001111"), ("rack", "0123")])
+def test_each_gpu_gets_its_nearest_nic(command, machine, nics):
+    assert re.findall(r"nearest: mlx5_(\d)", command("topology", machine)) == list(nics)
+
+
+def test_what_is_discovered_can_be_read_back(command, tmp_path):
+    text = command("topology", topology_file="")
+    (tmp_path / "host").write_text(text)
+    assert text.startswith("covey-topology 1\n")
+    assert command("topology", topology_file=tmp_path / "host") == text
+
+
+@pytest.mark.parametrize(
+    ("machine", "job", "lanes"),
+    [
+        ("rails", "-n 32 --hosts 4", 8),
+        ("pcie", "-n 32 --hosts 4", 2),
+        ("rack", "-n 72 --hosts 18", 4),
+        ("rails", "-n 9 --hosts 0,1,0,1,0,1,0,0,0", 3),
+    ],
+)
+def test_large_calls_use_every_nic_that_they_can(command, machine, job, lanes):
+    assert number(command(f"plan all_reduce 1G --gpu {job}", machine), "lane") == lanes
+    assert number(command(f"plan all_reduce 64 --gpu {job}", machine), "lane") == 1
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize("hosts", [2, 3, 4, 7, 64, 1000])
+def test_a_large_all_reduce_sends_no_more_than_a_ring(command, hosts, transport):
+    text = command(f"plan all_reduce 1G -n {hosts} --hosts {hosts}", transport=transport)
+    # The butterfly alone sends more, and the schedule test counts the bytes of the others.
+    assert hosts == 2 or "memory: butterfly" not in text
+
+
+def test_a_huge_job_needs_few_rounds_and_peers_and_memory_that_does_not_grow(command):
+    text = command("plan all_reduce 4G --gpu -n 16384 --hosts 2048")
+    assert number(text, "rounds") <= 22
+    assert number(text, "peers") <= 11
+    assert number(text, "bytes of schedule") < 2**20
+    assert number(command("plan all_reduce 4T --gpu -n 16384 --hosts 2048"), "bytes of buffers") < 2**27
+
+
+def test_a_ring_reduces_only_in_any_order(command):
+    line = "plan reduce_scatter 64M -n 5 --hosts 5"
+    assert "ring" not in command(line, algorithm="ring")
+    assert re.search("memory: ring.*COVEY_ALGORITHM says so", command(line, algorithm="ring", order="any"))
+
+
+def test_a_table_overrides_the_model_for_its_layout_and_sizes(command, tmp_path):
+    table = tmp_path / "table"
+    table.write_text("covey-tuning 1\nall_reduce host 8 4 1M tree 2 64K\n")
+    text = command("plan all_reduce 1M -n 8 --hosts 4", tuning_file=table)
+    assert re.search("tree, 2 lanes, chunks of 65536 bytes.*the tuning table says so", text)
+    for other in ("2M -n 8 --hosts 4", "1M -n 8 --hosts 2", "1M -n 8 --hosts 4 --gpu"):
+        assert "the cost model finds" in command(f"plan all_reduce {other}")
+
+
+def test_bad_input_is_refused_by_name(command, tmp_path):
+    assert "is not a collective" in command("plan send 1M -n 2 --hosts 2", code=2)
+    assert "two or more hosts" in command("plan reduce 1M -n 2 --hosts 1", code=2)
+    (tmp_path / "table").write_text("covey-tuning 1\nall_reduce host 8 4 1M spiral 0 0\n")
+    assert "line 2" in command("plan reduce 1M -n 2 --hosts 2", code=2, tuning_file=tmp_path / "table")
+    assert "COVEY_ALGORITHM=spiral" in command("plan reduce 1M -n 2 --hosts 2", code=2, algorithm="spiral")
