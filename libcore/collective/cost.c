@@ -175,7 +175,8 @@ static priced price(const covey_planner *planner, const covey_question *question
                              (covey_verb_reduces(question->verb) ? time_for(each.combined, MEMORY_RATE) : 0);
     const uint64_t wire = moving + working;
     const uint64_t busy = facts->has_rdma ? covey_larger(moving, working) : wire;
-    const uint64_t wait = each.rounds * trips * latency;
+    /* The host waits for its slowest lane. */
+    const uint64_t wait = each.rounds * trips * latency + (uint64_t)(lanes - 1) * latency / 16;
     const uint64_t local = local_time(planner, question, lanes, bytes);
     const uint64_t first = local + wire + wait;
     const uint64_t later = covey_larger(covey_larger(local, busy), first / COVEY_SCHEDULE_DEPTH);

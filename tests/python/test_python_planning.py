@@ -1,12 +1,8 @@
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-import covey
 from covey import _command
 
 TOPOLOGIES = Path(__file__).resolve().parents[1] / "topologies"

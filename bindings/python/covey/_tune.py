@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from covey import _array, _connect, _plan
+from covey import _array, _connect, _devices, _plan
 from covey._communicator import Communicator
 
 _ALGORITHMS = ("direct", "ring", "tree", "logarithmic", "butterfly")
@@ -52,7 +52,7 @@ def _seconds(comm: Communicator, call: Callable[[], object], repeats: int) -> fl
 def _measure(comm: Communicator, algorithm: str, arguments: argparse.Namespace, times: _Times) -> None:
     sizes = list(itertools.takewhile(lambda size: size <= arguments.largest, (256 * _STEP**i for i in range(32))))
     for collective, size in itertools.product(arguments.collective or _COLLECTIVES, sizes):
-        call = _call(comm, collective, size, comm.device if arguments.gpu else None)
+        call = _call(comm, collective, size, comm.local_rank % _devices.gpu_count() if arguments.gpu else None)
         call()
         comm.synchronize()
         # A collective that cannot use the algorithm has taken another.
@@ -72,12 +72,14 @@ def _table(times: _Times, layout: str) -> str:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.repeats < 1 or arguments.largest < 256:
         raise ValueError("--repeats must be at least 1, and --largest at least 256")
+    if arguments.gpu and not _devices.gpu_count():
+        raise ValueError("--gpu needs a GPU, and this process can use none")
     os.environ.pop("COVEY_TUNING_FILE", None)
     times: _Times = {}
     for algorithm in _ALGORITHMS:
         os.environ["COVEY_ALGORITHM"] = algorithm
-        with _connect.init(device="cuda" if arguments.gpu else None) as comm:
-            rank, ranks, hosts = comm.rank, comm.size, comm.all_reduce(int(comm.local_rank == 0))
+        with _connect.init() as comm:
+            rank, ranks, hosts = comm.rank, comm.size, comm.host_count
             if hosts < 2:
                 raise ValueError("tuning is for ranks on two or more hosts; start this command with your launcher")
             _measure(comm, algorithm, arguments, times)

@@ -158,6 +158,8 @@ cdef class Call:
     cdef covey_op custom_reduction(self, scalar, args) except -1:
         cdef OpVariant variant = self.custom.variant_for(self.input, self.input if self.output is None else self.output)
         self.type = variant.type
+        if self.input.device != COVEY_DEVICE_HOST and covey_comm_host_count(self.comm.open_handle()) > 1:
+            self.comm.gpu_ops[id(self.custom)] = self.custom
         if scalar is not None:
             raise ValueError("a covey.Op takes no scalar=; give it parameters=, and pass args=")
         if args is None:

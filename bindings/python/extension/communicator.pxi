@@ -8,10 +8,12 @@ cdef class Communicator:
     cdef readonly int rank
     cdef readonly int size
     cdef list regions
+    cdef dict gpu_ops  # by id; across hosts their host functions run after a GPU call has returned, and in replays
     cdef object __weakref__
 
     def __cinit__(self):
         self.regions = []
+        self.gpu_ops = {}
 
     def __init__(self):
         raise TypeError("communicators come from covey.init, covey.connect, covey.spawn or split")
@@ -58,6 +60,22 @@ cdef class Communicator:
     def local_size(self):
         """How many ranks are on this host."""
         return covey_comm_local_size(self.open_handle())
+
+    @property
+    def hosts(self):
+        """Each rank's host. Hosts are numbered from 0, in the order of their lowest ranks."""
+        cdef covey_comm *handle = self.open_handle()
+        return [covey_comm_host_of(handle, rank) for rank in range(self.size)]
+
+    @property
+    def host_count(self):
+        """How many hosts the ranks are on."""
+        return covey_comm_host_count(self.open_handle())
+
+    @property
+    def transport(self):
+        """What carries data between hosts, such as "tcp" or "verbs", or "" on one host."""
+        return text(covey_comm_transport(self.open_handle()))
 
     @property
     def device(self):
@@ -146,6 +164,7 @@ cdef class Communicator:
             check(status)
         finally:
             self.regions.clear()
+            self.gpu_ops.clear()
             forget_finished(True)
 
     def all_reduce(self, x, op="sum", *, out=None, scalar=None, args=None, **options):
