@@ -214,10 +214,25 @@ def test_a_barrier_of_several_rounds_holds_every_rank(run):
     run(10, work)
 
 
+@simulated
+def test_tables_of_addresses_go_by_the_jobs_ranks(run):
+    def work(me):
+        rig = Rig(me)
+        parts, signals = (me.get(me.adopt(table)) for table in (rig.window.pointers, rig.window.signal_pointers))
+        assert parts.nonzero()[0].tolist() == teams_of(me)[NEAR] and signals.nonzero()[0].tolist() == [me.rank]
+        assert parts[me.rank] == rig.window.local.address
+        rig.launch(MEET, WORLD)
+        rig.finish()
+
+    run(3, work)
+
+
 @pytest.mark.parametrize(("team", "waiter", "absent"), [(RAIL, 2, 4), (NEAR, 4, 1)])
 @simulated
 def test_a_barrier_needs_no_window_and_its_timeout_names_the_jobs_ranks(run, team, waiter, absent):
     def work(me):
+        Rig(me, "only_meet").only_meet(WORLD)  # builds all kernels, under the long timeout
+        me.finish()
         rig = Rig(me, "only_meet", timeout=1.5 if me.rank == waiter else math.inf)
         rig.only_meet(team)
         rig.finish()

@@ -227,6 +227,25 @@ static void a_timeout_names_the_jobs_rank_and_ends_all_waits(void)
     on_hosts("0,1,1", CHECK_PROCESSES, 3, wait_in_vain, NULL);
 }
 
+static void create_with_a_bad_list(int rank, int size, void *id)
+{
+    covey_comm *comm = NULL;
+    CHECK_ERROR(covey_comm_create(id, rank, size, NULL, &comm), COVEY_ERROR_ARGUMENT, "COVEY_KERNEL_PEERS is");
+}
+
+static void a_bad_list_of_kernel_peers_is_refused_by_name(void)
+{
+    const char *const lists[] = {"rails", "3-1", "1-", "0,x"};
+    CHECK(setenv("COVEY_PRETEND_HOSTS", "2", 1) == 0);
+    for (size_t index = 0; index < sizeof lists / sizeof *lists; index++) {
+        covey_unique_id id;
+        CHECK(setenv("COVEY_KERNEL_PEERS", lists[index], 1) == 0);
+        CHECK_OK(covey_unique_id_create(&id));
+        check_ranks(CHECK_THREADS, 2, create_with_a_bad_list, &id);
+    }
+    CHECK(unsetenv("COVEY_KERNEL_PEERS") == 0);
+}
+
 enum { PART = 256, GUARD = 256, FUZZED_FRAMES = 40000 };
 
 static uint64_t draw(uint64_t *seed)
@@ -299,11 +318,11 @@ static void random_frames_touch_only_a_live_window(void)
     on_hosts("2", CHECK_PROCESSES, 2, receive_noise, NULL);
 }
 
-int main(void)
+int main(int count, char **arguments)
 {
     check_timeout(120);
     CHECK(setenv("COVEY_LOG", "off", 1) == 0 && setenv("COVEY_INTERFACE", "lo", 1) == 0);
-    CHECK(setenv("COVEY_TRANSPORT", "tcp", 1) == 0);
+    CHECK(setenv("COVEY_TRANSPORT", count > 1 ? arguments[1] : "tcp", 1) == 0);
     CHECK_RUN(ranks_are_the_jobs_and_only_this_hosts_are_mapped);
     CHECK_RUN(a_part_that_cannot_be_made_fails_on_every_host_and_costs_nothing);
     CHECK_RUN(calls_keep_their_order_from_near_and_far);
@@ -311,5 +330,6 @@ int main(void)
     CHECK_RUN(a_peer_that_closed_has_delivered_and_fails_only_what_needs_it);
     CHECK_RUN(a_killed_target_fails_the_put);
     CHECK_RUN(a_timeout_names_the_jobs_rank_and_ends_all_waits);
+    CHECK_RUN(a_bad_list_of_kernel_peers_is_refused_by_name);
     CHECK_RUN(random_frames_touch_only_a_live_window);
 }
