@@ -1,4 +1,4 @@
-"""Prints the simulated tables of docs/planning.md: the real planner, asked about described machines. Nothing is sent."""
+"""Prints the simulated tables of docs/planning.md, by asking the real planner about described machines."""
 
 import os
 import re

@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -87,3 +90,31 @@ def test_bad_input_is_refused_by_name(command, tmp_path):
     (tmp_path / "table").write_text("covey-tuning 1\nall_reduce host 8 4 1M spiral 0 0\n")
     assert "line 2" in command("plan reduce 1M -n 2 --hosts 2", code=2, tuning_file=tmp_path / "table")
     assert "COVEY_ALGORITHM=spiral" in command("plan reduce 1M -n 2 --hosts 2", code=2, algorithm="spiral")
+
+
+def launch(*words, **settings):
+    environment = {**os.environ, "COVEY_PRETEND_HOSTS": "3", "COVEY_INTERFACE": "lo", **settings}
+    line = [sys.executable, "-m", "covey", "run", "-n", "3", sys.executable, *words]
+    return subprocess.run(line, env=environment, input="", capture_output=True, text=True, timeout=100)
+
+
+def test_tune_writes_a_table_that_a_job_then_follows(tmp_path):
+    table = str(tmp_path / "table")
+    result = launch("-m", "covey", "tune", "-o", table, "--largest", "1K", "--repeats", "1")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"^\w+ host 3 3 ", Path(table).read_text(), re.M)) == 10
+    result = launch("-c", "import covey; covey.init().all_reduce(1.0)", COVEY_TUNING_FILE=table, COVEY_LOG="debug")
+    assert result.returncode == 0, result.stderr
+    assert "as the tuning table says so" in result.stderr
+
+
+def test_ranks_with_different_tables_are_refused(tmp_path):
+    for rank, algorithm in enumerate(("tree", "tree", "direct")):
+        (tmp_path / str(rank)).write_text(f"covey-tuning 1\nall_reduce host 3 3 - {algorithm} 0 0\n")
+    program = (
+        "import os, sys, covey; os.environ['COVEY_TUNING_FILE'] = sys.argv[1] + os.environ['COVEY_RANK']; covey.init()"
+    )
+    result = launch("-c", program, f"{tmp_path}/")
+    assert result.returncode != 0
+    assert "MismatchError" in result.stderr
+    assert "the tuning table of rank 2 differs" in result.stderr
