@@ -11,6 +11,9 @@
 covey_status covey_read_struct(const char *function, const char *initializer, const void *given, void *known,
                                size_t known_bytes)
 {
+    if (!given) {
+        return COVEY_OK;
+    }
     size_t bytes = 0;
     memcpy(&bytes, given, sizeof bytes);
     if (bytes < sizeof bytes || bytes > LARGEST_STRUCT || bytes % sizeof(int32_t) != 0) {

@@ -7,8 +7,9 @@
 
 #define COVEY_REFUSE(...) covey_fail(COVEY_ERROR_ARGUMENT, __VA_ARGS__)
 
-/* Lays a caller's size-carrying struct over `known`, which holds the defaults. A shorter one is from an older release.
- * A longer one is from a newer release, and is accepted if it asks for nothing that this one lacks. */
+/* Lays a caller's size-carrying struct over `known`, which holds the defaults. NULL leaves them. A shorter one is from
+ * an older release. A longer one is from a newer release, and is accepted if it asks for nothing that this one lacks.
+ */
 covey_status covey_read_struct(const char *function, const char *initializer, const void *given, void *known,
                                size_t known_bytes);
 

@@ -38,9 +38,7 @@ static covey_status check_device(const char *function, int device)
 static covey_status apply_config(const char *function, const covey_config *given, covey_blueprint *blueprint)
 {
     covey_config config = COVEY_CONFIG_INIT;
-    if (given) {
-        COVEY_TRY(covey_read_struct(function, "COVEY_CONFIG_INIT", given, &config, sizeof config));
-    }
+    COVEY_TRY(covey_read_struct(function, "COVEY_CONFIG_INIT", given, &config, sizeof config));
     covey_settings *settings = &blueprint->settings;
     COVEY_TRY(covey_read_seconds(function, "timeout", config.timeout, &settings->timeout));
     COVEY_TRY(covey_read_seconds(function, "connect_timeout", config.connect_timeout, &settings->connect_timeout));

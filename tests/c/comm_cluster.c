@@ -71,8 +71,7 @@ static void ask_for_memory_and_handles(covey_comm *comm, void *context)
     void *handle = NULL;
     CHECK_OK(covey_window_allocate(comm, sizeof memory, COVEY_DEVICE_HOST, &window));
     CHECK_OK(covey_buffer_register(comm, memory, sizeof memory, &buffer));
-    const covey_flow_config config = COVEY_FLOW_CONFIG_INIT;
-    CHECK_ERROR(covey_flow_create(comm, &config, &flow), COVEY_ERROR_UNAVAILABLE, "across hosts");
+    CHECK_ERROR(covey_flow_create(comm, NULL, &flow), COVEY_ERROR_UNAVAILABLE, "across hosts");
     CHECK(covey_comm_device_handle(comm, &handle) != COVEY_OK); /* it was given no GPU */
     check_works(comm, 6);
     CHECK(covey_comm_last_algorithm(comm)[0] != '\0');
