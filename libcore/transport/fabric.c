@@ -59,8 +59,9 @@ covey_status covey_fabric_tell(covey_fabric *fabric, covey_link *link, covey_rou
                                const void *payload, size_t bytes)
 {
     route = fabric->hooks->post == NULL ? COVEY_ROUTE_CONTROL : route;
-    COVEY_TRY(append(&link->outboxes[route], label, payload, bytes));
-    link->outboxes[route].last->label.sender = fabric->rank;
+    covey_label signed_label = *label;
+    signed_label.sender = fabric->rank;
+    COVEY_TRY(append(&link->outboxes[route], &signed_label, payload, bytes));
     link->sent += route == COVEY_ROUTE_FAST;
     fabric->queued++;
     return COVEY_OK;
