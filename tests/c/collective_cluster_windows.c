@@ -67,8 +67,7 @@ static void fail_to_allocate(covey_comm *comm, void *context)
     CHECK(covey_window_allocate(comm, bytes, COVEY_DEVICE_HOST, &window) != COVEY_OK && window == NULL);
     CHECK_CONTAINS(covey_error_message(), "rank 4 cannot make its part");
     check_blames(4);
-    CHECK_ERROR(covey_flow_create(comm, &(covey_flow_config)COVEY_FLOW_CONFIG_INIT, &flow), COVEY_ERROR_UNAVAILABLE,
-                "flow_create");
+    CHECK_ERROR(covey_flow_create(comm, NULL, &flow), COVEY_ERROR_UNAVAILABLE, "flow_create");
     CHECK_OK(covey_window_allocate(comm, 8, COVEY_DEVICE_HOST, &window));
     check_works(comm, 0);
 }
