@@ -150,9 +150,12 @@ covey_status covey_planner_open(covey_comm *cluster, covey_planner **planner)
 {
     const covey_settings *settings = covey_comm_settings(cluster);
     covey_planner *made = NULL;
-    COVEY_TRY(covey_planner_create(covey_cluster_layout(cluster), covey_comm_rank(cluster), settings,
-                                   covey_comm_device(cluster) >= 0, &made));
-    const covey_status status = agree(cluster, made);
+    covey_status status = covey_planner_create(covey_cluster_layout(cluster), covey_comm_rank(cluster), settings,
+                                               covey_comm_device(cluster) >= 0, &made);
+    if (!made) {
+        return status;
+    }
+    status = agree(cluster, made);
     if (status != COVEY_OK) {
         covey_planner_close(made);
         return status;
