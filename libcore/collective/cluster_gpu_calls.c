@@ -177,7 +177,7 @@ static covey_status lay_out(passage *way)
     covey_proxy_call *call = way->call;
     covey_operation *travelling = &call->travelling;
     way->element = call->arithmetic.element;
-    covey_pinned block;
+    covey_pinned block = {0};
     const uint64_t wide_input = widens(call) ? covey_round_up(travelling->input_bytes, ALIGNMENT) : 0;
     const uint64_t wide_output = widens(call) ? covey_round_up(travelling->output_bytes, ALIGNMENT) : 0;
     covey_schedule *schedule = &call->schedule;
