@@ -127,7 +127,7 @@ static covey_status make_bundle(covey_proxy *proxy, const covey_operation *batch
     pthread_mutex_lock(&self->lock);
     const covey_status status = enlist(proxy, bundle);
     pthread_mutex_unlock(&self->lock);
-    if (status != COVEY_OK) {
+    if (bundle->desk == NULL) {
         covey_operation_free(copy, count);
         free(bundle);
         return status;
@@ -202,8 +202,11 @@ covey_status covey_proxy_messages_begin(covey_proxy *proxy, const covey_operatio
 {
     *voyage = (covey_voyage){0};
     COVEY_TRY(branches ? choose_branch(proxy->messages, turn, &voyage->branch) : COVEY_OK);
-    COVEY_TRY(make_bundle(proxy, batch, count, turn->captured ? COVEY_BUNDLE_CAPTURED : COVEY_BUNDLE_ORDERED,
-                          &voyage->bundle));
+    const covey_bundle_kind kind = turn->captured ? COVEY_BUNDLE_CAPTURED : COVEY_BUNDLE_ORDERED;
+    const covey_status status = make_bundle(proxy, batch, count, kind, &voyage->bundle);
+    if (voyage->bundle == NULL) {
+        return status;
+    }
     return covey_proxy_fail(proxy, set_out(proxy, voyage, *turn));
 }
 
@@ -230,7 +233,10 @@ static covey_status submit_branch(covey_proxy *proxy, const covey_operation *bat
                                   covey_request *request)
 {
     covey_voyage voyage;
-    COVEY_TRY(covey_proxy_messages_begin(proxy, batch, count, &turn, true, &voyage));
+    const covey_status begun = covey_proxy_messages_begin(proxy, batch, count, &turn, true, &voyage);
+    if (begun != COVEY_OK || voyage.bundle == NULL) {
+        return begun;
+    }
     turn.stream = voyage.branch;
     COVEY_TRY(covey_proxy_messages_end(proxy, &voyage, &turn));
     CUevent event = NULL;
@@ -339,7 +345,10 @@ static covey_status submit_to_mover(covey_proxy *proxy, const covey_operation *b
     COVEY_TRY(self->mover_stream == NULL ? covey_gpu_stream_create(&self->mover_stream) : COVEY_OK);
     covey_bundle *bundle = NULL;
     covey_part *part = NULL;
-    COVEY_TRY(make_bundle(proxy, batch, count, COVEY_BUNDLE_MOVED, &bundle));
+    const covey_status made = make_bundle(proxy, batch, count, COVEY_BUNDLE_MOVED, &bundle);
+    if (bundle == NULL) {
+        return made;
+    }
     COVEY_TRY(covey_proxy_fail(proxy, covey_request_add(request, proxy->comm, &part)));
     const covey_ferry_desk *desk = bundle->desk;
     pthread_mutex_lock(&self->lock);

@@ -325,8 +325,8 @@ def test_a_custom_op_needs_a_combine_for_the_host_too(run):
         ):
             with pytest.raises(covey.Error, match=words):
                 me.comm.all_reduce(x, op=op, **me.on)
-        op = covey.Op("3 * a + b", host=lambda a, b: 3 * a + b)
-        me.comm.all_reduce(x, op=op, **me.on)
+        me.delay(0.05)  # so that the host's combine runs after the caller has dropped the op
+        me.comm.all_reduce(x, op=covey.Op("3 * a + b", host=lambda a, b: 3 * a + b), **me.on)
         me.finish()
         first = np.arange(LARGE, dtype=np.int32)
         assert_same_bits(me.get(x), 3 * (3 * first + first + 1) + 3 * (first + 2) + first + 3, "the result")
