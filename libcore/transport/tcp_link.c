@@ -350,7 +350,7 @@ static void flush_control(covey_tcp_link *link)
     }
     covey_protocol_header receipt;
     if (has_room(link, 0) && covey_dialogue_take_receipt(&link->dialogue, &receipt)) {
-        say(link, &receipt, NULL);
+        say(link, &receipt, "");
     }
     watch_room(stream, link->outbox_start < link->outbox_end && !stream->is_broken);
 }
@@ -503,7 +503,7 @@ bool covey_tcp_link_depart(covey_tcp_link *link)
     }
     if (!link->has_said_farewell && covey_bulk_is_idle(bulk) && has_room(link, 0)) {
         link->has_said_farewell = true;
-        say(link, &(covey_protocol_header){.kind = COVEY_PROTOCOL_FAREWELL}, NULL);
+        say(link, &(covey_protocol_header){.kind = COVEY_PROTOCOL_FAREWELL}, "");
         covey_tcp_link_flush(link);
     }
     int unacknowledged = 0;
