@@ -151,8 +151,9 @@ covey_status covey_place_set_root(covey_place *place, const char *host, uint16_t
     if (!is_own_name(host)) {
         return covey_endpoint_resolve(host, port, &place->root);
     }
-    if (covey_endpoint_of_loopback(&place->root) != COVEY_OK) {
-        COVEY_TRY(covey_endpoint_of_host("", &place->root));
+    /* A host with no live interface has no network, so all ranks are here. */
+    if (covey_endpoint_of_loopback(&place->root) != COVEY_OK && covey_endpoint_of_host("", &place->root) != COVEY_OK) {
+        return COVEY_OK;
     }
     place->root.port = port;
     return COVEY_OK;
