@@ -236,8 +236,24 @@ def custom_ops(c, _):
     assert c.op_compile(op[0], INT32, 90) == REFUSED
 
 
+def hosts(c, _):
+    def work(comm, rank):
+        assert (c.comm_host_count(comm), c.comm_host_of(comm, rank), c.comm_host_of(comm, 2)) == (2, rank, -1)
+        assert text(c.comm_transport(comm)) == "tcp"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COVEY_PRETEND_HOSTS", "2")
+        on_two_ranks(c, work)
+    written = ffi.new("char[]", 65536)
+    check(c.topology_describe(written, len(written)))
+    assert "topology" in text(written)
+    check(c.plan_describe(b"all_reduce", 1024, 0, 4, b"2", written, len(written)))
+    assert "all_reduce" in text(written)
+    assert c.plan_describe(b"all_reduce", 1024, 0, 4, b"2", written, 8) == REFUSED
+
+
 EXERCISES = [queries, creation, collectives, messages_and_requests, windows, kernels]
-EXERCISES += [one_sided, handles_for_gpu_code, own_kernels, custom_ops]
+EXERCISES += [one_sided, handles_for_gpu_code, own_kernels, custom_ops, hosts]
 
 
 @pytest.mark.parametrize("exercise", EXERCISES)
