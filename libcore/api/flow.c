@@ -47,9 +47,7 @@ covey_status covey_flow_create(covey_comm *comm, const covey_flow_config *config
     COVEY_TRY(covey_comm_validate(comm, "flow_create"));
     COVEY_TRY(covey_group_forbid("flow_create"));
     covey_flow_config known = COVEY_FLOW_CONFIG_INIT;
-    if (config) {
-        COVEY_TRY(covey_read_struct("flow_create", "COVEY_FLOW_CONFIG_INIT", config, &known, sizeof known));
-    }
+    COVEY_TRY(covey_read_struct("flow_create", "COVEY_FLOW_CONFIG_INIT", config, &known, sizeof known));
     COVEY_TRY(check_config(&known));
     COVEY_TRY(covey_comm_enter(comm));
     COVEY_TRY(covey_cluster_refuse(comm, "flow_create"));

@@ -31,9 +31,7 @@ static covey_status check_sides(const char *name, const char *what, const uint32
 
 static covey_status read_config(const char *name, const covey_launch_config *given, covey_launch_config *config)
 {
-    if (given) {
-        COVEY_TRY(covey_read_struct("kernel_launch", "COVEY_LAUNCH_CONFIG_INIT", given, config, sizeof *config));
-    }
+    COVEY_TRY(covey_read_struct("kernel_launch", "COVEY_LAUNCH_CONFIG_INIT", given, config, sizeof *config));
     if (config->flags & ~KNOWN_FLAGS) {
         return COVEY_REFUSE("launch of %.200s: the flags %#" PRIx64 " are no covey_launch_option", name,
                             config->flags & ~KNOWN_FLAGS);

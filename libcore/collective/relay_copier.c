@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/integer.h"
+#include "collective/gpu_lane.h"
 #include "collective/relay_frame.h"
 
 #define WRITE_BYTES (4 * COVEY_RELAY_PIECE_BYTES)
@@ -25,11 +26,8 @@ struct covey_relay_copier {
 
 static covey_status equip(covey_relay_copier *copier, int shelves)
 {
-    int least = 0;
-    int greatest = 0;
     void *pinned = NULL;
-    COVEY_TRY(COVEY_CUDA(cuCtxGetStreamPriorityRange, &least, &greatest));
-    COVEY_TRY(COVEY_CUDA(cuStreamCreateWithPriority, &copier->stream, CU_STREAM_NON_BLOCKING, greatest));
+    COVEY_TRY(covey_gpu_stream_create(&copier->stream));
     COVEY_TRY(COVEY_CUDA(cuMemHostAlloc, &pinned, WRITE_BYTES + (size_t)shelves * COVEY_RELAY_PIECE_BYTES, 0));
     copier->pinned = pinned;
     return COVEY_OK;
