@@ -1,0 +1,186 @@
+//! The header's macros and enumerators.
+
+use std::ffi::c_int;
+use std::ptr::{null, null_mut};
+
+use crate::*;
+
+constants! {
+    const COVEY_VERSION_MAJOR: c_int = 0;
+    const COVEY_VERSION_MINOR: c_int = 1;
+    const COVEY_VERSION_PATCH: c_int = 0;
+    const COVEY_DEVICE_AUTO: c_int = -1;
+    const COVEY_DEVICE_HOST: c_int = -2;
+    const COVEY_UNIQUE_ID_BYTES: usize = 128;
+    const COVEY_COLOR_NONE: c_int = -1;
+    const COVEY_TYPE_NONE: c_int = -1;
+    const COVEY_WINDOW_SIGNALS: usize = 1024;
+    const COVEY_OP_MAX_PARAMETERS: usize = 16;
+
+    const COVEY_OK: covey_status = 0;
+    const COVEY_IN_PROGRESS: covey_status = 1;
+    const COVEY_ERROR_ARGUMENT: covey_status = 2;
+    const COVEY_ERROR_STATE: covey_status = 3;
+    const COVEY_ERROR_MISMATCH: covey_status = 4;
+    const COVEY_ERROR_TIMEOUT: covey_status = 5;
+    const COVEY_ERROR_PEER_LOST: covey_status = 6;
+    const COVEY_ERROR_ABORTED: covey_status = 7;
+    const COVEY_ERROR_DEADLOCK: covey_status = 8;
+    const COVEY_ERROR_INTERRUPTED: covey_status = 9;
+    const COVEY_ERROR_UNAVAILABLE: covey_status = 10;
+    const COVEY_ERROR_MEMORY: covey_status = 11;
+    const COVEY_ERROR_SYSTEM: covey_status = 12;
+    const COVEY_ERROR_CUDA: covey_status = 13;
+    const COVEY_ERROR_COMPILE: covey_status = 14;
+
+    const COVEY_LOG_OFF: covey_log_level = 0;
+    const COVEY_LOG_ERROR: covey_log_level = 1;
+    const COVEY_LOG_WARN: covey_log_level = 2;
+    const COVEY_LOG_INFO: covey_log_level = 3;
+    const COVEY_LOG_DEBUG: covey_log_level = 4;
+
+    const COVEY_BOOL: covey_type = 0;
+    const COVEY_INT8: covey_type = 1;
+    const COVEY_UINT8: covey_type = 2;
+    const COVEY_INT16: covey_type = 3;
+    const COVEY_UINT16: covey_type = 4;
+    const COVEY_INT32: covey_type = 5;
+    const COVEY_UINT32: covey_type = 6;
+    const COVEY_INT64: covey_type = 7;
+    const COVEY_UINT64: covey_type = 8;
+    const COVEY_FLOAT8_E4M3: covey_type = 9;
+    const COVEY_FLOAT8_E5M2: covey_type = 10;
+    const COVEY_FLOAT16: covey_type = 11;
+    const COVEY_BFLOAT16: covey_type = 12;
+    const COVEY_FLOAT32: covey_type = 13;
+    const COVEY_FLOAT64: covey_type = 14;
+    const COVEY_COMPLEX64: covey_type = 15;
+    const COVEY_COMPLEX128: covey_type = 16;
+
+    const COVEY_SUM: covey_op = 0;
+    const COVEY_PRODUCT: covey_op = 1;
+    const COVEY_MIN: covey_op = 2;
+    const COVEY_MAX: covey_op = 3;
+    const COVEY_AVG: covey_op = 4;
+    const COVEY_PREMUL_SUM: covey_op = 5;
+    const COVEY_AND: covey_op = 6;
+    const COVEY_OR: covey_op = 7;
+    const COVEY_XOR: covey_op = 8;
+    const COVEY_OP_FIRST_CUSTOM: covey_op = 256;
+    const COVEY_OP_LAST_CUSTOM: covey_op = 0x7fff_ffff;
+
+    const COVEY_CONFIG_NONBLOCKING: u64 = 1;
+    const COVEY_CONFIG_SHARE: u64 = 2;
+    const COVEY_CONFIG_COPY_ENGINE: u64 = 4;
+
+    const COVEY_MEMORY_AUTO: covey_memory = 0;
+    const COVEY_MEMORY_HOST: covey_memory = 1;
+    const COVEY_MEMORY_GPU: covey_memory = 2;
+
+    const COVEY_CALL_COPY_ENGINE: u64 = 1;
+    const COVEY_CALL_NO_CAPTURE: u64 = 2;
+
+    const COVEY_ARGUMENT_SCALAR: covey_argument_kind = 0;
+    const COVEY_ARGUMENT_ARRAY: covey_argument_kind = 1;
+    const COVEY_ARGUMENT_BYTES: covey_argument_kind = 2;
+    const COVEY_ARGUMENT_COMM: covey_argument_kind = 3;
+    const COVEY_ARGUMENT_WINDOW: covey_argument_kind = 4;
+    const COVEY_ARGUMENT_FLOW: covey_argument_kind = 5;
+
+    const COVEY_SIGNAL_ADD: covey_signal_op = 0;
+    const COVEY_SIGNAL_SET: covey_signal_op = 1;
+
+    const COVEY_FLOW_BULK: covey_flow_protocol = 0;
+    const COVEY_FLOW_LINE16: covey_flow_protocol = 1;
+    const COVEY_FLOW_LINE128: covey_flow_protocol = 2;
+
+    const COVEY_CODE_SOURCE: covey_code_kind = 0;
+    const COVEY_CODE_LTO_IR: covey_code_kind = 1;
+    const COVEY_CODE_PTX: covey_code_kind = 2;
+    const COVEY_CODE_CUBIN: covey_code_kind = 3;
+    const COVEY_CODE_BITCODE: covey_code_kind = 4;
+
+    const COVEY_BUILD_CHECKED: u64 = 1;
+    const COVEY_BUILD_INLINE: u64 = 2;
+
+    const COVEY_LAUNCH_OVERSUBSCRIBE: u64 = 1;
+    const COVEY_LAUNCH_EARLY: u64 = 2;
+    const COVEY_LAUNCH_NO_CAPTURE: u64 = 4;
+}
+
+initializers! {
+    const COVEY_CONFIG_INIT: covey_config = covey_config {
+        size: size_of::<covey_config>(),
+        timeout: 0.0,
+        connect_timeout: 0.0,
+        name: null(),
+        interrupt: None,
+        interrupt_context: null_mut(),
+        device: COVEY_DEVICE_AUTO,
+        max_blocks: 0,
+        flags: 0,
+    };
+
+    const COVEY_OPTIONS_INIT: covey_options = covey_options {
+        size: size_of::<covey_options>(),
+        stream: null_mut(),
+        request: null_mut(),
+        scalar: null(),
+        launch_event: null_mut(),
+        timeout: 0.0,
+        memory: COVEY_MEMORY_AUTO,
+        max_blocks: 0,
+        flags: 0,
+        arguments: null(),
+        argument_count: 0,
+    };
+
+    const COVEY_FLOW_CONFIG_INIT: covey_flow_config = covey_flow_config {
+        size: size_of::<covey_flow_config>(),
+        protocol: COVEY_FLOW_BULK,
+        channels: 1,
+        slots: 4,
+        slot_bytes: 32768,
+    };
+
+    const COVEY_KERNEL_CONFIG_INIT: covey_kernel_config = covey_kernel_config {
+        size: size_of::<covey_kernel_config>(),
+        name: null(),
+        code: null(),
+        code_count: 0,
+        options: null(),
+        flags: 0,
+    };
+
+    const COVEY_LAUNCH_CONFIG_INIT: covey_launch_config = covey_launch_config {
+        size: size_of::<covey_launch_config>(),
+        grid: [1, 1, 1],
+        block: [1, 1, 1],
+        shared_bytes: 0,
+        stream: null_mut(),
+        device: COVEY_DEVICE_AUTO,
+        flags: 0,
+    };
+
+    const COVEY_OP_CONFIG_INIT: covey_op_config = covey_op_config {
+        size: size_of::<covey_op_config>(),
+        name: null(),
+        base: COVEY_SUM,
+        input_type: COVEY_TYPE_NONE,
+        output_type: COVEY_TYPE_NONE,
+        combine: null(),
+        prologue: null(),
+        epilogue: null(),
+        parameters: null(),
+        host_combine: None,
+        host_prologue: None,
+        host_epilogue: None,
+        context: null_mut(),
+        release: None,
+        scalar_combine: None,
+        scalar_prologue: None,
+        scalar_epilogue: None,
+        element_type: COVEY_TYPE_NONE,
+        reserved: 0,
+    };
+}
