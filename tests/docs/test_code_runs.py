@@ -79,7 +79,7 @@ class Reader:
 
     def __init__(self, folder):
         self.folder = folder
-        shutil.copytree(ROOT / "examples", folder / "examples")
+        shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("target"))
         self.environment = os.environ | {
             "checkout": str(ROOT),
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
