@@ -199,8 +199,6 @@ cdef class Call:
         cdef Group group = current_group()
         if group is not None:
             group.require_own_task()
-        else:
-            refuse_foreign_group()
         if group is not None and self.detached:
             raise ValueError("a call in a group takes no wait=False; pass it to group()")
         if unfinished:
@@ -218,7 +216,7 @@ cdef class Call:
     cdef object finish(self, covey_status status):
         cdef Group group = current_group()
         cdef Request request = None
-        self.comm.unclaim()
+        self.comm.busy = False
         if self.request != NULL:
             request = request_of(self.request, [self], self)
         elif group is not None and status == COVEY_OK:

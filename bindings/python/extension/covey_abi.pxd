@@ -115,7 +115,6 @@ cdef extern from "covey.h" nogil:
     int covey_version()
     const char *covey_error_message()
     int covey_error_ranks(int *, int)
-    void covey_log_redirect(void *, void *)
     size_t covey_type_size(covey_type)
     const char *covey_op_name(covey_op)
 
@@ -141,10 +140,6 @@ cdef extern from "covey.h" nogil:
     covey_status covey_comm_synchronize(covey_comm *)
     covey_status covey_comm_abort(covey_comm *)
     covey_status covey_comm_close(covey_comm *)
-    void covey_comm_retain(covey_comm *)
-    void covey_comm_release(covey_comm *)
-    covey_status covey_comm_claim(covey_comm *)
-    void covey_comm_unclaim(covey_comm *)
 
     covey_status covey_all_reduce(covey_comm *, void *, void *, uint64_t, covey_type, covey_op, covey_options *)
     covey_status covey_reduce(covey_comm *, void *, void *, uint64_t, covey_type, covey_op, int, covey_options *)
@@ -168,7 +163,6 @@ cdef extern from "covey.h" nogil:
     covey_status covey_group_begin()
     covey_status covey_group_end(covey_request **)
     covey_status covey_group_cancel()
-    int covey_group_depth()
 
     covey_status covey_request_test(covey_request *)
     covey_status covey_request_wait(covey_request *)
@@ -181,7 +175,6 @@ cdef extern from "covey.h" nogil:
     covey_status covey_window_allocate(covey_comm *, size_t, int, covey_window **)
     covey_status covey_window_register(covey_comm *, void *, size_t, covey_window **)
     void *covey_window_peer(const covey_window *, int)
-    size_t covey_window_bytes(const covey_window *, int)
     void *covey_window_local(const covey_window *)
     int covey_window_device(const covey_window *)
     int covey_window_is_shared(const covey_window *)

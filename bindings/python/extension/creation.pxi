@@ -24,7 +24,10 @@ cdef Communicator adopt(kind, covey_comm *handle, covey_status status):
     cdef Communicator comm = None
     if handle != NULL:
         comm = kind.__new__(kind)
-        comm.take_over(handle, weakref.ref(comm))
+        comm.handle = handle
+        comm.process = getpid()
+        comm.rank = covey_comm_rank(handle)
+        comm.size = covey_comm_size(handle)
     check(status)
     return comm
 
@@ -114,5 +117,5 @@ def split(Communicator parent not None, color, key, Config config not None):
     cdef covey_comm *handle = parent.claim(None)
     with nogil:
         status = covey_comm_split(handle, chosen, order, &config.config, &child)
-    parent.unclaim()
+    parent.busy = False
     return adopt(type(parent), child, status)

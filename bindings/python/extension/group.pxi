@@ -9,13 +9,6 @@ cdef inline Group current_group():
     return <Group>open_groups.get(PyThread_get_thread_ident())
 
 
-cdef inline int refuse_foreign_group() except -1:
-    """The core would defer a call to the end of another binding's group, and nothing would keep its arrays."""
-    if covey_group_depth() != 0:
-        raise _errors.StateError("code outside Python has a group open on this thread; make the call once it has ended")
-    return 0
-
-
 cdef object current_task():
     asyncio = sys.modules.get("asyncio")
     return None if asyncio is None or asyncio._get_running_loop() is None else asyncio.current_task()
@@ -32,7 +25,6 @@ cdef class Group:
     cdef object task  # asyncio's that opened it, if any
     cdef Py_ssize_t first_call
     cdef bint detached
-    cdef bint in_core  # so that a signal handler or a host function cannot add a call
 
     def __cinit__(self, *, wait=True):
         self.detached = wait is not None and not wait
@@ -71,8 +63,6 @@ cdef class Group:
             raise _errors.StateError("this group is already open")
         if outermost is not None:
             outermost.require_own_task()
-        else:
-            refuse_foreign_group()
         task = current_task()
         if outermost is not None and self.detached:
             raise ValueError("only the outermost group takes wait=False")
@@ -101,15 +91,14 @@ cdef class Group:
         elif outermost is not self:
             status = covey_group_end(NULL)
         else:
-            self.in_core = True
+            self.set_busy(True)
             with nogil:
                 status = covey_group_end(wanted)
-            self.in_core = False
+            self.set_busy(False)
         if outermost is self:
             del open_groups[PyThread_get_thread_ident()]
             for comm in self.communicators:
                 (<Communicator>comm).group = None
-                (<Communicator>comm).unclaim()
             if request != NULL:
                 self.started = request_of(request, self.calls, None)
         try:
@@ -117,6 +106,10 @@ cdef class Group:
         finally:
             if outermost is self:
                 self.calls = self.communicators = self.task = None
+
+    cdef void set_busy(self, bint busy) noexcept:
+        for comm in self.communicators:
+            (<Communicator>comm).busy = busy
 
 
 def refuse_in_group(str what):
