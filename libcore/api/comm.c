@@ -235,12 +235,21 @@ static covey_status pass_to_gpu(covey_comm *comm, covey_status status)
     return status;
 }
 
-covey_status covey_comm_check(covey_comm *comm)
+static covey_status check_held(covey_comm *comm)
 {
     COVEY_TRY(covey_comm_validate(comm, "comm_check"));
     const bool creating = covey_comm_is_creating(comm); /* read first: a failure is set before creation ends */
     COVEY_TRY(pass_to_gpu(comm, covey_comm_inspect(comm)));
     return creating ? COVEY_IN_PROGRESS : COVEY_OK;
+}
+
+covey_status covey_comm_check(covey_comm *comm)
+{
+    COVEY_TRY(covey_comm_validate(comm, "comm_check"));
+    covey_comm_hold_open(comm);
+    const covey_status status = check_held(comm);
+    covey_comm_let_close(comm);
+    return status;
 }
 
 covey_status covey_comm_synchronize(covey_comm *comm)
@@ -251,16 +260,36 @@ covey_status covey_comm_synchronize(covey_comm *comm)
     return *covey_health_word(comm) ? pass_to_gpu(comm, status) : status;
 }
 
-covey_status covey_comm_abort(covey_comm *comm)
+/* With a reason it abandons, and with NULL it aborts. */
+static covey_status give_up(const char *function, covey_comm *comm, const char *reason)
 {
-    COVEY_TRY(covey_comm_validate(comm, "comm_abort"));
+    COVEY_TRY(covey_comm_validate_handle(comm, function));
+    if (covey_comm_is_closed(comm)) {
+        return COVEY_OK;
+    }
     const covey_error earlier = *covey_error_current();
-    /* The abort may be what lets another thread's close finish. */
+    /* The failure may be what lets another thread's close finish. */
     covey_comm_hold_open(comm);
-    covey_comm_revoke(comm);
-    pass_to_gpu(comm, COVEY_ERROR_ABORTED);
+    if (!covey_comm_is_closed(comm)) {
+        if (reason) {
+            covey_comm_desert(comm, reason);
+        } else {
+            covey_comm_revoke(comm);
+        }
+        pass_to_gpu(comm, COVEY_ERROR_ABORTED);
+    }
     covey_comm_let_close(comm);
     return covey_error_keep(&earlier, COVEY_OK);
+}
+
+covey_status covey_comm_abort(covey_comm *comm)
+{
+    return give_up("comm_abort", comm, NULL);
+}
+
+covey_status covey_comm_abandon(covey_comm *comm, const char *reason)
+{
+    return give_up("comm_abandon", comm, reason ? reason : "");
 }
 
 covey_status covey_comm_close(covey_comm *comm)

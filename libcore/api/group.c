@@ -9,6 +9,7 @@
 #include "collective/cluster_engine.h"
 #include "collective/cluster_gpu.h"
 #include "collective/engine.h"
+#include "collective/gpu_lane.h"
 #include "comm/cluster.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
@@ -162,7 +163,7 @@ static covey_status assign(group *calls, batch *batches, int *batch_count)
         }
         batch *target = &batches[found];
         if (found == *batch_count) {
-            COVEY_TRY(covey_comm_validate(call->comm, "group_end"));
+            COVEY_TRY(covey_comm_validate_handle(call->comm, "group_end"));
             *target = (batch){.comm = call->comm, .on_gpu = operation->on_gpu, .device = COVEY_DEVICE_AUTO};
             ++*batch_count;
         }
@@ -239,8 +240,25 @@ static covey_status order_streams(const batch *batches, int count, covey_request
     return COVEY_OK;
 }
 
+/* The engine would refuse these too, but only once earlier batches had started. */
+static covey_status refuse_captures(const batch *batches, int count)
+{
+    for (const batch *checked = batches; checked < batches + count; checked++) {
+        for (const covey_operation *call = checked->operations; call < checked->operations + checked->count; call++) {
+            CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+            if (call->no_capture && call->stream && covey_cuda_is_present() &&
+                covey_cuda.cuStreamIsCapturing(call->stream, &capture) == CUDA_SUCCESS &&
+                capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+                return covey_gpu_refuse_capture(covey_verb_name(call->verb));
+            }
+        }
+    }
+    return COVEY_OK;
+}
+
 static covey_status run_together(const batch *batches, int count, covey_request **request)
 {
+    COVEY_TRY(refuse_captures(batches, count));
     covey_request *shared = NULL;
     COVEY_TRY(covey_request_create(&shared));
     covey_status status = start_batches(batches, count, shared);
@@ -338,4 +356,9 @@ covey_status covey_group_cancel(void)
         destroy(calls);
     }
     return COVEY_OK;
+}
+
+int covey_group_depth(void)
+{
+    return open_group ? open_group->depth : 0;
 }

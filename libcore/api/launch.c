@@ -7,7 +7,7 @@
 #include "api/launch_arguments.h"
 #include "collective/cluster_window.h"
 
-#define KNOWN_FLAGS ((uint64_t)COVEY_LAUNCH_OVERSUBSCRIBE | COVEY_LAUNCH_EARLY)
+#define KNOWN_FLAGS ((uint64_t)COVEY_LAUNCH_OVERSUBSCRIBE | COVEY_LAUNCH_EARLY | COVEY_LAUNCH_NO_CAPTURE)
 
 /* Every GPU that Covey runs on has these limits. */
 static const uint32_t longest_grid[3] = {INT32_MAX, 65535, 65535};
@@ -168,6 +168,7 @@ covey_status covey_kernel_launch(covey_kernel *kernel, const covey_launch_config
                              .grid = {known.grid[0], known.grid[1], known.grid[2]},
                              .block = {known.block[0], known.block[1], known.block[2]},
                              .stream = known.stream,
+                             .no_capture = (known.flags & COVEY_LAUNCH_NO_CAPTURE) != 0,
                              .early = (known.flags & COVEY_LAUNCH_EARLY) != 0};
     if (site.comm_count > 0) {
         COVEY_TRY(attach_comms(&site, &order));

@@ -131,6 +131,7 @@ static void apply_gpu_options(const covey_comm *comm, const covey_options *optio
     const bool only_moves = !covey_verb_reduces(verb) && !covey_verb_is_message(verb) && verb != COVEY_VERB_BARRIER;
     operation->copy_engine = only_moves && ((options->flags & COVEY_CALL_COPY_ENGINE) ||
                                             (covey_comm_flags(comm) & COVEY_CONFIG_COPY_ENGINE));
+    operation->no_capture = (options->flags & COVEY_CALL_NO_CAPTURE) != 0;
     operation->max_blocks = options->max_blocks ? options->max_blocks : covey_comm_settings(comm)->max_blocks;
     operation->stream = options->stream;
     operation->launch_event = options->launch_event;

@@ -1,6 +1,7 @@
 #include "base/log.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -19,6 +20,44 @@ static _Atomic int chosen_level = -1;
 void covey_log_set_level(covey_log_level level)
 {
     atomic_store_explicit(&chosen_level, (int)level, memory_order_relaxed);
+}
+
+/* A line holds the lock to read for as long as the callback runs. */
+static struct {
+    pthread_rwlock_t lock;
+    _Atomic covey_log_callback callback;
+    void *context;
+} redirection = {.lock = PTHREAD_RWLOCK_INITIALIZER};
+
+static void unlock_in_child(void)
+{
+    redirection.lock = (pthread_rwlock_t)PTHREAD_RWLOCK_INITIALIZER;
+}
+
+__attribute__((constructor)) static void prepare_for_forks(void)
+{
+    pthread_atfork(NULL, NULL, unlock_in_child);
+}
+
+void covey_log_redirect(covey_log_callback callback, void *context)
+{
+    pthread_rwlock_wrlock(&redirection.lock);
+    redirection.callback = NULL; /* so that a child forked now has no callback with another's context */
+    redirection.context = context;
+    redirection.callback = callback;
+    pthread_rwlock_unlock(&redirection.lock);
+}
+
+/* Returns whether the callback took the line. */
+static bool offer(covey_log_level level, const char *line)
+{
+    if (redirection.callback == NULL || pthread_rwlock_rdlock(&redirection.lock) != 0) {
+        return false;
+    }
+    const covey_log_callback callback = redirection.callback;
+    const bool is_taken = callback != NULL && callback(level, line, redirection.context) != 0;
+    pthread_rwlock_unlock(&redirection.lock);
+    return is_taken;
 }
 
 static int current_level(void)
@@ -54,7 +93,8 @@ static void write_line(const char *line, size_t length)
 
 void covey_log(covey_log_level level, const char *format, ...)
 {
-    if (level == COVEY_LOG_OFF || (int)level > current_level()) {
+    const bool is_shown = (int)level <= current_level();
+    if (level == COVEY_LOG_OFF || (!is_shown && redirection.callback == NULL)) {
         return;
     }
     const int saved_errno = errno;
@@ -71,7 +111,9 @@ void covey_log(covey_log_level level, const char *format, ...)
             line[length] = ' ';
         }
     }
-    line[length] = '\n';
-    write_line(line, length + 1);
+    if (!offer(level, line + prefix) && is_shown) {
+        line[length] = '\n';
+        write_line(line, length + 1);
+    }
     errno = saved_errno;
 }

@@ -1,16 +1,9 @@
-/* One line to stderr for each event at or above COVEY_LOG. */
+/* One line to stderr for each event at or above COVEY_LOG, unless the callback of covey_log_redirect takes it.
+ * That is offered every level, so nothing on a hot path may log. */
 #ifndef COVEY_BASE_LOG_H
 #define COVEY_BASE_LOG_H
 
 #include "base/error.h"
-
-typedef enum covey_log_level {
-    COVEY_LOG_OFF,
-    COVEY_LOG_ERROR,
-    COVEY_LOG_WARN, /* the default; it includes fallbacks that cost speed */
-    COVEY_LOG_INFO,
-    COVEY_LOG_DEBUG
-} covey_log_level;
 
 void covey_log(covey_log_level level, const char *format, ...) COVEY_PRINTF(2, 3);
 

@@ -306,6 +306,11 @@ covey_status covey_gpu_begin_batch(covey_gpu *gpu, const covey_operation *batch,
 {
     COVEY_TRY(covey_gpu_begin_turn(gpu, batch->stream, start));
     if (start->captured) {
+        for (int i = 0; i < count; i++) {
+            if (batch[i].no_capture) {
+                return covey_gpu_refuse_capture(covey_verb_name(batch[i].verb));
+            }
+        }
         gpu->has_unseen_work = true;
     }
     for (int i = 1; i < count; i++) {

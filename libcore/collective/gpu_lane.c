@@ -42,6 +42,14 @@ covey_status covey_gpu_turn_begin(CUstream stream, covey_gpu_turn *turn)
     return COVEY_OK;
 }
 
+covey_status covey_gpu_refuse_capture(const char *name)
+{
+    return covey_fail(COVEY_ERROR_STATE,
+                      "%.200s: its stream is capturing a graph, and this call cannot be captured; make it before or "
+                      "after the capture, or on another stream",
+                      name);
+}
+
 bool covey_gpu_lane_is_idle(const covey_gpu_lane *lane)
 {
     return lane->done == NULL || covey_board_load(lane->done) >= atomic_load(&lane->issued);

@@ -44,6 +44,9 @@ void covey_gpu_lane_close(covey_gpu_lane *lane);
 /* Finds out whether the stream is being captured. It changes nothing, and refuses a stream that cannot take work. */
 covey_status covey_gpu_turn_begin(CUstream stream, covey_gpu_turn *turn);
 
+/* The error for a call that must not be captured, on a stream that is capturing. */
+covey_status covey_gpu_refuse_capture(const char *name);
+
 /* Between these two the caller launches on turn->stream, and has turn->ticket written to `done` last. */
 covey_status covey_gpu_lane_enter(covey_gpu_lane *lane, covey_gpu_turn *turn, uint64_t timeout);
 covey_status covey_gpu_lane_leave(covey_gpu_lane *lane, const covey_gpu_turn *turn);

@@ -216,13 +216,15 @@ static covey_status end_detour(const passage *way)
 static covey_status launch(covey_gpu_order *order)
 {
     passage way = {.order = order};
+    COVEY_TRY(order->gpu_count == 0 ? covey_gpu_turn_begin(order->stream, &way.turn)
+                                    : covey_gpu_begin_turn(order->gpus[0], order->stream, &way.turn));
+    if (way.turn.captured && order->no_capture) {
+        return covey_gpu_refuse_capture(order->name);
+    }
+    order->captured = way.turn.captured;
     if (order->gpu_count == 0) {
-        COVEY_TRY(covey_gpu_turn_begin(order->stream, &way.turn));
-        order->captured = way.turn.captured;
         return start_kernel(order, order->stream);
     }
-    COVEY_TRY(covey_gpu_begin_turn(order->gpus[0], order->stream, &way.turn));
-    order->captured = way.turn.captured;
     if (order->caller != NULL) {
         COVEY_TRY(covey_gpu_side_flush(order->caller));
     }

@@ -19,6 +19,7 @@ typedef struct covey_gpu_order {
     unsigned grid[3], block[3], shared_bytes;
     CUstream stream;
     bool early;
+    bool no_capture;
     bool waits; /* for peers */
     bool alone; /* the other threads of its context have no launch that goes with it */
     /* The ranks for which it counts as a call. Each has `device`, has its team, and comes once. */

@@ -29,6 +29,7 @@ static covey_status launch(covey_gpu *gpu, const covey_one_sided *call, covey_on
                              .grid = {(unsigned)blocks, 1, 1},
                              .block = {threads, 1, 1},
                              .stream = call->stream,
+                             .no_capture = call->no_capture,
                              .waits = waits,
                              .alone = true,
                              .gpus = {gpu},

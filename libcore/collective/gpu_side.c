@@ -10,6 +10,7 @@
 #include "collective/gpu_meeting.h"
 #include "comm/health.h"
 #include "comm/request.h"
+#include "cuda/capture.h"
 
 struct covey_gpu_side {
     covey_worker *worker;
@@ -198,13 +199,14 @@ static void synchronize_context(void *argument)
     const covey_gpu *gpu = argument;
     covey_cuda_scope scope;
     if (covey_cuda_enter_relaxed(gpu->device, &scope) == COVEY_OK) {
-        covey_cuda.cuCtxSynchronize();
+        covey_cuda_synchronize_between_captures(gpu->device->context);
         covey_cuda_leave(&scope);
     }
 }
 
 covey_status covey_gpu_side_drain_context(covey_gpu *gpu)
 {
+    covey_cuda_forget_own_captures(gpu->device->context); /* this thread cannot end them while it waits here */
     /* On the worker, so that this thread can be interrupted. */
     if (covey_worker_submit(gpu->side->worker, synchronize_context, gpu) != COVEY_OK) {
         synchronize_context(gpu);

@@ -31,6 +31,7 @@ typedef struct covey_one_sided {
     uint64_t timeout; /* nanoseconds or COVEY_NEVER, with the default applied */
     int max_blocks;   /* with the communicator's applied; 0 lets the engine choose */
     void *stream;
+    bool no_capture;
 } covey_one_sided;
 
 /* On a host window: a wait, or any call whose peer loads and stores reach. A flush covers only those peers. */

@@ -34,8 +34,9 @@ typedef struct covey_operation {
 
     bool on_gpu;
     bool copy_engine; /* set only for collectives that move data and do not reduce */
-    int device;       /* where the buffers are, or COVEY_DEVICE_AUTO if they do not tell */
-    int max_blocks;   /* with the communicator's applied; 0 lets the engine choose */
+    bool no_capture;
+    int device;     /* where the buffers are, or COVEY_DEVICE_AUTO if they do not tell */
+    int max_blocks; /* with the communicator's applied; 0 lets the engine choose */
     void *stream;
     void *launch_event;
 } covey_operation;

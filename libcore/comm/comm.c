@@ -127,7 +127,9 @@ covey_status covey_comm_allocate(const covey_blueprint *blueprint, int rank, int
 
 void covey_comm_retain(covey_comm *comm)
 {
-    atomic_fetch_add(&comm->references, 1);
+    if (comm) {
+        atomic_fetch_add(&comm->references, 1);
+    }
 }
 
 void covey_comm_release(covey_comm *comm)
@@ -141,6 +143,35 @@ void covey_comm_release(covey_comm *comm)
         free(comm);
         comm = referred;
     }
+}
+
+covey_status covey_comm_claim(covey_comm *comm)
+{
+    if (!comm) {
+        return covey_comm_validate_handle(comm, "comm_claim");
+    }
+    bool is_claimed = false;
+    /* Pairs with the release in covey_comm_unclaim. */
+    if (atomic_compare_exchange_strong_explicit(&comm->is_claimed, &is_claimed, true, memory_order_acquire,
+                                                memory_order_relaxed)) {
+        return COVEY_OK;
+    }
+    return covey_fail(COVEY_ERROR_STATE,
+                      "rank %d's communicator is in use by another call or group; one thread at a time uses it, so "
+                      "take turns, or give each thread its own with split",
+                      comm->rank);
+}
+
+void covey_comm_unclaim(covey_comm *comm)
+{
+    if (comm) {
+        atomic_store_explicit(&comm->is_claimed, false, memory_order_release);
+    }
+}
+
+bool covey_comm_is_closed(const covey_comm *comm)
+{
+    return comm->phase == COVEY_PHASE_CLOSED;
 }
 
 bool covey_comm_is_inherited(const covey_comm *comm)
@@ -159,7 +190,7 @@ bool covey_comm_is_open(const covey_comm *comm)
     return phase == COVEY_PHASE_READY || phase == COVEY_PHASE_LENT;
 }
 
-covey_status covey_comm_validate(const covey_comm *comm, const char *function)
+covey_status covey_comm_validate_handle(const covey_comm *comm, const char *function)
 {
     if (!comm) {
         return covey_fail(COVEY_ERROR_ARGUMENT, "%s: the communicator is NULL; check the status of its creation",
@@ -169,6 +200,16 @@ covey_status covey_comm_validate(const covey_comm *comm, const char *function)
         return covey_fail(COVEY_ERROR_STATE,
                           "%s: this communicator belongs to the process that forked this one; create a new one here",
                           function);
+    }
+    return COVEY_OK;
+}
+
+covey_status covey_comm_validate(const covey_comm *comm, const char *function)
+{
+    COVEY_TRY(covey_comm_validate_handle(comm, function));
+    if (covey_comm_is_closed(comm)) {
+        return covey_fail(COVEY_ERROR_STATE, "%s: rank %d's communicator has been closed; create a new one", function,
+                          comm->rank);
     }
     return COVEY_OK;
 }
@@ -302,6 +343,9 @@ covey_status covey_comm_destroy(covey_comm *comm)
     if (covey_health_is_in_callback(comm)) {
         return covey_fail(COVEY_ERROR_STATE, "comm_close: a callback cannot close the communicator whose work it "
                                              "interrupted; abort it here, and close it afterwards");
+    }
+    if (atomic_exchange(&comm->is_closing, true)) {
+        return COVEY_OK;
     }
     if (comm->phase == COVEY_PHASE_CREATING) {
         covey_comm_revoke(comm);

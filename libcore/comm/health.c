@@ -147,14 +147,24 @@ covey_status covey_health_fail(covey_comm *comm, covey_status status)
     return covey_health_check(comm);
 }
 
-void covey_comm_revoke(covey_comm *comm)
+static void give_up(covey_comm *comm, covey_status status, const char *verb, const char *reason)
 {
     const int rank = whole_of(comm)->rank;
     const char *stage = covey_comm_is_creating(comm) ? " during its creation" : "";
     comm->revoked = true;
     whole_of(comm)->reported = true;
-    covey_health_fail(comm, covey_fail_ranks(COVEY_ERROR_ABORTED, &rank, rank >= 0,
-                                             "rank %d aborted the communicator%s", rank, stage));
+    covey_health_fail(comm, covey_fail_ranks(status, &rank, rank >= 0, "rank %d %s the communicator%s%s%s", rank, verb,
+                                             stage, *reason ? ": " : "", reason));
+}
+
+void covey_comm_revoke(covey_comm *comm)
+{
+    give_up(comm, COVEY_ERROR_ABORTED, "aborted", "");
+}
+
+void covey_comm_desert(covey_comm *comm, const char *reason)
+{
+    give_up(comm, COVEY_ERROR_PEER_LOST, "abandoned", reason);
 }
 
 covey_status covey_health_fail_interrupted(covey_comm *comm)

@@ -26,8 +26,10 @@ covey_status covey_comm_start(const covey_blueprint *blueprint, const covey_rend
 covey_status covey_comm_start_split(const covey_blueprint *blueprint, covey_comm *parent, int color, int key,
                                     covey_comm **child);
 
-/* Refuses a NULL handle, and one that a forked child inherited. It never waits. */
+/* Refuses a NULL handle, one that a forked child inherited, and one that is closed. It never waits. */
 covey_status covey_comm_validate(const covey_comm *comm, const char *function);
+covey_status covey_comm_validate_handle(const covey_comm *comm, const char *function); /* it may be closed */
+bool covey_comm_is_closed(const covey_comm *comm);
 bool covey_comm_is_inherited(const covey_comm *comm);
 bool covey_comm_is_creating(const covey_comm *comm);
 
@@ -49,12 +51,9 @@ covey_status covey_comm_drain(covey_comm *comm);
 
 /* Fails the communicator on the caller's behalf, at any stage of its life. */
 void covey_comm_revoke(covey_comm *comm);
+void covey_comm_desert(covey_comm *comm, const char *reason); /* as if this rank had died */
 
 /* As covey_comm_close. */
 covey_status covey_comm_destroy(covey_comm *comm);
-
-/* A reference keeps only the struct, on which covey_comm_enter then says that it is closed. */
-void covey_comm_retain(covey_comm *comm);
-void covey_comm_release(covey_comm *comm);
 
 #endif

@@ -110,9 +110,11 @@ struct covey_comm {
     _Atomic uint32_t interrupt_count;
     covey_error failure;
 
-    _Atomic int references;
-    _Atomic int holds; /* see covey_comm_hold_open */
-    bool has_creator;  /* the thread of a non-blocking creation of this communicator, or of its latest such split */
+    _Atomic int references; /* each keeps only the struct, and what the queries read */
+    atomic_bool is_claimed;
+    atomic_bool is_closing; /* set by the first close, for good */
+    _Atomic int holds;      /* see covey_comm_hold_open */
+    bool has_creator; /* the thread of a non-blocking creation of this communicator, or of its latest such split */
     pthread_t creator;
     uint32_t split_count;
     covey_comm *lender;             /* a reference to the parent of a non-blocking split */

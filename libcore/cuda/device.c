@@ -11,21 +11,21 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static covey_cuda_device *devices;
 
-covey_status covey_cuda_enter(const covey_cuda_device *device, covey_cuda_scope *scope)
+covey_status covey_cuda_enter_context(CUcontext context, covey_cuda_scope *scope)
 {
     *scope = (covey_cuda_scope){0};
     CUcontext current = NULL;
     COVEY_TRY(COVEY_CUDA(cuCtxGetCurrent, &current));
-    if (current != device->context) {
-        COVEY_TRY(COVEY_CUDA(cuCtxPushCurrent, device->context));
+    if (current != context) {
+        COVEY_TRY(COVEY_CUDA(cuCtxPushCurrent, context));
         scope->pushed = true;
     }
     return COVEY_OK;
 }
 
-covey_status covey_cuda_enter_relaxed(const covey_cuda_device *device, covey_cuda_scope *scope)
+covey_status covey_cuda_enter_context_relaxed(CUcontext context, covey_cuda_scope *scope)
 {
-    COVEY_TRY(covey_cuda_enter(device, scope));
+    COVEY_TRY(covey_cuda_enter_context(context, scope));
     scope->mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     const covey_status status = COVEY_CUDA(cuThreadExchangeStreamCaptureMode, &scope->mode);
     if (status != COVEY_OK) {
@@ -35,6 +35,16 @@ covey_status covey_cuda_enter_relaxed(const covey_cuda_device *device, covey_cud
     }
     scope->relaxed = true;
     return COVEY_OK;
+}
+
+covey_status covey_cuda_enter(const covey_cuda_device *device, covey_cuda_scope *scope)
+{
+    return covey_cuda_enter_context(device->context, scope);
+}
+
+covey_status covey_cuda_enter_relaxed(const covey_cuda_device *device, covey_cuda_scope *scope)
+{
+    return covey_cuda_enter_context_relaxed(device->context, scope);
 }
 
 void covey_cuda_leave(const covey_cuda_scope *scope)
@@ -122,28 +132,32 @@ static void destroy(covey_cuda_device *device)
     free(device);
 }
 
-/* The primary context is held whenever it is the one chosen, so that it outlives its other users. */
-static covey_status choose_context(covey_cuda_device *device)
+covey_status covey_cuda_hold_context(CUdevice handle, CUcontext *context, bool *holds_primary)
 {
-    CUcontext current = NULL;
-    CUdevice current_handle = 0;
-    COVEY_TRY(COVEY_CUDA(cuCtxGetCurrent, &current));
-    if (current && covey_cuda.cuCtxGetDevice(&current_handle) == CUDA_SUCCESS && current_handle == device->handle) {
-        device->context = current;
+    *holds_primary = false;
+    if (!*context) {
+        CUcontext current = NULL;
+        CUdevice current_handle = 0;
+        COVEY_TRY(COVEY_CUDA(cuCtxGetCurrent, &current));
+        if (current && covey_cuda.cuCtxGetDevice(&current_handle) == CUDA_SUCCESS && current_handle == handle) {
+            *context = current;
+        }
+    }
+    if (*context) {
         unsigned flags = 0;
         int active = 0;
-        COVEY_TRY(COVEY_CUDA(cuDevicePrimaryCtxGetState, device->handle, &flags, &active));
+        COVEY_TRY(COVEY_CUDA(cuDevicePrimaryCtxGetState, handle, &flags, &active));
         if (!active) {
             return COVEY_OK;
         }
     }
     CUcontext primary = NULL;
-    COVEY_TRY(COVEY_CUDA(cuDevicePrimaryCtxRetain, &primary, device->handle));
-    if (device->context && device->context != primary) {
-        return COVEY_CUDA(cuDevicePrimaryCtxRelease, device->handle);
+    COVEY_TRY(COVEY_CUDA(cuDevicePrimaryCtxRetain, &primary, handle));
+    if (*context && *context != primary) {
+        return COVEY_CUDA(cuDevicePrimaryCtxRelease, handle);
     }
-    device->context = primary;
-    device->holds_primary = true;
+    *context = primary;
+    *holds_primary = true;
     return COVEY_OK;
 }
 
@@ -164,17 +178,22 @@ static covey_status find_or_list(covey_cuda_device *candidate, covey_cuda_device
     return COVEY_OK;
 }
 
-covey_status covey_cuda_device_acquire(int ordinal, covey_cuda_device **device)
+covey_status covey_cuda_find_gpu(int ordinal, CUdevice *handle)
 {
-    *device = NULL;
     int count = 0;
     COVEY_TRY(covey_gpu_count(&count));
     if (ordinal < 0 || ordinal >= count) {
         return covey_fail(COVEY_ERROR_ARGUMENT, "there is no GPU %d: this process sees %d, numbered from 0", ordinal,
                           count);
     }
-    CUdevice handle;
-    COVEY_TRY(COVEY_CUDA(cuDeviceGet, &handle, ordinal));
+    return COVEY_CUDA(cuDeviceGet, handle, ordinal);
+}
+
+covey_status covey_cuda_device_acquire(int ordinal, covey_cuda_device **device)
+{
+    *device = NULL;
+    CUdevice handle = 0;
+    COVEY_TRY(covey_cuda_find_gpu(ordinal, &handle));
     covey_cuda_device *candidate = calloc(1, sizeof *candidate);
     if (!candidate) {
         return covey_fail_memory();
@@ -182,7 +201,7 @@ covey_status covey_cuda_device_acquire(int ordinal, covey_cuda_device **device)
     candidate->ordinal = ordinal;
     candidate->handle = handle;
     pthread_mutex_init(&candidate->copy_lock, NULL);
-    covey_status status = choose_context(candidate);
+    covey_status status = covey_cuda_hold_context(handle, &candidate->context, &candidate->holds_primary);
     if (status == COVEY_OK) {
         pthread_mutex_lock(&lock);
         status = find_or_list(candidate, device);

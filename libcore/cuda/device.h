@@ -51,7 +51,13 @@ typedef struct covey_cuda_device {
 /* What Covey's own memory on this GPU is created with. */
 CUmemAllocationProp covey_cuda_shareable_properties(const covey_cuda_device *device);
 
-/* Takes the thread's current context if it is on this GPU, and otherwise the primary one. */
+covey_status covey_cuda_find_gpu(int ordinal, CUdevice *handle);
+
+/* If `*context` is NULL, it becomes the thread's current context if that is on this GPU, and otherwise the primary one.
+ * The primary one is retained for the caller, so that it outlives its other users. Any other is its maker's to keep. */
+covey_status covey_cuda_hold_context(CUdevice handle, CUcontext *context, bool *holds_primary);
+
+/* In the context that covey_cuda_hold_context chooses. */
 covey_status covey_cuda_device_acquire(int ordinal, covey_cuda_device **device);
 void covey_cuda_device_retain(covey_cuda_device *device);
 void covey_cuda_device_release(covey_cuda_device *device);
@@ -73,6 +79,8 @@ typedef struct covey_cuda_scope {
  * allows allocating, loading and synchronising while some stream is being captured. */
 covey_status covey_cuda_enter(const covey_cuda_device *device, covey_cuda_scope *scope);
 covey_status covey_cuda_enter_relaxed(const covey_cuda_device *device, covey_cuda_scope *scope);
+covey_status covey_cuda_enter_context(CUcontext context, covey_cuda_scope *scope);
+covey_status covey_cuda_enter_context_relaxed(CUcontext context, covey_cuda_scope *scope);
 void covey_cuda_leave(const covey_cuda_scope *scope);
 
 typedef enum covey_pointer_kind {

@@ -23,6 +23,7 @@ typedef struct CUfunc_st *CUfunction;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
 typedef struct CUgraph_st *CUgraph;
+typedef struct CUgraphExec_st *CUgraphExec;
 typedef struct CUgraphNode_st *CUgraphNode;
 typedef struct CUmemPoolHandle_st *CUmemoryPool;
 
@@ -46,6 +47,7 @@ typedef enum CUresult {
     CUDA_ERROR_INVALID_CONTEXT = 201,
     CUDA_ERROR_NO_BINARY_FOR_GPU = 209,
     CUDA_ERROR_INVALID_HANDLE = 400,
+    CUDA_ERROR_ILLEGAL_STATE = 401,
     CUDA_ERROR_NOT_FOUND = 500,
     CUDA_ERROR_NOT_READY = 600,
     CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES = 701,
@@ -58,6 +60,8 @@ typedef enum CUresult {
     CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803,
     CUDA_ERROR_MPS_CONNECTION_FAILED = 805,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900,
+    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901,
+    CUDA_ERROR_STREAM_CAPTURE_UNJOINED = 904,
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906
 } CUresult;
 
@@ -291,6 +295,12 @@ typedef struct CUmemFabricHandle {
     X(cuStreamQuery, cuStreamQuery, (CUstream)) \
     X(cuStreamGetId, cuStreamGetId, (CUstream, unsigned long long *)) \
     X(cuStreamGetCtx, cuStreamGetCtx, (CUstream, CUcontext *)) \
+    X(cuStreamBeginCapture, cuStreamBeginCapture_v2, (CUstream, CUstreamCaptureMode)) \
+    X(cuStreamEndCapture, cuStreamEndCapture, (CUstream, CUgraph *)) \
+    X(cuGraphInstantiateWithFlags, cuGraphInstantiateWithFlags, (CUgraphExec *, CUgraph, unsigned long long)) \
+    X(cuGraphLaunch, cuGraphLaunch, (CUgraphExec, CUstream)) \
+    X(cuGraphDestroy, cuGraphDestroy, (CUgraph)) \
+    X(cuGraphExecDestroy, cuGraphExecDestroy, (CUgraphExec)) \
     X(cuStreamIsCapturing, cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus *)) \
     X(cuStreamGetCaptureInfo, cuStreamGetCaptureInfo_v2, /* all after the status may be NULL */ \
       (CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *, const CUgraphNode **, size_t *)) \

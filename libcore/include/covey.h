@@ -56,6 +56,24 @@ const char *covey_error_message(void);
 /* Stores up to `capacity` of the ranks that the last failed call on this thread blamed, and returns how many it did. */
 int covey_error_ranks(int *ranks, int capacity);
 
+/* ---- Logs ------------------------------------------------------------------------------------------------------ */
+
+typedef enum covey_log_level {
+    COVEY_LOG_OFF = 0,
+    COVEY_LOG_ERROR = 1,
+    COVEY_LOG_WARN = 2, /* the default; it includes fallbacks that cost speed */
+    COVEY_LOG_INFO = 3,
+    COVEY_LOG_DEBUG = 4
+} covey_log_level;
+
+/* Takes one line, without a newline, on any thread. It returns 0 to leave the line to stderr and COVEY_LOG. It must not
+ * call Covey. */
+typedef int (*covey_log_callback)(covey_log_level level, const char *line, void *context);
+
+/* Offers every line of this process to `callback`, whatever COVEY_LOG says. NULL ends that. Once this has returned, the
+ * earlier callback is not running and is not called again. */
+void covey_log_redirect(covey_log_callback callback, void *context);
+
 /* ---- Types and ops --------------------------------------------------------------------------------------------- */
 
 typedef enum covey_type {
@@ -184,7 +202,7 @@ const char *covey_comm_name(const covey_comm *comm);
 int covey_comm_host_count(const covey_comm *comm);
 int covey_comm_host_of(const covey_comm *comm, int rank);
 
-/* What carries data between hosts, such as "tcp" or "verbs", or "" on one host. It is valid until close. */
+/* What carries data between hosts, such as "tcp" or "verbs", or "" on one host. It is valid as long as the handle. */
 const char *covey_comm_transport(const covey_comm *comm);
 
 /* Never waits. Returns COVEY_OK, COVEY_IN_PROGRESS during creation, or the failure, which is sticky. */
@@ -197,11 +215,27 @@ covey_status covey_comm_synchronize(covey_comm *comm);
 /* Fails the communicator on all ranks, and ends every wait on it, on host and GPU. It must still be closed. */
 covey_status covey_comm_abort(covey_comm *comm);
 
+/* As covey_comm_abort, but the failure is COVEY_ERROR_PEER_LOST, as if this rank had died. The message has a copy of
+ * `reason`, such as "its thread panicked". Any thread may call it. */
+covey_status covey_comm_abandon(covey_comm *comm, const char *reason);
+
 /* Waits for this rank's calls, then frees the communicator, its windows and its registrations, even if it returns an
  * error. It does not wait for the other ranks to close. A failure that was already reported is not returned again.
  * Graphs that captured the communicator must not be replayed afterwards. Inside one of its callbacks it is refused,
  * and frees nothing. */
 covey_status covey_comm_close(covey_comm *comm);
+
+/* Keep the handle valid beyond covey_comm_close, until the last release, for owners that cannot know when another
+ * closes it. The queries then still answer, closing again and aborting do nothing, and all else gives
+ * COVEY_ERROR_STATE. Any thread may call them. */
+void covey_comm_retain(covey_comm *comm);
+void covey_comm_release(covey_comm *comm);
+
+/* How owners that do not know of each other keep to one thread at a time: each claims the communicator around its
+ * calls, and around a group that holds some. A claim never waits: while one stands, the next gives COVEY_ERROR_STATE,
+ * on the same thread too. A program that is the only owner needs neither. */
+covey_status covey_comm_claim(covey_comm *comm);
+void covey_comm_unclaim(covey_comm *comm);
 
 /* ---- Options of a call ----------------------------------------------------------------------------------------- */
 
@@ -216,7 +250,10 @@ typedef enum covey_memory {
 typedef enum covey_call_flag {
     /* A collective that only moves data uses the GPU's copy engines, and no kernel of Covey's (see docs/gpu.md). All
      * ranks must ask for it, and they meet on the host before it is queued. Reductions and messages ignore it. */
-    COVEY_CALL_COPY_ENGINE = 1
+    COVEY_CALL_COPY_ENGINE = 1,
+    /* Refuse the call with COVEY_ERROR_STATE if a graph would capture it, for a caller that could not keep its buffers
+     * for the replays. In a group, it is the group's end that refuses. */
+    COVEY_CALL_NO_CAPTURE = 2
 } covey_call_flag;
 
 typedef enum covey_argument_kind {
@@ -339,6 +376,9 @@ covey_status covey_group_end(covey_request **request);
 
 /* Leaves the innermost group, and drops the calls made in it. */
 covey_status covey_group_cancel(void);
+
+/* How many groups this thread has open. */
+int covey_group_depth(void);
 
 /* ---- Requests -------------------------------------------------------------------------------------------------- */
 
@@ -546,7 +586,8 @@ typedef enum covey_launch_option {
     COVEY_LAUNCH_OVERSUBSCRIBE = 1, /* allow a waiting grid that cannot all be resident */
     /* The launch may overlap the end of the kernel before it. Every thread must then call covey_device_follow_stream
      * before it touches memory. */
-    COVEY_LAUNCH_EARLY = 2
+    COVEY_LAUNCH_EARLY = 2,
+    COVEY_LAUNCH_NO_CAPTURE = 4 /* as COVEY_CALL_NO_CAPTURE */
 } covey_launch_option;
 
 typedef struct covey_launch_config {
@@ -660,6 +701,46 @@ covey_status covey_op_free(covey_op op);
 /* For a host function that cannot give its result, before it returns and on its thread. What it gave is not used: the
  * communicator fails on all ranks with COVEY_ERROR_ABORTED, and with a copy of `reason` in the message. */
 void covey_op_fail(const char *reason);
+
+/* ---- Streams, copies and graphs ----------------------------------------------------------------------------------
+ * The little of CUDA that a program with no other GPU library needs. A stream is a CUstream on the GPU `device`, and
+ * may be anyone's. Any thread may call these. They refuse a stream that is capturing with COVEY_ERROR_STATE, and leave
+ * its capture intact, unless they say otherwise.
+ */
+
+/* The stream does not wait for the default stream. Freeing it does not wait for its work, which goes on. */
+covey_status covey_stream_create(int device, void **stream);
+void covey_stream_free(int device, void *stream);
+
+/* Blocks until the stream's work is done. */
+covey_status covey_stream_synchronize(int device, void *stream);
+
+/* Makes `later` wait for what `earlier` holds now. Both are on `device`. They may also be two streams of one
+ * capture. */
+covey_status covey_stream_order(int device, void *later, void *earlier);
+
+/* Calls `callback` once, now or from one of Covey's threads, when what the stream holds now has ended, well or not. It
+ * must not block. If this fails, it is not called. */
+covey_status covey_stream_notify(int device, void *stream, void (*callback)(void *context), void *context);
+
+/* Copies between any two kinds of memory; the ranges may not overlap. With COVEY_DEVICE_HOST both are host memory, and
+ * the options are not used. Otherwise it is ordered on the options' stream, and host memory is done with on return: a
+ * target has its data, and a source may be reused. A copy within GPU memory does not block, and can be captured. */
+covey_status covey_memory_copy(int device, void *target, const void *source, size_t bytes,
+                               const covey_options *options);
+
+typedef struct covey_graph covey_graph;
+
+/* Between these two, which one thread calls, work on `stream` is recorded and does not run. Other threads' work on
+ * other streams goes on. The end always ends the capture; with `graph` NULL it drops what was recorded. */
+covey_status covey_graph_begin(int device, void *stream);
+covey_status covey_graph_end(int device, void *stream, covey_graph **graph);
+
+/* Queues a replay. One thread at a time launches a graph. */
+covey_status covey_graph_launch(covey_graph *graph, void *stream);
+
+/* Replays that are queued still run. */
+void covey_graph_free(covey_graph *graph);
 
 /* ---- Introspection and tools ----------------------------------------------------------------------------------- */
 

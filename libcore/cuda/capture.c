@@ -1,0 +1,158 @@
+#include "cuda/capture.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/os.h"
+
+/* The capturing thread may itself be waiting for the one that synchronizes, so neither waits for ever. The driver looks
+ * for captures as a synchronization starts, and one that has lasted a while has started. */
+#define CAPTURE_PATIENCE (10 * COVEY_SECOND)
+#define SYNCHRONIZATION_PATIENCE (200 * COVEY_MILLISECOND)
+
+typedef struct capture {
+    struct capture *next;
+    CUcontext context;
+    CUstream stream;
+    pthread_t thread;
+} capture;
+
+/* The lock is never held across a driver call. A forked child never gets as far as taking it. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t unheld = PTHREAD_COND_INITIALIZER;
+static covey_cuda_stream_hold *holds;
+static capture *captures;
+static int synchronizations;
+static uint64_t synchronized_at; /* when the latest began */
+
+/* The default streams are either never captured, or one thread's own. */
+static bool is_held(CUstream stream)
+{
+    if (stream == NULL || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
+        return false;
+    }
+    for (const covey_cuda_stream_hold *hold = holds; hold; hold = hold->next) {
+        if (hold->streams[0] == stream || hold->streams[1] == stream) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void covey_cuda_streams_hold(covey_cuda_stream_hold *hold, CUstream first, CUstream second)
+{
+    pthread_mutex_lock(&lock);
+    while (is_held(first) || is_held(second)) {
+        pthread_cond_wait(&unheld, &lock);
+    }
+    *hold = (covey_cuda_stream_hold){holds, {first, second}};
+    holds = hold;
+    pthread_mutex_unlock(&lock);
+}
+
+void covey_cuda_streams_unhold(covey_cuda_stream_hold *hold)
+{
+    pthread_mutex_lock(&lock);
+    covey_cuda_stream_hold **link = &holds;
+    while (*link != hold) {
+        link = &(*link)->next;
+    }
+    *link = hold->next;
+    pthread_cond_broadcast(&unheld);
+    pthread_mutex_unlock(&lock);
+}
+
+static void nap_unlocked(void)
+{
+    pthread_mutex_unlock(&lock);
+    covey_sleep(COVEY_MILLISECOND / 4);
+    pthread_mutex_lock(&lock);
+}
+
+static bool is_own(const capture *open)
+{
+    return pthread_equal(open->thread, pthread_self()) != 0;
+}
+
+static bool is_on_stream(const capture *open, const void *stream)
+{
+    return open->stream == stream && (stream != CU_STREAM_PER_THREAD || is_own(open));
+}
+
+static bool is_own_in_context(const capture *open, const void *context)
+{
+    return open->context == context && is_own(open);
+}
+
+static void forget(bool (*matches)(const capture *open, const void *handle), const void *handle)
+{
+    pthread_mutex_lock(&lock);
+    for (capture **link = &captures; *link;) {
+        capture *open = *link;
+        if (matches(open, handle)) {
+            *link = open->next;
+            free(open);
+        } else {
+            link = &open->next;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+covey_status covey_cuda_capture_begin(CUcontext context, CUstream stream)
+{
+    capture *begun = malloc(sizeof *begun);
+    if (!begun) {
+        return covey_fail_memory();
+    }
+    pthread_mutex_lock(&lock);
+    while (synchronizations > 0 && covey_now() - synchronized_at < SYNCHRONIZATION_PATIENCE) {
+        nap_unlocked();
+    }
+    *begun = (capture){captures, context, stream, pthread_self()};
+    captures = begun;
+    pthread_mutex_unlock(&lock);
+    /* In this mode the capture forbids no thread to allocate, free or load. */
+    const covey_status status = COVEY_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+    if (status != COVEY_OK) {
+        forget(is_on_stream, stream);
+    }
+    return status;
+}
+
+CUresult covey_cuda_capture_end(CUstream stream, CUgraph *graph)
+{
+    const CUresult result = covey_cuda.cuStreamEndCapture(stream, graph);
+    forget(is_on_stream, stream);
+    return result;
+}
+
+void covey_cuda_forget_own_captures(CUcontext context)
+{
+    forget(is_own_in_context, context);
+}
+
+static bool is_capturing(CUcontext context)
+{
+    const capture *open = captures;
+    while (open && open->context != context) {
+        open = open->next;
+    }
+    return open != NULL;
+}
+
+void covey_cuda_synchronize_between_captures(CUcontext context)
+{
+    const uint64_t deadline = covey_deadline(CAPTURE_PATIENCE);
+    pthread_mutex_lock(&lock);
+    while (is_capturing(context) && covey_now() < deadline) {
+        nap_unlocked();
+    }
+    synchronizations++;
+    synchronized_at = covey_now();
+    pthread_mutex_unlock(&lock);
+    covey_cuda.cuCtxSynchronize();
+    pthread_mutex_lock(&lock);
+    synchronizations--;
+    pthread_mutex_unlock(&lock);
+}
