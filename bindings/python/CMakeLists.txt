@@ -11,14 +11,15 @@ add_custom_target(covey_python_source DEPENDS _core.c) # so that it need not wai
 
 Python_add_library(covey_python MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/_core.c)
 add_dependencies(covey_python covey_python_source)
-target_include_directories(covey_python PRIVATE extension)
+target_include_directories(covey_python PRIVATE extension include)
 target_link_libraries(covey_python PRIVATE covey ${CMAKE_DL_LIBS})
 # More optimisation, or debug information, would only slow the build.
 target_compile_options(covey_python PRIVATE -O2 -g0 -Werror=implicit-function-declaration)
 set_target_properties(covey_python PROPERTIES
     OUTPUT_NAME _core C_EXTENSIONS ON C_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN/lib)
 
-file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/libcore/include/*.h ${PROJECT_SOURCE_DIR}/bindings/ir/*.h)
+file(GLOB headers CONFIGURE_DEPENDS
+    ${PROJECT_SOURCE_DIR}/libcore/include/*.h ${PROJECT_SOURCE_DIR}/bindings/ir/*.h include/*.h)
 
 if(SKBUILD)
     install(TARGETS covey_python LIBRARY DESTINATION covey)

@@ -32,6 +32,7 @@ from covey._spawn import spawn
 from covey._window import Registration, Window
 
 __version__ = _core.version()
+_C_API = _core.make_capsule()
 
 __all__ = [
     "AbortedError",

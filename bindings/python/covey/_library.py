@@ -15,7 +15,7 @@ def library_path() -> str:
 
 
 def include_dir() -> str:
-    """The folder that holds covey.h and covey_device.h."""
+    """The folder that holds covey.h, covey_device.h and covey_python.h."""
     return os.path.join(os.path.dirname(__file__), "include")
 
 

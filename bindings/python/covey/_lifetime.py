@@ -50,6 +50,9 @@ def _settle(comms: Collection[_core.Communicator]) -> None:
         time.sleep(0.002)
 
 
+atexit.register(_core.end_log_redirect)  # first, so that it runs last
+
+
 @atexit.register
 def _close_all() -> None:
     comms = open_communicators()

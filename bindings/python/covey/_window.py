@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from covey import _array, _core, _types
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 Layout = tuple[tuple[int, ...], int]  # a shape and a covey_type
 
-_registered: "weakref.WeakValueDictionary[bytes, Window]" = weakref.WeakValueDictionary()
+_registered: "weakref.WeakValueDictionary[bytes, _core.Region]" = weakref.WeakValueDictionary()
 
 
 class Registration:
@@ -49,21 +50,21 @@ class Window(_core.Window, Registration):
     __module__ = "covey"
 
     def __init__(
-        self, comm: "Communicator", region: _core.Region, layout: Layout, kind: Kind, local: object = None
+        self,
+        comm: "Communicator",
+        region: _core.Region,
+        layouts: Sequence[Layout],
+        kind: Kind,
+        local: object = None,
+        neighbours: Iterable[_core.Region] = (),
     ) -> None:
         Registration.__init__(self, comm, region)
         self._kind = kind
-        self._element = layout[1]
+        self._layouts = tuple(layouts)
+        self._element = layouts[comm.rank][1]
         self._tables: dict[bool, Any] = {}
-        key = os.urandom(16)
-        if local is not None:
-            _registered[key] = self
-        self._layouts: tuple[Layout, ...]
-        self._layouts, keys = zip(*comm.all_gather_object((layout, key)), strict=True)
         # Ranks of this process are reached at their own addresses, so only their arrays keep that memory valid.
-        self._owners = [region, *(window._region for window in map(_registered.get, keys) if window)]
-        if local is not None:
-            comm.barrier()  # no rank may drop its window before the others have found it
+        self._owners = [region, *neighbours]
         self._local: Any = self._view(comm.rank) if local is None else local
         self._attach(comm, region, self._layouts, self._local)
 
@@ -138,3 +139,15 @@ class Window(_core.Window, Registration):
         # After an exception the other ranks may never come, so the window is left to close().
         if kind is None:
             self.free()
+
+
+def meet(comm: "Communicator", region: _core.Region, layout: Layout, kind: Kind, local: object = None) -> Window:
+    """Collective. The window of a new region, once the ranks know each other's layouts."""
+    key = os.urandom(16)
+    if local is not None:
+        _registered[key] = region
+    layouts, keys = zip(*comm.all_gather_object((layout, key)), strict=True)
+    neighbours = list(filter(None, map(_registered.get, keys)))
+    if local is not None:
+        comm.barrier()  # no rank may drop its window before the others have found it
+    return Window(comm, region, layouts, kind, local, neighbours)

@@ -15,11 +15,14 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsul
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, intptr_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memcpy, memset, strncmp
 from posix.unistd cimport close as close_descriptor, getpid, write as write_descriptor
 
 from array_abi cimport *
 from covey_abi cimport *
+
+cdef extern from "Python.h":
+    int Py_AddPendingCall(int (*)(void *) except -1, void *)
 
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()
@@ -33,6 +36,7 @@ import operator
 import os
 import sys
 import threading
+import weakref
 
 from covey import _errors, _frameworks, _streams, _types
 
@@ -52,3 +56,4 @@ include "kernel.pxi"
 include "op.pxi"
 include "export.pxi"
 include "tools.pxi"
+include "capsule.pxi"

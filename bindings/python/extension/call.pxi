@@ -216,7 +216,7 @@ cdef class Call:
     cdef object finish(self, covey_status status):
         cdef Group group = current_group()
         cdef Request request = None
-        self.comm.busy = False
+        self.comm.unclaim()
         if self.request != NULL:
             request = request_of(self.request, [self], self)
         elif group is not None and status == COVEY_OK:

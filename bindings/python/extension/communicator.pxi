@@ -1,33 +1,48 @@
 # The communicator's handle, and the calls that move data. covey.Communicator adds what is not speed-critical.
 
+cdef dict owners = {}  # by each open handle's address, a weak reference to its communicator
+
+
 cdef class Communicator:
     cdef covey_comm *handle  # NULL once closing has begun
-    cdef Group group  # the open group that holds calls on it
-    cdef bint busy  # a thread is inside the core with it
+    cdef Group group  # the open group that holds calls on it, and so holds its claim
     cdef int process
     cdef readonly int rank
     cdef readonly int size
     cdef list regions
     cdef dict gpu_ops  # by id; across hosts their host functions run after a GPU call has returned, and in replays
+    cdef list kept  # what other extensions need until it is closed; None after that
     cdef object __weakref__
 
     def __cinit__(self):
         self.regions = []
         self.gpu_ops = {}
+        self.kept = []
 
     def __init__(self):
         raise TypeError("communicators come from covey.init, covey.connect, covey.spawn or split")
 
     def __del__(self):
-        global interruption
-        cdef covey_comm *handle = self.handle
-        if handle == NULL or self.process != getpid():
+        if self.handle == NULL or self.process != getpid():
             return
-        self.handle = NULL
+        cdef covey_comm *handle = self.give_up()
         with nogil:
             covey_comm_close(handle)
-        if PyThread_get_thread_ident() == main_thread:
-            interruption = None  # a destructor cannot raise it, and it is not the next call's
+        take_interruption()  # a destructor cannot raise it, and it is not the next call's
+
+    cdef int take_over(self, covey_comm *handle, reference) except -1:
+        owners[<uintptr_t>handle] = reference
+        self.handle = handle
+        self.process = getpid()
+        self.rank = covey_comm_rank(handle)
+        self.size = covey_comm_size(handle)
+        return 0
+
+    cdef covey_comm *give_up(self) except NULL:
+        cdef covey_comm *handle = self.handle
+        owners.pop(<uintptr_t>handle, None)
+        self.handle = NULL
+        return handle
 
     cdef covey_comm *open_handle(self) except NULL:
         if self.handle == NULL:
@@ -35,18 +50,39 @@ cdef class Communicator:
         return self.handle
 
     cdef covey_comm *claim(self, Group group) except NULL:
-        """The caller clears `busy` when it leaves the core. `group` is the one that collects its call."""
+        """The caller unclaims when it leaves the core. `group` is the one that collects its call.
+
+        The claim is the core's, so that it also keeps out other extensions that hold the handle.
+        """
         cdef covey_comm *handle = self.open_handle()
-        if self.busy or self.group is not None and self.group is not current_group():
-            raise _errors.StateError(f"rank {self.rank}'s communicator is in use by another call; one thread at a time "
-                                     "may use it, so split one off for each thread, or abort() it first")
-        if self.group is not None and group is None:
-            raise _errors.StateError("only collectives and messages can be in a group")
-        if group is not None and self.group is None:
-            group.communicators.append(self)
+        cdef covey_status status
+        if self.group is not None:
+            if self.group.in_core or self.group is not current_group():
+                self.refuse_second_user()
+            if group is None:
+                raise _errors.StateError("only collectives and messages can be in a group")
+        else:
+            status = covey_comm_claim(handle)
+            if status != COVEY_OK:
+                if self.process != getpid():
+                    check(status)
+                self.refuse_second_user()
+            if group is None:
+                return handle
             self.group = group
-        self.busy = True
+            group.communicators.append(self)
+        group.in_core = True
         return handle
+
+    cdef inline void unclaim(self) noexcept:
+        if self.group is None:
+            covey_comm_unclaim(self.handle)
+        else:
+            self.group.in_core = False
+
+    cdef int refuse_second_user(self) except -1:
+        raise _errors.StateError(f"rank {self.rank}'s communicator is in use by another call; one thread at a time "
+                                 "may use it, so split one off for each thread, or abort() it first")
 
     cdef int rank_of(self, value, str what) except -1:
         return <int>integer(value, what, 0, self.size - 1)
@@ -119,13 +155,18 @@ cdef class Communicator:
         cdef covey_comm *handle = self.claim(None)
         with nogil:
             status = covey_comm_device_handle(handle, &address)
-        self.busy = False
+        self.unclaim()
         check(status)
         return <uintptr_t>address
 
     @property
     def _in_use(self):
-        return self.busy or self.group is not None
+        if self.handle == NULL:
+            return False
+        if covey_comm_claim(self.handle) != COVEY_OK:
+            return True
+        covey_comm_unclaim(self.handle)
+        return False
 
     @property
     def _inherited(self):
@@ -146,7 +187,7 @@ cdef class Communicator:
         cdef covey_status status
         with nogil:
             status = covey_comm_synchronize(handle)
-        self.busy = False
+        self.unclaim()
         check(status)
         forget_finished(True)
 
@@ -155,16 +196,22 @@ cdef class Communicator:
         cdef covey_status status
         if self.handle == NULL:
             return
-        cdef covey_comm *handle = self.claim(None)
-        self.handle = NULL
+        if self.process != getpid():
+            self.give_up()
+            return
+        self.claim(None)
+        cdef covey_comm *handle = self.give_up()
         with nogil:
+            covey_comm_retain(handle)
             status = covey_comm_close(handle)
-        self.busy = False
+            covey_comm_unclaim(handle)
+            covey_comm_release(handle)
         try:
             check(status)
         finally:
             self.regions.clear()
             self.gpu_ops.clear()
+            self.kept = None
             forget_finished(True)
 
     def all_reduce(self, x, op="sum", *, out=None, scalar=None, args=None, **options):

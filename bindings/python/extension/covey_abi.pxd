@@ -115,6 +115,7 @@ cdef extern from "covey.h" nogil:
     int covey_version()
     const char *covey_error_message()
     int covey_error_ranks(int *, int)
+    void covey_log_redirect(void *, void *)
     size_t covey_type_size(covey_type)
     const char *covey_op_name(covey_op)
 
@@ -140,6 +141,10 @@ cdef extern from "covey.h" nogil:
     covey_status covey_comm_synchronize(covey_comm *)
     covey_status covey_comm_abort(covey_comm *)
     covey_status covey_comm_close(covey_comm *)
+    void covey_comm_retain(covey_comm *)
+    void covey_comm_release(covey_comm *)
+    covey_status covey_comm_claim(covey_comm *)
+    void covey_comm_unclaim(covey_comm *)
 
     covey_status covey_all_reduce(covey_comm *, void *, void *, uint64_t, covey_type, covey_op, covey_options *)
     covey_status covey_reduce(covey_comm *, void *, void *, uint64_t, covey_type, covey_op, int, covey_options *)
@@ -175,6 +180,7 @@ cdef extern from "covey.h" nogil:
     covey_status covey_window_allocate(covey_comm *, size_t, int, covey_window **)
     covey_status covey_window_register(covey_comm *, void *, size_t, covey_window **)
     void *covey_window_peer(const covey_window *, int)
+    size_t covey_window_bytes(const covey_window *, int)
     void *covey_window_local(const covey_window *)
     int covey_window_device(const covey_window *)
     int covey_window_is_shared(const covey_window *)

@@ -24,10 +24,7 @@ cdef Communicator adopt(kind, covey_comm *handle, covey_status status):
     cdef Communicator comm = None
     if handle != NULL:
         comm = kind.__new__(kind)
-        comm.handle = handle
-        comm.process = getpid()
-        comm.rank = covey_comm_rank(handle)
-        comm.size = covey_comm_size(handle)
+        comm.take_over(handle, weakref.ref(comm))
     check(status)
     return comm
 
@@ -117,5 +114,5 @@ def split(Communicator parent not None, color, key, Config config not None):
     cdef covey_comm *handle = parent.claim(None)
     with nogil:
         status = covey_comm_split(handle, chosen, order, &config.config, &child)
-    parent.busy = False
+    parent.unclaim()
     return adopt(type(parent), child, status)

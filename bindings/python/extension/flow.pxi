@@ -39,7 +39,7 @@ cdef class Flow:
         self.handle = NULL
         with nogil:
             status = covey_flow_free(handle)
-        self.comm.busy = False
+        self.comm.unclaim()
         check(status)
 
     def __repr__(self):
@@ -72,7 +72,7 @@ def create_flow(Communicator comm not None, protocol, channels, slots, slot_byte
     cdef covey_comm *handle = comm.claim(None)
     with nogil:
         status = covey_flow_create(handle, &config, &flow.handle)
-    comm.busy = False
+    comm.unclaim()
     check(status)
     flow.protocol = PROTOCOLS[covey_flow_protocol_in_use(flow.handle)]
     return flow

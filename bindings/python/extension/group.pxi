@@ -25,6 +25,7 @@ cdef class Group:
     cdef object task  # asyncio's that opened it, if any
     cdef Py_ssize_t first_call
     cdef bint detached
+    cdef bint in_core  # so that a signal handler or a host function cannot add a call
 
     def __cinit__(self, *, wait=True):
         self.detached = wait is not None and not wait
@@ -91,14 +92,15 @@ cdef class Group:
         elif outermost is not self:
             status = covey_group_end(NULL)
         else:
-            self.set_busy(True)
+            self.in_core = True
             with nogil:
                 status = covey_group_end(wanted)
-            self.set_busy(False)
+            self.in_core = False
         if outermost is self:
             del open_groups[PyThread_get_thread_ident()]
             for comm in self.communicators:
                 (<Communicator>comm).group = None
+                (<Communicator>comm).unclaim()
             if request != NULL:
                 self.started = request_of(request, self.calls, None)
         try:
@@ -106,10 +108,6 @@ cdef class Group:
         finally:
             if outermost is self:
                 self.calls = self.communicators = self.task = None
-
-    cdef void set_busy(self, bint busy) noexcept:
-        for comm in self.communicators:
-            (<Communicator>comm).busy = busy
 
 
 def refuse_in_group(str what):

@@ -25,7 +25,7 @@ cdef int claim_all(list comms) except -1:
 
 cdef void release_all(list comms) noexcept:
     for comm in comms:
-        (<Communicator>comm).busy = False
+        (<Communicator>comm).unclaim()
 
 
 cdef class Kernel:

@@ -43,10 +43,12 @@ cdef class Region:
     cdef covey_window *window
     cdef covey_buffer *buffer
     cdef View view  # of the caller's memory
+    cdef object owner  # of memory that another extension registered
     cdef int process
     cdef bint open  # until free(); closing the communicator ends it too
     cdef readonly int device
     cdef readonly bint shared
+    cdef object __weakref__
 
     def __dealloc__(self):
         if self.window == NULL or self.process != getpid():
@@ -79,11 +81,10 @@ cdef class Region:
         comm.regions.remove(self)
         with nogil:
             status = covey_window_free(self.window) if self.window != NULL else covey_buffer_deregister(self.buffer)
-        comm.busy = False
+        comm.unclaim()
         check(status)
 
-    cdef Region opened(self, Communicator comm, covey_status status):
-        comm.busy = False
+    cdef void describe(self) noexcept:
         self.process = getpid()
         if self.window != NULL:
             covey_window_retain(self.window)
@@ -91,6 +92,10 @@ cdef class Region:
             self.shared = covey_window_is_shared(self.window)
         elif self.buffer != NULL:
             self.shared = covey_buffer_is_shared(self.buffer)
+
+    cdef Region opened(self, Communicator comm, covey_status status):
+        comm.unclaim()
+        self.describe()
         if status == COVEY_OK:
             self.open = True
             comm.regions.append(self)

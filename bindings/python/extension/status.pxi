@@ -13,12 +13,29 @@ _find_main_thread()
 os.register_at_fork(after_in_child=_find_main_thread)
 
 
+cdef object take_interruption():
+    global interruption
+    if PyThread_get_thread_ident() != main_thread:
+        return None
+    error, interruption = interruption, None
+    return error
+
+
+cdef int raise_interruption(void *context) except -1:
+    error = take_interruption()
+    if error is not None:
+        raise error
+    return 0
+
+
 cdef int run_signal_handlers() noexcept with gil:
     global interruption
     try:
         PyErr_CheckSignals()
     except BaseException as error:
         interruption = error
+        # The call may be another binding's, which need not ask for the exception. It must not be left for the next.
+        Py_AddPendingCall(raise_interruption, NULL)
     return interruption is not None
 
 
@@ -49,17 +66,20 @@ cdef const char *characters(bytes value) except? NULL:
     return value
 
 
+cdef object exception_of(covey_status status, const char *message, const int *ranks, int count):
+    error = take_interruption()
+    if error is not None:
+        return error
+    return _errors.from_status(status, text(message), [ranks[index] for index in range(count)])
+
+
 cdef int raise_failure(covey_status status) except -1:
-    global interruption
     cdef int ranks[4096]
-    if interruption is not None and PyThread_get_thread_ident() == main_thread:
-        error, interruption = interruption, None
-        raise error
+    raise_interruption(NULL)
     if status == COVEY_OK or status == COVEY_IN_PROGRESS:
         return 0
     cdef int count = min(covey_error_ranks(ranks, 4096), 4096)
-    message = text(covey_error_message())
-    raise _errors.from_status(status, message, [ranks[index] for index in range(count)])
+    raise exception_of(status, covey_error_message(), ranks, count)
 
 
 cdef inline int check(covey_status status) except -1:

@@ -61,7 +61,7 @@ cdef class Window:
         return handle
 
     cdef int finish(self, covey_status status) except -1:
-        self.comm.busy = False
+        self.comm.unclaim()
         return check(status)
 
     cdef Call begin(self, stream, timeout):

@@ -1,0 +1,128 @@
+# The capsule through which other extensions share the core, communicators and windows. covey_python.h describes it.
+
+cdef extern from "<dlfcn.h>" nogil:
+    enum: RTLD_NOW, RTLD_NOLOAD
+    void *dlopen(const char *, int)
+    void *dlsym(void *, const char *)
+
+cdef extern from "covey_python.h":
+    const char *COVEY_PYTHON_CAPSULE
+    enum: COVEY_PYTHON_VERSION
+
+    ctypedef struct covey_python_api:
+        size_t size
+        uint32_t version
+        int32_t core_version
+        void *(*lookup)(const char *) noexcept nogil
+        int (*interrupt)(void *) noexcept nogil
+        object (*exception)(covey_status, const char *, const int *, int)
+        covey_comm *(*comm_handle)(object) except NULL
+        object (*comm_object)(covey_comm *)
+        int (*comm_keep)(object, object) except -1
+        covey_window *(*window_handle)(object, int32_t, PyObject **) except NULL
+        object (*window_object)(object, covey_window *, covey_type, PyObject *)
+
+cdef void *core_library = NULL
+cdef covey_python_api shared_api
+
+
+cdef void *look_up(const char *name) noexcept nogil:
+    return dlsym(core_library, name) if name != NULL and strncmp(name, "covey_", 6) == 0 else NULL
+
+
+cdef Communicator as_communicator(value):
+    if not isinstance(value, Communicator):
+        raise TypeError(f"expected a covey.Communicator, not {type(value).__name__}")
+    return <Communicator>value
+
+
+cdef int require_type(int32_t type) except -1:
+    return <int>integer(type, "the covey_type", 0, len(_types.TYPES) - 1)
+
+
+cdef covey_comm *comm_handle(comm) except NULL:
+    return as_communicator(comm).open_handle()
+
+
+cdef object comm_object(covey_comm *handle):
+    from covey import _communicator, _lifetime
+    if handle == NULL:
+        raise ValueError("the covey_comm is NULL")
+    # Tracking runs Python code, and so other threads. Nothing does between the search for an owner and becoming it.
+    cdef Communicator made = _lifetime.track(Communicator.__new__(_communicator.Communicator))
+    reference = weakref.ref(made)
+    known = owners.get(<uintptr_t>handle)
+    if known is not None and (owner := known()) is not None:
+        return owner
+    made.take_over(handle, reference)
+    return made
+
+
+cdef int comm_keep(comm, thing) except -1:
+    cdef list kept = as_communicator(comm).kept
+    if kept is not None:
+        kept.append(thing)
+    return 0
+
+
+cdef covey_window *window_handle(value, int32_t element, PyObject **comm) except NULL:
+    if not isinstance(value, Window):
+        raise TypeError(f"expected a covey.Window, not {type(value).__name__}")
+    cdef Window window = <Window>value
+    cdef covey_window *handle = window.open_handle()
+    cdef int rank
+    if element != COVEY_TYPE_NONE:
+        require_type(element)
+        for rank in range(window.comm.size):
+            if <int32_t>window.parts[rank].type != element:
+                raise TypeError(f"expected a window of {_types.TYPES[element].name}, but rank {rank}'s part is "
+                                f"{_types.TYPES[window.parts[rank].type].name}")
+    if comm != NULL:
+        Py_INCREF(window.comm)
+        comm[0] = <PyObject *>window.comm
+    return handle
+
+
+cdef object window_object(value, covey_window *handle, covey_type element, PyObject *owner):
+    from covey import _window
+    cdef Communicator comm = as_communicator(value)
+    cdef Region region = Region.__new__(Region)
+    if handle == NULL:
+        raise ValueError("the covey_window is NULL")
+    require_type(element)
+    comm.open_handle()
+    region.window = handle
+    region.owner = None if owner == NULL else <object>owner
+    region.describe()
+    region.open = True
+    layouts = [((covey_window_bytes(handle, rank) // covey_type_size(element),), element) for rank in range(comm.size)]
+    window = _window.Window(comm, region, layouts, _frameworks.Kind.OTHER)
+    comm.regions.append(region)
+    return window
+
+
+def make_capsule():
+    global core_library
+    cdef Dl_info info
+    if core_library == NULL and dladdr(<void *>covey_version, &info):
+        core_library = dlopen(info.dli_fname, RTLD_NOW | RTLD_NOLOAD)
+    if core_library == NULL:
+        raise ImportError("the dynamic loader does not know where libcovey is")
+    shared_api.size = sizeof(covey_python_api)
+    shared_api.version = COVEY_PYTHON_VERSION
+    shared_api.core_version = covey_version()
+    shared_api.lookup = look_up
+    shared_api.interrupt = poll_interrupt
+    shared_api.exception = exception_of
+    shared_api.comm_handle = comm_handle
+    shared_api.comm_object = comm_object
+    shared_api.comm_keep = comm_keep
+    shared_api.window_handle = window_handle
+    shared_api.window_object = window_object
+    return PyCapsule_New(&shared_api, COVEY_PYTHON_CAPSULE, NULL)
+
+
+def end_log_redirect():
+    """An extension's callback may need the interpreter, and may be waiting for the GIL now."""
+    with nogil:
+        covey_log_redirect(NULL, NULL)
