@@ -199,6 +199,8 @@ cdef class Call:
         cdef Group group = current_group()
         if group is not None:
             group.require_own_task()
+        else:
+            refuse_foreign_group()
         if group is not None and self.detached:
             raise ValueError("a call in a group takes no wait=False; pass it to group()")
         if unfinished:

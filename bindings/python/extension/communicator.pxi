@@ -26,9 +26,11 @@ cdef class Communicator:
         if self.handle == NULL or self.process != getpid():
             return
         cdef covey_comm *handle = self.give_up()
+        earlier = interruption
         with nogil:
             covey_comm_close(handle)
-        take_interruption()  # a destructor cannot raise it, and it is not the next call's
+        if interruption is not earlier:
+            take_interruption()  # a destructor cannot raise it, and it is not the next call's
 
     cdef int take_over(self, covey_comm *handle, reference) except -1:
         owners[<uintptr_t>handle] = reference

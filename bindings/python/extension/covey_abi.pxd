@@ -168,6 +168,7 @@ cdef extern from "covey.h" nogil:
     covey_status covey_group_begin()
     covey_status covey_group_end(covey_request **)
     covey_status covey_group_cancel()
+    int covey_group_depth()
 
     covey_status covey_request_test(covey_request *)
     covey_status covey_request_wait(covey_request *)

@@ -9,6 +9,13 @@ cdef inline Group current_group():
     return <Group>open_groups.get(PyThread_get_thread_ident())
 
 
+cdef inline int refuse_foreign_group() except -1:
+    """The core would defer a call to the end of another binding's group, and nothing would keep its arrays."""
+    if covey_group_depth() != 0:
+        raise _errors.StateError("code outside Python has a group open on this thread; make the call once it has ended")
+    return 0
+
+
 cdef object current_task():
     asyncio = sys.modules.get("asyncio")
     return None if asyncio is None or asyncio._get_running_loop() is None else asyncio.current_task()
@@ -64,6 +71,8 @@ cdef class Group:
             raise _errors.StateError("this group is already open")
         if outermost is not None:
             outermost.require_own_task()
+        else:
+            refuse_foreign_group()
         task = current_task()
         if outermost is not None and self.detached:
             raise ValueError("only the outermost group takes wait=False")
