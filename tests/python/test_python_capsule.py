@@ -157,6 +157,8 @@ def test_an_interrupt_that_a_binding_ignores_is_raised_once_and_at_once(pair, al
     finally:
         signal.signal(signal.SIGINT, before)
     assert alone.all_reduce(1) == 1
+    with pytest.raises(covey.AbortedError, match="rank 0 was interrupted"):
+        pair[1].check()
 
 
 @pytest.mark.parametrize(

@@ -57,17 +57,13 @@ cdef class Communicator:
         The claim is the core's, so that it also keeps out other extensions that hold the handle.
         """
         cdef covey_comm *handle = self.open_handle()
-        cdef covey_status status
         if self.group is not None:
             if self.group.in_core or self.group is not current_group():
                 self.refuse_second_user()
             if group is None:
                 raise _errors.StateError("only collectives and messages can be in a group")
         else:
-            status = covey_comm_claim(handle)
-            if status != COVEY_OK:
-                if self.process != getpid():
-                    check(status)
+            if covey_comm_claim(handle) != COVEY_OK:
                 self.refuse_second_user()
             if group is None:
                 return handle
@@ -197,9 +193,6 @@ cdef class Communicator:
         """Waits for this rank's calls, and frees the communicator. Closing twice does nothing."""
         cdef covey_status status
         if self.handle == NULL:
-            return
-        if self.process != getpid():
-            self.give_up()
             return
         self.claim(None)
         cdef covey_comm *handle = self.give_up()
