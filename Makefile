@@ -9,15 +9,16 @@ CMAKE_FLAGS ?=
 CTEST_FLAGS ?=
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
+RUST_PROGRAMS ?=
 
 # NVIDIA's compiler wheels follow the driver. The tests compile kernels without a GPU too, so they always take one.
 driver_major := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-CUDA ?= $(if $(filter 12,$(driver_major)),cuda12,$(if $(driver_major)$(filter test,$(MAKECMDGOALS)),cuda13))
+CUDA ?= $(if $(filter 12,$(driver_major)),cuda12,$(if $(driver_major)$(filter test test-rust,$(MAKECMDGOALS)),cuda13))
 
 comma := ,
 core := $(BUILD)/core
 package_sources := pyproject.toml CMakeLists.txt \
-	$(shell find cmake libcore kernels bindings bench -name __pycache__ -prune -o -type f -print)
+	$(shell find cmake libcore kernels bindings/ir bindings/python bench -name __pycache__ -prune -o -type f -print)
 pip_install = $(python) -m pip install --disable-pip-version-check
 build_package = $(pip_install) --config-settings=build-dir='$(abspath $(BUILD))/wheel/{wheel_tag}'
 
@@ -38,6 +39,9 @@ endif
 cmake := $(or $(cmake_wheel),cmake)
 export SIMULATOR_DIR := $(abspath $(core))/simulator
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export CARGO_BUILD_JOBS := $(JOBS)
+export CARGO_TARGET_DIR := $(abspath $(BUILD))/cargo
+export RUST_PROGRAMS
 ifneq ($(shell command -v ninja),)
 export CMAKE_GENERATOR ?= Ninja
 endif
@@ -49,7 +53,8 @@ ctest = COVEY_CUDA_LIBRARY_PATH="$${COVEY_CUDA_LIBRARY_PATH:-$(wheel_libraries)}
 	ctest --test-dir $(core) --output-on-failure --no-tests=error $(CTEST_FLAGS)
 
 .NOTPARALLEL:
-.PHONY: library install package demo bench test test-cluster test-gpu test-programs has-gpu configure lint abi-update clean
+.PHONY: library install package demo bench test test-rust test-cluster test-gpu test-programs rust-gpu-programs
+.PHONY: has-gpu has-cargo configure lint abi-update clean
 
 library: configure
 	$(cmake) --build $(core) --target covey covey_static
@@ -69,6 +74,9 @@ test: $(package) test-programs
 	$(ctest)
 	$(python) -m pytest tests -m 'not slow' $(PYTEST_FLAGS)
 
+test-rust: has-cargo $(package) test-programs
+	$(python) -m pytest tests/rust -m 'not slow' $(PYTEST_FLAGS)
+
 test-cluster: $(package) test-programs
 	$(python) -m pytest tests -m slow $(PYTEST_FLAGS)
 
@@ -81,6 +89,12 @@ test-gpu: has-gpu $(package) test-programs
 has-gpu:
 	@nvidia-smi -L || { echo 'make test-gpu needs an NVIDIA GPU and its driver. Without one, run make test.'; exit 1; }
 
+has-cargo:
+	@cargo --version || { echo 'This needs cargo, with clippy and rustfmt: install Rust from https://rustup.rs'; exit 1; }
+
+rust-gpu-programs: has-cargo
+	$(PYTHON) tests/rust/gpu_programs.py '$(or $(RUST_PROGRAMS),$(BUILD)/rust-gpu-programs)'
+
 test-programs: configure
 	$(cmake) --build $(core)
 
@@ -91,7 +105,7 @@ abi-update: $(package) library
 	$(python) .ci/check_abi.py --update $(core)/libcovey.so
 
 clean:
-	rm -rf $(core) $(BUILD)/wheel $(BUILD)/site $(BUILD)/site.stamp $(BUILD)/ci
+	rm -rf $(core) $(BUILD)/wheel $(BUILD)/site $(BUILD)/site.stamp $(BUILD)/ci $(BUILD)/cargo $(BUILD)/rust-gpu-programs
 
 configure: $(cmake_wheel)
 	$(cmake) -S . -B $(core) $(CMAKE_FLAGS)

@@ -26,13 +26,13 @@ def run(folder, *command):
 
 
 def not_source(parent, names):
-    at_top = Path(parent) == ROOT
-    return [name for name in names if (at_top and name == "build") or (name[0] == "." and name != ".gitignore")]
+    built = {"target", "build"} if Path(parent) == ROOT else {"target"}
+    return [name for name in names if name in built or (name[0] == "." and name != ".gitignore")]
 
 
 def distribution(folder, kind):
     """Built from a copy that is then removed, so that the result cannot lean on its sources."""
-    source = shutil.copytree(ROOT, folder / "source", ignore=not_source)
+    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=not_source)
     run(folder, sys.executable, "-m", "build", f"--{kind}", "--outdir", "dist", source)
     shutil.rmtree(source)
     (made,) = (folder / "dist").iterdir()

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,9 @@ ROOT = Path(__file__).resolve().parents[2]
 WORKSPACE = ROOT / "bindings/rust"
 EXAMPLES = ROOT / "examples/rust"
 NO_CARGO = "cargo is not on PATH: install Rust from https://rustup.rs"
+
+# What the workspace is always built with, since each other set of features would be built anew.
+EVERYTHING = ("--locked", "--workspace", "--all-features")
 
 # A test's build may have to wait for another's, since cargo locks the target folder.
 BUILD_SECONDS = 1200
@@ -54,13 +58,21 @@ class Cargo:
         if os.environ.get("OFFLINE") == "1":
             defaults["CARGO_NET_OFFLINE"] = "true"
         self.environment = defaults | os.environ | {"CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_INCREMENTAL": "0"}
+        # Tests with the feature pyo3 link this interpreter's library.
+        if sysconfig.get_config_var("Py_ENABLE_SHARED"):
+            folders = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
+            self.environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
         self.target = Path(self.environment["CARGO_TARGET_DIR"])
 
     def run(self, *arguments, cwd=WORKSPACE, **environment):
         return run("cargo", *arguments, cwd=cwd, environment=self.environment | environment)
 
+    def report(self, *arguments, cwd=WORKSPACE, **environment):
+        """Gives the messages of `cargo build`."""
+        text = self.run("build", "--message-format=json-render-diagnostics", *arguments, cwd=cwd, **environment)
+        return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+
     def build(self, *arguments, cwd=WORKSPACE, **environment):
         """Gives the programs that `cargo build` made, by name."""
-        report = self.run("build", "--message-format=json-render-diagnostics", *arguments, cwd=cwd, **environment)
-        messages = [json.loads(line) for line in report.splitlines() if line.startswith("{")]
+        messages = self.report(*arguments, cwd=cwd, **environment)
         return {made["target"]["name"]: Path(made["executable"]) for made in messages if made.get("executable")}
