@@ -74,6 +74,21 @@ static void await_launch_events(const covey_operation *operations, int count, co
     }
 }
 
+/* The caller gets no request to wait for. Work that a stream still holds up is left ordered on the calls' streams. */
+static covey_status give_up(covey_request *request, covey_status status, const covey_operation *operations, int count)
+{
+    const covey_error cause = *covey_error_current();
+    covey_request_wind_up(request, status);
+    for (int index = 0; index < count; index++) {
+        if (operations[index].on_gpu) {
+            covey_request_order_comm(request, NULL, operations[index].stream);
+        }
+    }
+    covey_request_free(request);
+    covey_error_restore(&cause);
+    return status;
+}
+
 static covey_status run_alone(covey_comm *comm, const covey_operation *operations, int count, covey_request **request)
 {
     if (!request) {
@@ -83,8 +98,7 @@ static covey_status run_alone(covey_comm *comm, const covey_operation *operation
     COVEY_TRY(covey_request_create(&made));
     const covey_status status = run_batch(comm, operations, count, made);
     if (status != COVEY_OK) {
-        covey_request_free(made);
-        return status;
+        return give_up(made, status, operations, count);
     }
     await_launch_events(operations, count, made);
     *request = made;
@@ -272,9 +286,12 @@ static covey_status run_together(const batch *batches, int count, covey_request 
     if (status == COVEY_OK) {
         status = order_streams(batches, count, shared);
     }
-    if (status == COVEY_OK) {
-        status = covey_request_wait_launched(shared);
+    if (status != COVEY_OK) {
+        const batch *last = &batches[count - 1];
+        return give_up(shared, status, batches->operations,
+                       (int)(last->operations - batches->operations) + last->count);
     }
+    status = covey_request_wait_launched(shared);
     covey_request_free(shared);
     return status;
 }

@@ -271,11 +271,17 @@ static covey_status run_and_join(covey_gpu *gpu, const covey_operation *batch, i
     covey_request *request = NULL;
     COVEY_TRY(covey_request_create(&request));
     covey_status status = run_both_kinds(gpu, batch, count, start, request);
-    for (int i = 0; i < count && status == COVEY_OK; i++) {
+    if (status != COVEY_OK) {
+        covey_request_wind_up(request, status);
+    }
+    /* After a failure too, since what has been launched may still touch the buffers. */
+    for (int i = 0; i < count; i++) {
         if (i == 0 || batch[i].stream != batch[i - 1].stream) {
-            status = covey_request_order(request, batch[i].stream);
+            const covey_status ordered = covey_request_order_comm(request, NULL, batch[i].stream);
+            status = status != COVEY_OK ? status : ordered;
         }
     }
+    status = status != COVEY_OK ? status : covey_request_wait_launched(request);
     covey_request_free(request);
     return status;
 }

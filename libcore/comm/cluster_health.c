@@ -48,10 +48,11 @@ static void settle(covey_cluster *cluster, const covey_error *error)
     covey_error verdict;
     tidy(&verdict, error);
     covey_gossip_tell(cluster, COVEY_NEWS_VERDICT, &verdict, sizeof verdict);
-    covey_health_impose(cluster->comm, &verdict);
+    /* The local word first: whoever sees the failure may free memory, and threads on this host look only there. */
     if (cluster->local) {
         covey_health_impose(cluster->local, &verdict);
     }
+    covey_health_impose(cluster->comm, &verdict);
     covey_futex_wake(&cluster->comm->failed);
     covey_cluster_wake(cluster);
 }

@@ -147,15 +147,13 @@ void covey_comm_release(covey_comm *comm)
 
 covey_status covey_comm_claim(covey_comm *comm)
 {
-    if (!comm) {
-        return covey_comm_validate_handle(comm, "comm_claim");
-    }
     bool is_claimed = false;
     /* Pairs with the release in covey_comm_unclaim. */
-    if (atomic_compare_exchange_strong_explicit(&comm->is_claimed, &is_claimed, true, memory_order_acquire,
-                                                memory_order_relaxed)) {
+    if (comm && atomic_compare_exchange_strong_explicit(&comm->is_claimed, &is_claimed, true, memory_order_acquire,
+                                                        memory_order_relaxed)) {
         return COVEY_OK;
     }
+    COVEY_TRY(covey_comm_validate_handle(comm, "comm_claim"));
     return covey_fail(COVEY_ERROR_STATE,
                       "rank %d's communicator is in use by another call or group; one thread at a time uses it, so "
                       "take turns, or give each thread its own with split",

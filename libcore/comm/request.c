@@ -343,6 +343,22 @@ covey_status covey_request_wait(covey_request *request)
     return status == COVEY_OK ? outcome(request) : status;
 }
 
+void covey_request_wind_up(covey_request *request, covey_status status)
+{
+    const covey_error cause = *covey_error_current();
+    for (covey_part *part = request->parts; part; part = part->next) {
+        pthread_mutex_lock(&request->lock);
+        const bool done = part->state == PART_DONE;
+        pthread_mutex_unlock(&request->lock);
+        if (!done) {
+            covey_health_fail(part->comm, status);
+            covey_error_restore(&cause);
+        }
+    }
+    covey_request_wait(request);
+    covey_error_restore(&cause);
+}
+
 /* The default stream is that of the part's own GPU. */
 static covey_status order_part(const covey_part *part, void *stream)
 {

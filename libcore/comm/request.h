@@ -26,4 +26,8 @@ covey_status covey_request_order_comm(covey_request *request, const covey_comm *
 /* Blocks until host work is done and GPU work has been launched. Returns the first failure among those. */
 covey_status covey_request_wait_launched(covey_request *request);
 
+/* For a call that fails with `status`, the thread's error, when some of its parts may have started. Those cannot be
+ * taken back, so this fails their communicators, and waits until they have let go of the caller's buffers. */
+void covey_request_wind_up(covey_request *request, covey_status status);
+
 #endif

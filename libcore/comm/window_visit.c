@@ -18,6 +18,8 @@ covey_status covey_window_check_part(const covey_window *window, int rank, const
         return COVEY_OK;
     }
     if (!board->has_unmapped_all && !covey_health_has_closed(comm, rank)) {
+        /* Across hosts the owner may learn of a failure sooner than this rank's own word does. */
+        COVEY_TRY(covey_health_check(window->local));
         return covey_health_check(comm);
     }
     return covey_health_fail(comm,

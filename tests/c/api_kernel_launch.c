@@ -2,29 +2,10 @@
 #include "api/launch_arguments.h"
 #include "base/error.h"
 #include "collective/gpu_store.h"
+#include "tests/c/api_kernel_check.h"
 #include "tests/c/collective_gpu_messages_check.h"
 
 #define STREAMS 12 /* more than a rank keeps marks for before it reuses them */
-
-static const char source[] =
-    "#include <covey_device.h>\n"
-    "extern \"C\" __global__ void count(covey_device_comm *comm, unsigned *total, unsigned char step, bool meets)\n"
-    "{\n"
-    "    if (!meets || !covey_device_barrier(comm, COVEY_DEVICE_WORLD, 0, COVEY_DEVICE_RELAXED, COVEY_DEVICE_THREAD))\n"
-    "        atomicAdd(total, step * (covey_device_rank(comm) + 1u));\n"
-    "}\n";
-
-static covey_kernel *make_kernel(void)
-{
-    const covey_code code = {.kind = COVEY_CODE_SOURCE, .bytes = source};
-    covey_kernel_config config = COVEY_KERNEL_CONFIG_INIT;
-    config.name = "count";
-    config.code = &code;
-    config.code_count = 1;
-    covey_kernel *kernel = NULL;
-    CHECK_OK(covey_kernel_create(&config, &kernel));
-    return kernel;
-}
 
 static void test_handles_and_configs_are_checked(void)
 {
@@ -39,7 +20,7 @@ static void test_handles_and_configs_are_checked(void)
     CHECK_ERROR(covey_kernel_launch(NULL, NULL, NULL, 0), COVEY_ERROR_ARGUMENT, "kernel is NULL");
     covey_kernel_free(NULL);
 
-    kernel = make_kernel();
+    kernel = make_counting_kernel();
     CHECK_STATUS(covey_kernel_compile(kernel, 0), COVEY_ERROR_ARGUMENT);
     CHECK_ERROR(covey_kernel_code(kernel, 90, COVEY_CODE_PTX, NULL, &size), COVEY_ERROR_ARGUMENT, "NULL");
     CHECK_ERROR(covey_kernel_load(kernel, COVEY_DEVICE_HOST), COVEY_ERROR_ARGUMENT, "CUDA ordinal");
@@ -163,7 +144,7 @@ static void run(rank_state *self)
 {
     memset(self->host, 0, sizeof(uint32_t));
     upload(self, self->output, sizeof(uint32_t));
-    covey_kernel *own = make_kernel();
+    covey_kernel *own = make_counting_kernel();
     launch(self, common, self->options.stream, 1, true);
     launch(self, own, self->options.stream, 2, true);
     covey_kernel_free(own);
@@ -186,7 +167,7 @@ int main(int argc, char **argv)
     check_timeout(240);
     CHECK_RUN(test_handles_and_configs_are_checked);
     CHECK_RUN(test_a_number_takes_the_size_of_an_unknown_parameter);
-    common = make_kernel();
+    common = make_counting_kernel();
     run_placements(places, sizeof places / sizeof *places, argc > 1 ? argv[1] : NULL, run, 64);
     covey_kernel_free(common);
     return 0;
