@@ -1,0 +1,180 @@
+//! A call's options, and its way into the core.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use covey_sys as sys;
+
+use crate::config::seconds;
+use crate::error::{c_number, check};
+use crate::handle::Handle;
+use crate::op::Operator;
+use crate::passage::Passage;
+use crate::verb::{Operands, Shape, Verb};
+use crate::{AsStream, Communicator, Result};
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options<'c> {
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) stream: Option<&'c dyn AsStream>,
+    pub(crate) max_blocks: usize,
+    pub(crate) copy_engine: bool,
+}
+
+impl Options<'_> {
+    /// As the core takes them, but for the stream, which a passage chooses.
+    #[inline]
+    pub(crate) fn raw(&self) -> Result<sys::covey_options> {
+        Ok(sys::covey_options {
+            timeout: seconds(self.timeout),
+            max_blocks: c_number("max_blocks", self.max_blocks)?,
+            flags: if self.copy_engine { sys::COVEY_CALL_COPY_ENGINE } else { 0 },
+            ..sys::COVEY_OPTIONS_INIT
+        })
+    }
+}
+
+/// The setters of a type that has a field `options`, with this lifetime.
+macro_rules! option_setters {
+    ($life:lifetime) => {
+        /// How long the call may wait, in place of the communicator's time. With `Duration::MAX` it is for ever.
+        #[inline]
+        pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.options.timeout = Some(timeout);
+            self
+        }
+
+        /// The stream for a call on GPU memory, in place of its first buffer's. It makes a barrier one of streams.
+        #[inline]
+        pub fn stream(mut self, stream: &$life impl $crate::AsStream) -> Self {
+            self.options.stream = Some(stream);
+            self
+        }
+
+        /// The most thread blocks that the call's kernels use.
+        #[inline]
+        pub fn max_blocks(mut self, max_blocks: usize) -> Self {
+            self.options.max_blocks = max_blocks;
+            self
+        }
+
+        /// Whether a collective that only moves data uses the GPU's copy engines. All ranks must agree.
+        #[inline]
+        pub fn copy_engine(mut self, on: bool) -> Self {
+            self.options.copy_engine = on;
+            self
+        }
+    };
+}
+pub(crate) use option_setters;
+
+/// A collective or a message, with all its arguments.
+pub(crate) struct Operation<'o, 'a> {
+    pub(crate) name: &'static str,
+    pub(crate) verb: Verb<'o>,
+    pub(crate) operands: Operands<'a>,
+    pub(crate) operator: Operator<'o, 'a>,
+}
+
+impl<'a> Operation<'_, 'a> {
+    #[inline(always)]
+    pub(crate) fn regions(&self) -> impl Iterator<Item = &crate::operand::Region<'a>> + Clone {
+        [&self.operands.input, &self.operands.output].into_iter().chain(&*self.operator.regions)
+    }
+
+    /// Checks it, and prepares its stream.
+    #[inline(always)]
+    pub(crate) fn prepare(&mut self, handle: &Arc<Handle>, options: &Options<'_>) -> Result<Prepared> {
+        let mut raw = options.raw()?;
+        let shape = self.verb.measure(self.name, handle, &mut self.operands)?;
+        Passage::require_one_kind(self.name, self.regions())?;
+        let (stream, is_barrier) = (options.stream.map(AsStream::lane), matches!(self.verb, Verb::Barrier));
+        let passage = Passage::open(self.name, self.regions(), stream, is_barrier)?;
+        passage.describe(&mut raw);
+        passage.hold_communicator(handle);
+        passage.hold(|| self.operator.keep.cloned());
+        raw.scalar = self.operator.scalar;
+        raw.arguments = self.operator.arguments.as_ptr();
+        raw.argument_count = self.operator.arguments.len();
+        Ok(Prepared { passage, shape, options: raw })
+    }
+
+    /// # Safety
+    /// `comm` is claimed and is the one that it was prepared for. Its regions stay borrowed until host work is done,
+    /// and until the passage is closed.
+    #[inline(always)]
+    pub(crate) unsafe fn issue(&self, comm: *mut sys::covey_comm, prepared: Prepared) -> Result<()> {
+        // SAFETY: as the caller promises.
+        check(unsafe { self.verb.issue(comm, prepared.shape, &self.operator, &prepared.options) })
+    }
+}
+
+pub(crate) struct Prepared {
+    pub(crate) passage: Passage,
+    shape: Shape,
+    options: sys::covey_options,
+}
+
+/// A communicator with options for its calls. It has the same collectives and messages.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let comm = covey::Communicator::init()?;
+/// comm.timeout(Duration::from_secs(1)).max_blocks(8).all_reduce(&mut [1.0f32; 4], covey::Op::Sum)?;
+/// # Ok::<(), covey::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+#[must_use = "it only holds options; make a call on it"]
+pub struct Call<'c> {
+    pub(crate) comm: &'c Communicator,
+    pub(crate) options: Options<'c>,
+}
+
+impl<'c> Call<'c> {
+    option_setters!('c);
+
+    #[inline(always)]
+    pub(crate) fn run(&self, mut operation: Operation<'_, '_>) -> Result<()> {
+        let handle = self.comm.handle();
+        let claim = handle.claim(operation.name)?;
+        let prepared = operation.prepare(handle, &self.options)?;
+        let passage = prepared.passage;
+        // SAFETY: no group is open and no request is asked for, so host work is done on return.
+        let outcome = unsafe { operation.issue(claim.raw(), prepared) };
+        passage.close(operation.regions());
+        outcome
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Call").field("comm", self.comm).finish_non_exhaustive()
+    }
+}
+
+impl Communicator {
+    /// Its calls, with the default options.
+    #[inline]
+    pub fn call(&self) -> Call<'_> {
+        Call { comm: self, options: Options::default() }
+    }
+
+    /// Short for `call().timeout(timeout)`: see [`Call::timeout`].
+    #[inline]
+    pub fn timeout(&self, timeout: Duration) -> Call<'_> {
+        self.call().timeout(timeout)
+    }
+
+    /// Short for `call().stream(stream)`: see [`Call::stream`].
+    #[inline]
+    pub fn stream<'c>(&'c self, stream: &'c impl AsStream) -> Call<'c> {
+        self.call().stream(stream)
+    }
+
+    #[inline(always)]
+    pub(crate) fn run(&self, operation: Operation<'_, '_>) -> Result<()> {
+        self.call().run(operation)
+    }
+}

@@ -1,0 +1,211 @@
+//! The core's communicator, and who keeps it open.
+//!
+//! A [`Handle`] keeps the pointer valid, even past a close, and is what windows, groups and abort handles hold. A
+//! [`Membership`] keeps the rank in the job, and only the communicator and its graphs hold it.
+
+use std::ffi::{CString, c_int};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+use std::{mem, process, thread};
+
+use covey_sys as sys;
+
+use crate::error::{check, refuse};
+use crate::guard::lock;
+use crate::{Keep, Result, background};
+
+/// How long a dropped communicator's calls get to finish, and then how long its close gets.
+const FINISH_GRACE: Duration = Duration::from_secs(2);
+const CLOSE_GRACE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Handle {
+    raw: NonNull<sys::covey_comm>,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    process: u32,
+    membership: Mutex<Weak<Membership>>,
+    /// What the core uses until it closes, such as registered memory.
+    kept: Mutex<Vec<Keep>>,
+}
+
+// SAFETY: calls that are for one thread at a time are made only under a claim.
+unsafe impl Send for Handle {}
+// SAFETY: likewise.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    /// # Safety
+    /// `raw` is a communicator that knows its rank and size.
+    pub(crate) unsafe fn retain(raw: NonNull<sys::covey_comm>) -> Arc<Self> {
+        // SAFETY: as the caller promises.
+        let (rank, size) = unsafe {
+            sys::covey_comm_retain(raw.as_ptr());
+            (sys::covey_comm_rank(raw.as_ptr()) as usize, sys::covey_comm_size(raw.as_ptr()) as usize)
+        };
+        let (membership, kept) = Default::default();
+        Arc::new(Self { raw, rank, size, process: process::id(), membership, kept })
+    }
+
+    /// Valid while `self` is. Without a claim it serves only what any thread may call at any time.
+    #[inline]
+    pub(crate) fn raw(&self) -> *mut sys::covey_comm {
+        self.raw.as_ptr()
+    }
+
+    /// For a call that runs now. An open group would only collect it, and use its buffers after their borrow.
+    #[inline]
+    pub(crate) fn claim(&self, name: &str) -> Result<Claim<&Self>> {
+        if is_in_group() {
+            refuse!(State, "{name}: this thread has a group open; make the call through the group, or after it");
+        }
+        Claim::new(self)
+    }
+
+    /// Whether creation has ended. It gives the failure, if there is one.
+    pub(crate) fn check(&self) -> Result<bool> {
+        // SAFETY: any thread may call it.
+        let status = unsafe { sys::covey_comm_check(self.raw()) };
+        check(status).map(|()| status == sys::COVEY_OK)
+    }
+
+    pub(crate) fn abort(&self) {
+        // SAFETY: any thread may call it. It fails only once the communicator is closed or inherited.
+        unsafe { sys::covey_comm_abort(self.raw()) };
+    }
+
+    pub(crate) fn abandon(&self, reason: &str) {
+        let reason = CString::new(reason.replace('\0', " ")).unwrap_or_default();
+        // SAFETY: as for `abort`.
+        unsafe { sys::covey_comm_abandon(self.raw(), reason.as_ptr()) };
+    }
+
+    /// A rank for the core. `role` is what the error calls it.
+    #[inline]
+    pub(crate) fn peer(&self, name: &str, role: &str, rank: usize) -> Result<c_int> {
+        if rank >= self.size {
+            refuse!(Argument, "{name}: the {role} is {rank}; pass a rank from 0 to {}", self.size - 1);
+        }
+        Ok(rank as c_int)
+    }
+
+    pub(crate) fn membership(&self) -> Option<Arc<Membership>> {
+        lock(&self.membership).upgrade()
+    }
+
+    fn close(&self, _: Claim<&Self>) -> Result<()> {
+        // SAFETY: it is claimed, and stays retained.
+        let outcome = check(unsafe { sys::covey_comm_close(self.raw()) });
+        let kept = mem::take(&mut *lock(&self.kept));
+        drop(kept);
+        outcome
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // Whatever is left belongs to a communicator that was never closed here, and may still be in use.
+        mem::forget(mem::take(&mut *lock(&self.kept)));
+        // SAFETY: it pairs with `retain`.
+        unsafe { sys::covey_comm_release(self.raw()) }
+    }
+}
+
+#[inline]
+pub(crate) fn is_in_group() -> bool {
+    // SAFETY: it has no conditions.
+    unsafe { sys::covey_group_depth() != 0 }
+}
+
+/// The right to make calls on a communicator, through a reference or an `Arc`.
+pub(crate) struct Claim<H: std::ops::Deref<Target = Handle>>(pub(crate) H);
+
+impl<H: std::ops::Deref<Target = Handle>> Claim<H> {
+    #[inline]
+    pub(crate) fn new(handle: H) -> Result<Self> {
+        // SAFETY: any thread may call it.
+        check(unsafe { sys::covey_comm_claim(handle.raw()) })?;
+        Ok(Self(handle))
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> *mut sys::covey_comm {
+        self.0.raw()
+    }
+}
+
+impl<H: std::ops::Deref<Target = Handle>> Drop for Claim<H> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: it pairs with `new`.
+        unsafe { sys::covey_comm_unclaim(self.raw()) }
+    }
+}
+
+pub(crate) enum Owner {
+    /// This crate closes it.
+    Rust,
+    /// Another binding does, and this keeps that from happening unasked.
+    #[allow(dead_code)]
+    Foreign(#[allow(dead_code)] Keep),
+}
+
+pub(crate) struct Membership {
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) owner: Owner,
+    closed: bool,
+}
+
+impl Membership {
+    pub(crate) fn new(handle: Arc<Handle>, owner: Owner) -> Arc<Self> {
+        let membership = Arc::new(Self { handle, owner, closed: false });
+        *lock(&membership.handle.membership) = Arc::downgrade(&membership);
+        membership
+    }
+
+    pub(crate) fn is_ours(&self) -> bool {
+        matches!(self.owner, Owner::Rust)
+    }
+
+    /// Waits for this rank's calls, and closes it unless there is another owner.
+    pub(crate) fn leave(self: Arc<Self>) -> Result<()> {
+        let handle = self.handle.clone();
+        let claim = handle.claim("close")?;
+        match Arc::try_unwrap(self) {
+            Ok(mut last) if last.is_ours() => {
+                last.closed = true;
+                handle.close(claim)
+            }
+            _shared => {
+                // SAFETY: it is claimed.
+                let outcome = check(unsafe { sys::covey_comm_synchronize(claim.raw()) });
+                drop(claim); // first, since `_shared` may have become the last
+                outcome
+            }
+        }
+    }
+}
+
+/// A close waits for calls that may have no deadline, so another thread does it.
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if self.closed || !self.is_ours() || self.handle.process != process::id() {
+            return;
+        }
+        let (handle, (running, ended)) = (self.handle.clone(), mpsc::channel::<()>());
+        let closer = background::spawn("covey-close", move || {
+            let claim = loop {
+                match Claim::new(&*handle) {
+                    Ok(claim) => break claim,
+                    Err(_) => thread::sleep(Duration::from_millis(1)), // a window's call, on another thread
+                }
+            };
+            _ = handle.close(claim); // the core has logged any failure
+            drop((handle, running));
+        });
+        if closer.is_err() || ended.recv_timeout(FINISH_GRACE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            self.handle.abandon("it dropped its communicator with calls unfinished; close() waits for them");
+            _ = ended.recv_timeout(CLOSE_GRACE);
+        }
+    }
+}

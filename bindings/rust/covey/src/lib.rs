@@ -1,0 +1,70 @@
+//! Collective communication among threads, processes and hosts, on GPU and host memory.
+//!
+//! ```
+//! use covey::Op;
+//!
+//! let results = covey::spawn(4, |comm| {
+//!     let mut x = vec![comm.rank() as f32 + 1.0; 4];
+//!     comm.all_reduce(&mut x, Op::Sum)?;
+//!     Ok(x)
+//! })?;
+//! assert_eq!(results, [[10.0; 4]; 4]);
+//! # Ok::<(), covey::Error>(())
+//! ```
+//!
+//! Start at [`Communicator`]. Its calls take slices, [`Buffer`]s and more (see [`Input`]), and come as blocking calls,
+//! as [`Request`]s, which are futures, and in a [`group`]. A [`Graph`] records GPU work for replay.
+//!
+//! The core's log goes to `tracing`, with the target `covey`, or to stderr while there is no subscriber.
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("Covey runs on 64-bit Linux. On another system, use WSL2 or a container.");
+
+mod background;
+mod buffer;
+mod call;
+mod calls;
+mod communicator;
+mod config;
+mod element;
+mod error;
+mod graph;
+mod group;
+mod guard;
+mod handle;
+mod log;
+mod machine;
+mod op;
+mod operand;
+mod passage;
+mod request;
+mod spawn;
+mod storage;
+mod stream;
+mod unique_id;
+mod values;
+mod verb;
+
+pub use buffer::{Buffer, View, ViewMut};
+pub use call::Call;
+pub use communicator::{AbortHandle, Communicator};
+pub use config::Config;
+/// The C ABI, unchecked.
+pub use covey_sys as sys;
+pub use element::{Bool, Element, Type};
+pub use error::{Error, ErrorKind, Failed, Result};
+pub use graph::Graph;
+pub use group::{Group, Member, group};
+pub use half::{bf16, f16};
+pub use machine::{add_library_path, gpu_count, version};
+pub use op::{Op, PremulSum, PremulSumBy, Reduction};
+pub use operand::{Input, Output};
+pub use request::{Request, Start, start};
+pub use spawn::spawn;
+pub use stream::{AsStream, Host, Place, Stream};
+pub use unique_id::UniqueId;
+
+/// Something that is held only so that it is not dropped yet.
+type Keep = std::sync::Arc<dyn Send + Sync>;

@@ -1,0 +1,35 @@
+//! Passes the core's log to `tracing`.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::Once;
+
+use covey_sys as sys;
+use tracing::subscriber::NoSubscriber;
+
+use crate::guard::contain;
+
+/// Called before the core can have anything to say.
+pub(crate) fn connect() {
+    static ONCE: Once = Once::new();
+    // SAFETY: the callback uses no context, and may run on any thread.
+    ONCE.call_once(|| unsafe { sys::covey_log_redirect(Some(forward), std::ptr::null_mut()) });
+}
+
+/// With no subscriber the line stays the core's, so that a warning is not lost.
+unsafe extern "C" fn forward(level: sys::covey_log_level, line: *const c_char, _: *mut c_void) -> c_int {
+    let taken = contain(|| {
+        if tracing::dispatcher::get_default(|dispatcher| dispatcher.is::<NoSubscriber>()) {
+            return false;
+        }
+        // SAFETY: the core passes a string.
+        let line = unsafe { CStr::from_ptr(line) }.to_string_lossy();
+        match level {
+            sys::COVEY_LOG_ERROR => tracing::error!(target: "covey", "{line}"),
+            sys::COVEY_LOG_WARN => tracing::warn!(target: "covey", "{line}"),
+            sys::COVEY_LOG_INFO => tracing::info!(target: "covey", "{line}"),
+            _ => tracing::debug!(target: "covey", "{line}"),
+        }
+        true
+    });
+    taken.unwrap_or(false).into()
+}

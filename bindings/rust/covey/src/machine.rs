@@ -1,0 +1,32 @@
+//! The core and the machine that it runs on.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use covey_sys as sys;
+
+use crate::error::{c_text, check};
+use crate::{Result, log};
+
+/// The version of the core in use, as `(major, minor, patch)`.
+pub fn version() -> (u32, u32, u32) {
+    // SAFETY: it has no conditions.
+    let number = unsafe { sys::covey_version() } as u32;
+    (number / 10000, number / 100 % 100, number % 100)
+}
+
+/// How many GPUs this process can use. With no usable driver, the error says what to install.
+pub fn gpu_count() -> Result<usize> {
+    log::connect();
+    let mut count = 0;
+    // SAFETY: the pointer is valid.
+    check(unsafe { sys::covey_gpu_count(&mut count) })?;
+    Ok(count as usize)
+}
+
+/// Adds a folder in which to look for NVRTC and nvJitLink, as `COVEY_CUDA_LIBRARY_PATH` does.
+pub fn add_library_path(folder: impl AsRef<Path>) -> Result<()> {
+    let folder = c_text("the folder", folder.as_ref().as_os_str().as_bytes())?;
+    // SAFETY: the core copies the string.
+    check(unsafe { sys::covey_library_path_add(folder.as_ptr()) })
+}

@@ -1,0 +1,81 @@
+//! The memory behind buffers, which graphs and windows share.
+//!
+//! On a GPU, all work on it is ordered on its home stream: work that runs on another stream waits for the home first,
+//! and the home waits for it afterwards. The exception is a request, which borrows a range until it ends. So once no
+//! request owns the storage and the home has run dry, nothing uses the memory.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use crate::error::refuse;
+use crate::guard::lock;
+use crate::request::Ticket;
+use crate::{Keep, Result, Stream};
+
+/// Addresses, and whether they are written.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Access {
+    pub(crate) bytes: Range<usize>,
+    pub(crate) writes: bool,
+}
+
+impl Access {
+    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
+        (self.writes || other.writes) && self.bytes.start.max(other.bytes.start) < self.bytes.end.min(other.bytes.end)
+    }
+}
+
+pub(crate) struct Storage {
+    /// None in host memory.
+    pub(crate) home: Option<Stream>,
+    /// Frees the memory as it is dropped.
+    owner: Option<Keep>,
+    /// A request owns its buffers, so these matter only where a graph or a window is a second way to the memory.
+    loans: Mutex<Vec<(Access, Arc<Ticket>)>>,
+    has_loans: AtomicBool,
+    /// How many times graphs hold it.
+    pub(crate) captures: AtomicUsize,
+}
+
+impl Storage {
+    pub(crate) fn new(home: Option<Stream>, owner: Keep) -> Arc<Self> {
+        let (loans, has_loans, captures) = Default::default();
+        Arc::new(Self { home, owner: Some(owner), loans, has_loans, captures })
+    }
+
+    /// Refuses an access that would race with an unfinished request.
+    #[inline]
+    pub(crate) fn admit(&self, name: &str, access: impl FnOnce() -> Access) -> Result<()> {
+        // It only saves taking the lock: a thread that must see a loan is ordered after it by other means.
+        if self.has_loans.load(Ordering::Relaxed) { self.admit_beside_loans(name, &access()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn admit_beside_loans(&self, name: &str, access: &Access) -> Result<()> {
+        if lock(&self.loans).iter().any(|(lent, ticket)| lent.conflicts_with(access) && !ticket.is_done()) {
+            refuse!(State, "{name}: an unfinished request is using the same memory; wait for that request first");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn lend(&self, access: Access, ticket: &Arc<Ticket>) {
+        let mut loans = lock(&self.loans);
+        loans.push((access, ticket.clone()));
+        self.has_loans.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn take_back(&self, ticket: &Arc<Ticket>) {
+        let mut loans = lock(&self.loans);
+        loans.retain(|(_, borrower)| !Arc::ptr_eq(borrower, ticket));
+        self.has_loans.store(!loans.is_empty(), Ordering::Relaxed);
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Some(home) = self.home.take() {
+            home.drop_after_work(self.owner.take());
+        }
+    }
+}
