@@ -196,11 +196,9 @@ impl Communicator {
         let color = color.map_or(Ok(sys::COVEY_COLOR_NONE), |color| c_number("the color", color))?;
         let claim = self.handle().claim("split")?;
         let mut child = ptr::null_mut();
+        let config = config.clone().blocking(true);
         // SAFETY: it is claimed.
-        config
-            .clone()
-            .blocking(true)
-            .pass(|raw| unsafe { sys::covey_comm_split(claim.raw(), color, key, raw, &mut child) })?;
+        config.pass(|raw| unsafe { sys::covey_comm_split(claim.raw(), color, key, raw, &mut child) })?;
         // SAFETY: the child is new.
         Ok(unsafe { Self::own(child) })
     }

@@ -144,10 +144,9 @@ impl Config {
         let devices = devices.collect::<Result<Vec<_>>>()?;
         let devices = if devices.is_empty() { ptr::null() } else { devices.as_ptr() };
         let mut comms = vec![ptr::null_mut(); size];
+        let common = self.clone().devices([]);
         // SAFETY: both arrays have `size` entries.
-        self.clone()
-            .devices([])
-            .pass(|config| unsafe { sys::covey_comm_create_all(size as c_int, devices, config, comms.as_mut_ptr()) })?;
+        common.pass(|raw| unsafe { sys::covey_comm_create_all(size as c_int, devices, raw, comms.as_mut_ptr()) })?;
         // SAFETY: they are new.
         Ok(comms.into_iter().filter_map(|comm| unsafe { Communicator::own(comm) }).collect())
     }

@@ -49,7 +49,7 @@ impl Drop for Open {
 ///
 /// ```
 /// let received = covey::spawn(3, |comm| {
-///     let (outgoing, mut incoming) = (vec![comm.rank(); 100_000], vec![0; 100_000]);
+///     let (outgoing, mut incoming) = (vec![comm.rank(); 100_000], vec![0usize; 100_000]);
 ///     covey::group(|group| {
 ///         group.on(comm).send(&outgoing, (comm.rank() + 1) % 3, 0)?;
 ///         group.on(comm).recv(&mut incoming, (comm.rank() + 2) % 3, 0)

@@ -138,7 +138,7 @@ impl<D> Work<D> {
 /// ```
 /// let received = covey::spawn(2, |comm| {
 ///     let peer = 1 - comm.rank();
-///     let exchange = covey::start((vec![comm.rank(); 100_000], vec![9; 100_000]), |group, (outgoing, incoming)| {
+///     let exchange = covey::start((vec![comm.rank(); 100_000], vec![9usize; 100_000]), |group, (outgoing, incoming)| {
 ///         group.on(comm).send(outgoing, peer, 0)?;
 ///         group.on(comm).recv(incoming, peer, 0)
 ///     })?;

@@ -34,12 +34,11 @@ impl Lane {
     /// Makes this stream wait for what the other holds now.
     #[inline]
     pub(crate) fn follow(self, earlier: Self) -> Result<()> {
-        // SAFETY: both streams live.
         if self == earlier {
-            Ok(())
-        } else {
-            check(unsafe { sys::covey_stream_order(self.device, self.raw, earlier.raw) })
+            return Ok(());
         }
+        // SAFETY: both streams live.
+        check(unsafe { sys::covey_stream_order(self.device, self.raw, earlier.raw) })
     }
 }
 
