@@ -13,7 +13,7 @@ import pytest
 from harness.pool import simulator_environment
 from manual import FENCE, PAGES, ROOT, blocks_in, blocks_of
 
-LANGUAGES = {"python", "c", "sh", "cmake"}
+LANGUAGES = {"python", "c", "sh", "cmake", "rust"}
 OPTIONAL_MODULES = {"cupy", "jax", "mpi4py", "numba", "torch", "triton"}
 OPTIONAL_PROGRAMS = {"mpirun", "pkg-config", "srun", "torchrun"}
 
@@ -144,6 +144,13 @@ def test_every_block_is_run_or_marked_as_text(page):
     blocks = blocks_of(page)
     assert 2 * len(blocks) == len(re.findall(r"^ *```", page.read_text(), re.MULTILINE))
     assert [str(block) for block in blocks if block.language not in {*LANGUAGES, "text"}] == []
+
+
+def test_rust_blocks_are_doc_tests_of_the_crate():
+    """tests/rust runs those."""
+    source = ROOT / "bindings/rust/covey/src/manual.rs"
+    included = {(source.parent / path).resolve() for path in re.findall(r'include_str!\("(.*?)"', source.read_text())}
+    assert included == {block.page for block in blocks_in("rust")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(BUILD_SECONDS)
 
 @each_workspace
 def test_rustfmt_would_change_nothing(cargo, folder):
-    cargo.run("fmt", "--check", "--", "--config-path", WORKSPACE / "rustfmt.toml", cwd=folder)
+    cargo.run("fmt", "--check", cwd=folder)
 
 
 @each_workspace

@@ -36,6 +36,8 @@ mod guard;
 mod handle;
 mod log;
 mod machine;
+#[cfg(doctest)]
+mod manual;
 mod op;
 mod operand;
 mod passage;
