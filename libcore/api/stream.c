@@ -139,6 +139,7 @@ static covey_status destroy_stream(int device, CUstream stream)
     COVEY_TRY(covey_stream_enter("stream_free", device, stream, &site));
     bool is_primary = false;
     const covey_status status = covey_cuda_hold_context(site.gpu, &site.context, &is_primary);
+    covey_cuda_forget_capture(stream);
     covey_cuda.cuStreamDestroy(stream);
     if (is_primary) {
         covey_cuda.cuDevicePrimaryCtxRelease(site.gpu);

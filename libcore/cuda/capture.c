@@ -127,6 +127,11 @@ CUresult covey_cuda_capture_end(CUstream stream, CUgraph *graph)
     return result;
 }
 
+void covey_cuda_forget_capture(CUstream stream)
+{
+    forget(is_on_stream, stream);
+}
+
 void covey_cuda_forget_own_captures(CUcontext context)
 {
     forget(is_own_in_context, context);

@@ -21,7 +21,8 @@ CUresult covey_cuda_capture_end(CUstream stream, CUgraph *graph);
 /* Waits for all work of the current context. That spoils its captures, so they first get a while to end. */
 void covey_cuda_synchronize_between_captures(CUcontext context);
 
-/* The function above no longer waits for the captures that this thread has open in the context. */
+/* The function above no longer waits for the capture on that stream; or for those of this thread in the context. */
+void covey_cuda_forget_capture(CUstream stream);
 void covey_cuda_forget_own_captures(CUcontext context);
 
 #endif

@@ -1,7 +1,9 @@
 /* Once a call has ended, well or not, its buffers are the caller's again, and no peer can make it leave them. Buffers
  * here end at a page that faults, inputs are read-only, and each is unmapped as soon as its call has returned. */
 #include "collective_host_check.h"
+#include "comm/cluster.h"
 #include "comm/request.h"
+#include "comm/state.h"
 
 enum { RANKS = 4 };
 
@@ -249,7 +251,10 @@ static void leave_a_window(int rank, int size, void *context)
         status = puts ? covey_window_put(window, 1, (size_t)rank * MIB, local.data, MIB, NULL)
                       : covey_window_get(window, 1, (size_t)rank * MIB, local.data, MIB, NULL);
         take_away(&local);
-        CHECK(round != 0 || covey_window_signal(window, 1, 0, 1, COVEY_SIGNAL_ADD, NULL) == COVEY_OK);
+        if (round == 0) {
+            CHECK_OK(status);
+            status = covey_window_signal(window, 1, 0, 1, COVEY_SIGNAL_ADD, NULL);
+        }
     }
     CHECK_STATUS(status, job->frees ? COVEY_ERROR_ABORTED : COVEY_ERROR_PEER_LOST);
     CHECK(covey_window_free(window) != COVEY_OK);
@@ -264,6 +269,28 @@ static void nothing_touches_registered_memory_after_its_owner_left(void)
         CHECK_OK(covey_comm_create_all(RANKS, NULL, NULL, job.comms));
         check_ranks(CHECK_THREADS, RANKS, leave_a_window, &job);
     }
+}
+
+/* The verdict is where a thread of the same host would have posted it, and has not yet come over the network. */
+static void put_after_a_local_verdict(covey_comm *comm, void *context)
+{
+    (void)context;
+    int32_t part = 0;
+    covey_window *window = NULL;
+    CHECK_OK(covey_window_register(comm, &part, sizeof part, &window));
+    covey_window_signal(window, 0, 0, 1, COVEY_SIGNAL_ADD, NULL); /* it may already see the failure that it causes */
+    if (covey_comm_rank(comm) == 0) {
+        CHECK_OK(covey_window_wait(window, 0, RANKS, NULL));
+        covey_health_impose(covey_cluster_local(comm), &(covey_error){.status = COVEY_ERROR_ABORTED});
+        CHECK_STATUS(covey_window_put(window, 1, 0, &(int32_t){1}, sizeof part, NULL), COVEY_ERROR_ABORTED);
+    }
+    CHECK_STATUS(covey_window_free(window), COVEY_ERROR_ABORTED);
+    CHECK_EQUAL(part, 0);
+}
+
+static void a_put_heeds_a_failure_that_only_its_host_knows_of(void)
+{
+    check_comms(CHECK_THREADS, RANKS, NULL, put_after_a_local_verdict, NULL);
 }
 
 static void a_group_with_a_failed_communicator_waits_for_the_others(void)
@@ -313,4 +340,5 @@ int main(void)
     test_what_may_span_hosts();
     setenv("COVEY_PRETEND_HOSTS", "2", 1);
     test_what_may_span_hosts();
+    CHECK_RUN(a_put_heeds_a_failure_that_only_its_host_knows_of);
 }

@@ -252,8 +252,44 @@ def hosts(c, _):
     assert c.plan_describe(b"all_reduce", 1024, 0, 4, b"2", written, 8) == REFUSED
 
 
+def shared_handles(c, _):
+    lines = []
+
+    @ffi.callback("covey_log_callback")
+    def hear(level, line, _):
+        lines.append((level, text(line)))
+        return 1
+
+    comm = made(c.comm_create_all, "covey_comm", 1, NULL, NULL)
+    c.comm_retain(comm)
+    check(c.comm_claim(comm))
+    assert c.comm_claim(comm) == lib.COVEY_ERROR_STATE
+    c.log_redirect(hear, NULL)
+    try:
+        check(c.comm_abandon(comm, b"it gave up"))
+    finally:
+        c.log_redirect(NULL, NULL)
+    assert (lib.COVEY_LOG_ERROR, "rank 0: rank 0 abandoned the communicator: it gave up") in lines
+    assert c.comm_check(comm) == lib.COVEY_ERROR_PEER_LOST
+    check(c.comm_close(comm))
+    c.comm_unclaim(comm)
+    assert (c.comm_size(comm), c.comm_check(comm), c.group_depth()) == (1, lib.COVEY_ERROR_STATE, 0)
+    c.comm_release(comm)
+
+
+def streams_and_graphs(c, _):
+    target, host = ffi.new("int32_t *"), lib.COVEY_DEVICE_HOST
+    check(c.memory_copy(host, target, ffi.new("int32_t *", 7), 4, NULL))
+    assert target[0] == 7
+    assert c.stream_create(host, ffi.new("void **")) == c.stream_synchronize(host, NULL) == REFUSED
+    assert c.stream_order(host, NULL, NULL) == c.stream_notify(host, NULL, NULL, NULL) == REFUSED
+    assert c.graph_begin(host, NULL) == c.graph_end(host, NULL, NULL) == c.graph_launch(NULL, NULL) == REFUSED
+    c.graph_free(NULL)
+    c.stream_free(0, NULL)
+
+
 EXERCISES = [queries, creation, collectives, messages_and_requests, windows, kernels]
-EXERCISES += [one_sided, handles_for_gpu_code, own_kernels, custom_ops, hosts]
+EXERCISES += [one_sided, handles_for_gpu_code, own_kernels, custom_ops, hosts, shared_handles, streams_and_graphs]
 
 
 @pytest.mark.parametrize("exercise", EXERCISES)

@@ -22,13 +22,11 @@ class Stream:
     __module__ = "covey"
 
     def __init__(self, device: _devices.Device = None) -> None:
-        from covey import _driver
-
         ordinal = _devices.parse_gpu(device)
         current = _devices.current()  # it also starts the driver
         self.device = current if ordinal == UNKNOWN_GPU else ordinal
-        self.handle, destroy = _driver.create_stream(self.device)
-        weakref.finalize(self, destroy).atexit = False
+        self.handle = _core.create_stream(self.device)
+        weakref.finalize(self, _core.free_stream, self.device, self.handle).atexit = False
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -41,9 +39,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Waits for its work. Communicator.check then tells whether that failed."""
-        from covey import _driver
-
-        _driver.synchronize_stream(self.device, self.handle)
+        _core.synchronize_stream(self.device, self.handle)
 
 
 class GpuArray:
@@ -122,10 +118,8 @@ class GpuArray:
         self._copy(self._address, values.ctypes.data, stream)
 
     def _copy(self, target: int, source: int, stream: object) -> None:
-        from covey import _driver
-
         handle = (self._stream or 0) if stream is None else _streams.stream_handle(stream)
-        _driver.copy(self._device, target, source, self.nbytes, handle)
+        _core.copy_and_wait(self._device, target, source, self.nbytes, handle)
 
     def _covey_description(self) -> Description:
         return self._address, self._type, self._shape, True, self._device, False, self._stream
@@ -159,9 +153,7 @@ class GpuArray:
             raise BufferError("a GpuArray is exported only where it lies; use to_numpy() for a copy")
         consumer = stream or _streams.LEGACY
         if self._stream is not None and consumer not in (-1, self._stream):
-            from covey import _driver
-
-            _driver.order(self._device, consumer, self._stream)
+            _core.order_streams(self._device, consumer, self._stream)
         versioned = max_version is not None and max_version[0] >= 1
         return _core.export_dlpack(self._owner, self._address, self._shape, self._type, self._device, versioned)
 

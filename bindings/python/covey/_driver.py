@@ -1,17 +1,14 @@
-"""The few CUDA driver calls that GpuArray and Stream need, so that they work with no framework installed."""
+"""The few CUDA driver calls that the package needs and the core does not offer."""
 
 import contextlib
 import ctypes
 import functools
-import os
-from collections.abc import Callable, Iterator
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_void_p
 
 from covey._errors import CudaError, UnavailableError
 
 _POINTER_DEVICE_ORDINAL = 9
-_EVENT_DISABLE_TIMING = 2
-_STREAM_NON_BLOCKING = 1
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 
@@ -76,50 +73,3 @@ def synchronize(ordinal: int) -> None:
     """Waits for all work on the GPU. A context that has failed runs none, so that is no error here."""
     with contextlib.suppress(CudaError), _on(ordinal):
         _call("cuCtxSynchronize")
-
-
-def create_stream(ordinal: int) -> tuple[int, Callable[[], None]]:
-    """A stream, and what destroys it. Until then it holds the primary context, which may have no other user."""
-    device, stream, process = c_int(), c_void_p(), os.getpid()
-    _call("cuDeviceGet", byref(device), ordinal)
-    _call("cuDevicePrimaryCtxRetain", byref(c_void_p()), device)
-    with contextlib.ExitStack() as undo:
-        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
-        with _on(ordinal):
-            _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
-        undo.callback(_call, "cuStreamDestroy_v2", stream)
-        later = undo.pop_all()
-
-    def destroy() -> None:
-        if os.getpid() == process:
-            with contextlib.suppress(CudaError):
-                later.close()
-
-    return stream.value or 0, destroy
-
-
-def synchronize_stream(ordinal: int, stream: int) -> None:
-    with _on(ordinal):
-        _call("cuStreamSynchronize", c_void_p(stream))
-
-
-def copy(ordinal: int, target: int, source: int, size: int, stream: int) -> None:
-    """Copies after the stream's work, and waits."""
-    with _on(ordinal):
-        # A copy of pageable memory would wait inside the driver, which can hold up the threads of other ranks.
-        _call("cuStreamSynchronize", c_void_p(stream))
-        if size:
-            _call("cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
-        _call("cuStreamSynchronize", c_void_p(stream))
-
-
-def order(ordinal: int, later: int, earlier: int) -> None:
-    """Makes one stream wait for what another holds now."""
-    event = c_void_p()
-    with _on(ordinal):
-        _call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
-        try:
-            _call("cuEventRecord", event, c_void_p(earlier))
-            _call("cuStreamWaitEvent", c_void_p(later), event, 0)
-        finally:
-            _call("cuEventDestroy_v2", event)

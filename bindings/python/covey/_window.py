@@ -92,15 +92,13 @@ class Window(_core.Window, Registration):
 
     def _table(self, of_signals: bool) -> Any:
         """A copy of the core's, which is used again once the window is freed."""
-        from covey import _driver
-
         self._region.address(self._comm, self._comm.rank)  # refuses a freed window
         if of_signals not in self._tables:
             source, device = self._device_table(of_signals), self._region.device
             shape, index = (self._comm.size,), _types.parse("int64")
             size = _array.byte_size(shape, index)
             memory, stream = _core.Allocation(device, size), _array.Stream(device)
-            _driver.copy(device, memory.address, source, size, stream.handle)
+            _core.copy_and_wait(device, memory.address, source, size, stream.handle)
             owners = self._owners, memory
             self._tables[of_signals] = _array.wrap(owners, memory.address, shape, index, device, self._kind)
         return self._tables[of_signals]
