@@ -1,0 +1,3 @@
+//! Tests of the crate on host memory. They share one binary, since each binary costs a link.
+
+mod support;
