@@ -9,7 +9,7 @@ use std::{fmt, thread};
 use covey_sys as sys;
 
 use crate::error::{c_number, check, text};
-use crate::handle::{Handle, Membership, Owner};
+use crate::handle::{Handle, Membership};
 use crate::{Config, Result, UniqueId};
 
 /// One rank of a job.
@@ -74,7 +74,7 @@ impl Communicator {
     /// `raw` is null, or a communicator that nothing else will close.
     pub(crate) unsafe fn own(raw: *mut sys::covey_comm) -> Option<Self> {
         // SAFETY: as the caller promises.
-        NonNull::new(raw).map(|raw| Self::of(Membership::new(unsafe { Handle::retain(raw) }, Owner::Rust)))
+        NonNull::new(raw).map(|raw| Self::of(Membership::new(unsafe { Handle::retain(raw) })))
     }
 
     pub(crate) fn of(membership: Arc<Membership>) -> Self {

@@ -177,6 +177,8 @@ impl Config {
             device,
             max_blocks: c_number("max_blocks", self.max_blocks)?,
             flags: self.flags,
+            #[cfg(feature = "pyo3")]
+            interrupt: crate::python::interrupt(),
             ..sys::COVEY_CONFIG_INIT
         }))
     }

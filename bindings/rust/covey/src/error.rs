@@ -48,22 +48,29 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
+    /// The other kinds and statuses all stand for a failure of the system.
+    const STATUSES: [(sys::covey_status, Self); 12] = [
+        (sys::COVEY_ERROR_ARGUMENT, Self::Argument),
+        (sys::COVEY_ERROR_STATE, Self::State),
+        (sys::COVEY_ERROR_MISMATCH, Self::Mismatch),
+        (sys::COVEY_ERROR_TIMEOUT, Self::Timeout),
+        (sys::COVEY_ERROR_PEER_LOST, Self::PeerLost),
+        (sys::COVEY_ERROR_ABORTED, Self::Aborted),
+        (sys::COVEY_ERROR_DEADLOCK, Self::Deadlock),
+        (sys::COVEY_ERROR_INTERRUPTED, Self::Interrupted),
+        (sys::COVEY_ERROR_UNAVAILABLE, Self::Unavailable),
+        (sys::COVEY_ERROR_MEMORY, Self::OutOfMemory),
+        (sys::COVEY_ERROR_CUDA, Self::Cuda),
+        (sys::COVEY_ERROR_COMPILE, Self::Compile),
+    ];
+
     fn of(status: sys::covey_status) -> Self {
-        match status {
-            sys::COVEY_ERROR_ARGUMENT => Self::Argument,
-            sys::COVEY_ERROR_STATE => Self::State,
-            sys::COVEY_ERROR_MISMATCH => Self::Mismatch,
-            sys::COVEY_ERROR_TIMEOUT => Self::Timeout,
-            sys::COVEY_ERROR_PEER_LOST => Self::PeerLost,
-            sys::COVEY_ERROR_ABORTED => Self::Aborted,
-            sys::COVEY_ERROR_DEADLOCK => Self::Deadlock,
-            sys::COVEY_ERROR_INTERRUPTED => Self::Interrupted,
-            sys::COVEY_ERROR_UNAVAILABLE => Self::Unavailable,
-            sys::COVEY_ERROR_MEMORY => Self::OutOfMemory,
-            sys::COVEY_ERROR_CUDA => Self::Cuda,
-            sys::COVEY_ERROR_COMPILE => Self::Compile,
-            _ => Self::System,
-        }
+        Self::STATUSES.iter().find(|row| row.0 == status).map_or(Self::System, |row| row.1)
+    }
+
+    #[cfg(feature = "pyo3")]
+    pub(crate) fn status(self) -> sys::covey_status {
+        Self::STATUSES.iter().find(|row| row.1 == self).map_or(sys::COVEY_ERROR_SYSTEM, |row| row.0)
     }
 }
 
@@ -115,6 +122,10 @@ impl Error {
     /// What the core reported last on this thread.
     #[cold]
     fn last(status: sys::covey_status) -> Self {
+        #[cfg(feature = "pyo3")]
+        if let Err(absence) = crate::python::find_core() {
+            return absence;
+        }
         // SAFETY: the message lasts until this thread's next failed call, and `ranks` has the room that is stated.
         let (message, ranks) = unsafe {
             let count = sys::covey_error_ranks(ptr::null_mut(), 0);

@@ -11,7 +11,7 @@ use crate::error::{check, refuse};
 use crate::handle::{Claim, Handle, is_in_group};
 use crate::operand::Region;
 use crate::passage::Passage;
-use crate::{Communicator, Keep, Result, graph};
+use crate::{Communicator, Keep, Result, graph, log};
 
 /// What a group's calls use.
 #[derive(Default)]
@@ -75,6 +75,7 @@ impl<'a> Group<'a> {
     }
 
     pub(crate) fn begin(is_request: bool) -> Result<Self> {
+        log::connect();
         if is_in_group() {
             refuse!(State, "this thread already has a group open; make the calls through that one, or after it");
         }

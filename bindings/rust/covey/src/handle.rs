@@ -3,9 +3,10 @@
 //! A [`Handle`] keeps the pointer valid, even past a close, and is what windows, groups and abort handles hold. A
 //! [`Membership`] keeps the rank in the job, and only the communicator and its graphs hold it.
 
+use std::any::Any;
 use std::ffi::{CString, c_int};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::Duration;
 use std::{mem, process, thread};
 
@@ -96,9 +97,17 @@ impl Handle {
     fn close(&self, _: Claim<&Self>) -> Result<()> {
         // SAFETY: it is claimed, and stays retained.
         let outcome = check(unsafe { sys::covey_comm_close(self.raw()) });
-        let kept = mem::take(&mut *lock(&self.kept));
-        drop(kept);
+        self.release_kept_if_closed();
         outcome
+    }
+
+    /// A close may have been refused, and in a forked child it does nothing.
+    pub(crate) fn release_kept_if_closed(&self) {
+        // SAFETY: any thread may call it.
+        if self.process == process::id() && unsafe { sys::covey_comm_check(self.raw()) } == sys::COVEY_ERROR_STATE {
+            let kept = mem::take(&mut *lock(&self.kept));
+            drop(kept);
+        }
     }
 }
 
@@ -142,29 +151,29 @@ impl<H: std::ops::Deref<Target = Handle>> Drop for Claim<H> {
     }
 }
 
-pub(crate) enum Owner {
-    /// This crate closes it.
-    Rust,
-    /// Another binding does, and this keeps that from happening unasked.
-    #[allow(dead_code)]
-    Foreign(#[allow(dead_code)] Keep),
-}
+/// Another binding's object, which closes or frees what it owns. Holding it keeps that from happening unasked.
+pub(crate) type Owner = Box<dyn Any + Send + Sync>;
 
 pub(crate) struct Membership {
     pub(crate) handle: Arc<Handle>,
-    pub(crate) owner: Owner,
+    /// While there is none, this crate closes it.
+    owner: OnceLock<Owner>,
     closed: bool,
 }
 
 impl Membership {
-    pub(crate) fn new(handle: Arc<Handle>, owner: Owner) -> Arc<Self> {
+    pub(crate) fn new(handle: Arc<Handle>) -> Arc<Self> {
+        Self::with(handle, OnceLock::new())
+    }
+
+    fn with(handle: Arc<Handle>, owner: OnceLock<Owner>) -> Arc<Self> {
         let membership = Arc::new(Self { handle, owner, closed: false });
         *lock(&membership.handle.membership) = Arc::downgrade(&membership);
         membership
     }
 
     pub(crate) fn is_ours(&self) -> bool {
-        matches!(self.owner, Owner::Rust)
+        self.owner.get().is_none()
     }
 
     /// Waits for this rank's calls, and closes it unless there is another owner.
@@ -183,6 +192,21 @@ impl Membership {
                 outcome
             }
         }
+    }
+}
+
+#[cfg(feature = "pyo3")]
+impl Membership {
+    pub(crate) fn foreign(handle: Arc<Handle>, owner: Owner) -> Arc<Self> {
+        Self::with(handle, owner.into())
+    }
+
+    pub(crate) fn owner(&self) -> Option<&Owner> {
+        self.owner.get()
+    }
+
+    pub(crate) fn hand_over(&self, owner: Owner) {
+        _ = self.owner.set(owner);
     }
 }
 

@@ -41,6 +41,8 @@ mod manual;
 mod op;
 mod operand;
 mod passage;
+#[cfg(feature = "pyo3")]
+pub mod python;
 mod request;
 mod spawn;
 mod storage;

@@ -8,17 +8,35 @@ use tracing::subscriber::NoSubscriber;
 
 use crate::guard::contain;
 
-/// Called before the core can have anything to say.
+/// Precedes whatever may be the first use of the core, which an extension has yet to find.
 pub(crate) fn connect() {
+    // Without a core the caller's own call fails, and its error says why.
+    #[cfg(feature = "pyo3")]
+    if crate::python::find_core().is_err() {
+        return;
+    }
+    redirect();
+}
+
+pub(crate) fn redirect() {
     static ONCE: Once = Once::new();
+    // Python's core has one callback for all extensions, so one that has no use for it must leave it to the others.
+    #[cfg(feature = "pyo3")]
+    if !ONCE.is_completed() && crate::python::is_shared() && !has_subscriber() {
+        return;
+    }
     // SAFETY: the callback uses no context, and may run on any thread.
     ONCE.call_once(|| unsafe { sys::covey_log_redirect(Some(forward), std::ptr::null_mut()) });
+}
+
+fn has_subscriber() -> bool {
+    !tracing::dispatcher::get_default(|dispatcher| dispatcher.is::<NoSubscriber>())
 }
 
 /// With no subscriber the line stays the core's, so that a warning is not lost.
 unsafe extern "C" fn forward(level: sys::covey_log_level, line: *const c_char, _: *mut c_void) -> c_int {
     let taken = contain(|| {
-        if tracing::dispatcher::get_default(|dispatcher| dispatcher.is::<NoSubscriber>()) {
+        if !has_subscriber() {
             return false;
         }
         // SAFETY: the core passes a string.

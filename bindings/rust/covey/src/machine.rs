@@ -10,6 +10,7 @@ use crate::{Result, log};
 
 /// The version of the core in use, as `(major, minor, patch)`.
 pub fn version() -> (u32, u32, u32) {
+    log::connect();
     // SAFETY: it has no conditions.
     let number = unsafe { sys::covey_version() } as u32;
     (number / 10000, number / 100 % 100, number % 100)
@@ -26,6 +27,7 @@ pub fn gpu_count() -> Result<usize> {
 
 /// Adds a folder in which to look for NVRTC and nvJitLink, as `COVEY_CUDA_LIBRARY_PATH` does.
 pub fn add_library_path(folder: impl AsRef<Path>) -> Result<()> {
+    log::connect();
     let folder = c_text("the folder", folder.as_ref().as_os_str().as_bytes())?;
     // SAFETY: the core copies the string.
     check(unsafe { sys::covey_library_path_add(folder.as_ptr()) })
