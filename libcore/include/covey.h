@@ -163,6 +163,9 @@ typedef struct covey_unique_id {
 
 covey_status covey_unique_id_create(covey_unique_id *id);
 
+/* For ranks that are all on this host. It never leads to a network port. */
+covey_status covey_unique_id_create_local(covey_unique_id *id);
+
 /* Each way to create a communicator is collective, and stores NULL in *comm if it fails. */
 covey_status covey_comm_create(const covey_unique_id *id, int rank, int size, const covey_config *config,
                                covey_comm **comm);

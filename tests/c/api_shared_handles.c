@@ -1,6 +1,7 @@
 /* What a binding needs to share a communicator with owners that it does not know: handles that outlive a close, claims,
  * abandoning, and the log. */
 #include "base/log.h"
+#include "bootstrap/place.h"
 #include "collective_host_check.h"
 
 static void create_pair(covey_comm *comms[2])
@@ -210,6 +211,25 @@ static void abandoning_cancels_a_creation(void)
     CHECK_OK(covey_comm_close(comm));
 }
 
+static void join_by_id(int rank, int size, void *id)
+{
+    covey_comm *comm = NULL;
+    CHECK_OK(covey_comm_create(id, rank, size, NULL, &comm));
+    CHECK_OK(covey_barrier(comm, NULL));
+    CHECK_OK(covey_comm_close(comm));
+}
+
+static void a_local_id_names_no_port(void)
+{
+    covey_unique_id id;
+    covey_place place;
+    CHECK_ERROR(covey_unique_id_create_local(NULL), COVEY_ERROR_ARGUMENT, "NULL");
+    CHECK_OK(covey_unique_id_create_local(&id));
+    covey_place_from_id(&id, &place);
+    CHECK_EQUAL(place.root.port, 0);
+    check_ranks(CHECK_PROCESSES, 2, join_by_id, &id);
+}
+
 typedef struct listener {
     int answer;
     double pause;
@@ -334,6 +354,7 @@ int main(void)
     setenv("COVEY_PRETEND_HOSTS", "2", 1);
     test_what_may_span_hosts();
     unsetenv("COVEY_PRETEND_HOSTS");
+    CHECK_RUN(a_local_id_names_no_port);
     CHECK_RUN(a_claim_admits_one_owner);
     CHECK_RUN(the_depth_counts_this_threads_groups);
     CHECK_RUN(a_callback_is_offered_every_line);

@@ -66,12 +66,15 @@ def creation(c, _):
 
     unique = ffi.new("covey_unique_id *")
     check(c.unique_id_create(unique))
+    local = ffi.new("covey_unique_id *")
+    check(c.unique_id_create_local(local))
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}".encode()
     name = ffi.new("char[]", b"named")
     config = new_config(name=name)
     comms = [
         made(c.comm_create, "covey_comm", unique, 0, 1, config),
+        made(c.comm_create, "covey_comm", local, 0, 1, config),
         made(c.comm_connect, "covey_comm", address, 0, 1, config),
         made(c.comm_create_from_environment, "covey_comm", config),
         made(c.comm_create_from_callback, "covey_comm", alone, NULL, 0, 1, config),
