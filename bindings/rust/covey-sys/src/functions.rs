@@ -15,6 +15,7 @@ functions! {
     fn covey_op_name(op: covey_op) -> *const c_char;
     fn covey_op_supports(op: covey_op, type_: covey_type) -> c_int;
     fn covey_unique_id_create(id: *mut covey_unique_id) -> covey_status;
+    fn covey_unique_id_create_local(id: *mut covey_unique_id) -> covey_status;
     fn covey_comm_create(
         id: *const covey_unique_id, rank: c_int, size: c_int, config: *const covey_config, comm: *mut *mut covey_comm,
     ) -> covey_status;
