@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::ops::{Bound, Deref, RangeBounds};
 use std::sync::Arc;
 
 use covey_sys as sys;
@@ -30,7 +30,7 @@ use crate::{AsStream, Element, Input, Output, Place, Result, Stream, element, lo
 /// ```
 pub struct Buffer<T> {
     pub(crate) storage: Arc<Storage>,
-    address: *mut T,
+    pub(crate) address: *mut T,
     len: usize,
 }
 
@@ -66,6 +66,7 @@ impl<T: Element> Buffer<T> {
     pub fn zeros(place: impl Place, len: usize) -> Result<Self> {
         log::connect();
         let (home, mut address) = (place.into_stream(), std::ptr::null_mut());
+        home.as_ref().map_or(Ok(()), |home| home.lane().require_known("zeros"))?;
         let device = home.as_ref().map_or(sys::COVEY_DEVICE_HOST, |home| home.lane().device);
         // SAFETY: the pointer is valid.
         check(unsafe { sys::covey_memory_allocate(device, byte_size::<T>(len)?, &mut address) })?;
@@ -268,9 +269,16 @@ macro_rules! views {
 
 views!(View, ViewMut);
 
-impl<T> DerefMut for ViewMut<'_, T> {
-    fn deref_mut(&mut self) -> &mut Buffer<T> {
-        &mut self.0
+// It gives no `&mut Buffer`, from which a buffer that outlives the borrow could be taken.
+impl<T: Element> ViewMut<'_, T> {
+    /// As [`Buffer::slice_mut`].
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        self.0.slice_mut(range)
+    }
+
+    /// As [`Buffer::copy_from`].
+    pub fn copy_from(&mut self, source: &(impl Input<Element = T> + ?Sized)) -> Result<()> {
+        self.0.copy_from(source)
     }
 }
 

@@ -20,6 +20,8 @@ pub(crate) struct Options<'c> {
     pub(crate) stream: Option<&'c dyn AsStream>,
     pub(crate) max_blocks: usize,
     pub(crate) copy_engine: bool,
+    #[cfg(feature = "cudarc")]
+    pub(crate) launch_event: Option<&'c Arc<cudarc::driver::CudaEvent>>,
 }
 
 impl Options<'_> {
@@ -30,8 +32,19 @@ impl Options<'_> {
             timeout: seconds(self.timeout),
             max_blocks: c_number("max_blocks", self.max_blocks)?,
             flags: if self.copy_engine { sys::COVEY_CALL_COPY_ENGINE } else { 0 },
+            #[cfg(feature = "cudarc")]
+            launch_event: self.launch_event.map_or(std::ptr::null_mut(), |event| event.cu_event().cast()),
             ..sys::COVEY_OPTIONS_INIT
         })
+    }
+
+    /// The event, for work that outlives the call to keep.
+    pub(crate) fn event(&self) -> Option<crate::Keep> {
+        #[cfg(feature = "cudarc")]
+        if let Some(event) = self.launch_event {
+            return Some(event.clone());
+        }
+        None
     }
 }
 
@@ -65,6 +78,15 @@ macro_rules! option_setters {
             self.options.copy_engine = on;
             self
         }
+
+        /// An event, made without timing, that fires once the call's thread blocks have all started. A kernel that waits
+        /// for it cannot crowd them out.
+        #[cfg(feature = "cudarc")]
+        #[inline]
+        pub fn launch_event(mut self, event: &$life std::sync::Arc<cudarc::driver::CudaEvent>) -> Self {
+            self.options.launch_event = Some(event);
+            self
+        }
     };
 }
 pub(crate) use option_setters;
@@ -94,6 +116,7 @@ impl<'a> Operation<'_, 'a> {
         passage.describe(&mut raw);
         passage.hold_communicator(handle);
         passage.hold(|| self.operator.keep.cloned());
+        passage.hold(|| options.event());
         raw.scalar = self.operator.scalar;
         raw.arguments = self.operator.arguments.as_ptr();
         raw.argument_count = self.operator.arguments.len();

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::sync::atomic::Ordering;
 use std::{fmt, mem};
 
@@ -54,16 +54,19 @@ pub(crate) fn hold_region(name: &str, region: &Region<'_>) -> Result<()> {
         if region.count == 0 {
             return Ok(());
         }
-        refuse!(State, "{name}: a graph can keep only GPU memory that it co-owns; in a capture, pass a covey::Buffer");
+        refuse!(State, "{name}: a graph cannot keep host memory; in a capture, pass only covey::Buffers on the GPU");
     };
-    let access = region.access();
+    hold_memory(storage, region.access());
+    Ok(())
+}
+
+pub(crate) fn hold_memory(storage: &Arc<Storage>, access: Access) {
     with_holdings(|holdings| {
         if !holdings.memory.iter().any(|held| Arc::ptr_eq(&held.0, storage) && held.1 == access) {
             storage.captures.fetch_add(1, Ordering::SeqCst);
             holdings.memory.push(Captured(storage.clone(), access));
         }
     });
-    Ok(())
 }
 
 pub(crate) fn hold_communicator(handle: &Arc<Handle>) {
@@ -178,6 +181,9 @@ impl Graph {
         if capturing().is_some() {
             refuse!(State, "launch: a replay cannot be captured; make the graph's calls in the capture instead");
         }
+        if is_in_group() {
+            refuse!(State, "launch: this thread has a group open; launch the graph before it or after it");
+        }
         self.launch_claiming(&self.holdings.communicators)
     }
 
@@ -203,6 +209,12 @@ impl Graph {
     pub fn synchronize(&self) -> Result<()> {
         self.stream.synchronize()?;
         self.holdings.communicators.iter().try_for_each(|(handle, _)| handle.check().map(drop))
+    }
+
+    /// Keeps `value` until the graph is dropped and its replays have ended. It is for what another library's captured
+    /// work needs, such as a module or a cuBLAS handle.
+    pub fn keep(&mut self, value: impl Send + 'static) {
+        self.holdings.others.push(Arc::new(Mutex::new(value)));
     }
 
     /// The stream of its replays.

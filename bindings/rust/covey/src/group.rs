@@ -134,6 +134,7 @@ impl<'g, 'a> Member<'g, 'a> {
         let mut uses = self.group.uses.borrow_mut();
         uses.regions.extend(regions.map(|region| (passage, region)));
         uses.others.extend(self.options.stream.map(|stream| Arc::new(stream.to_stream()) as Keep));
+        uses.others.extend(self.options.event());
         Ok(())
     }
 }

@@ -28,6 +28,10 @@ mod call;
 mod calls;
 mod communicator;
 mod config;
+#[cfg(feature = "cudarc")]
+mod cudarc_operand;
+#[cfg(feature = "cudarc")]
+mod cudarc_view;
 mod element;
 mod error;
 mod graph;
@@ -57,6 +61,11 @@ pub use communicator::{AbortHandle, Communicator};
 pub use config::Config;
 /// The C ABI, unchecked.
 pub use covey_sys as sys;
+/// The version of cudarc whose types this crate takes.
+#[cfg(feature = "cudarc")]
+pub use cudarc;
+#[cfg(feature = "cudarc")]
+pub use cudarc_view::{CudarcView, CudarcViewMut};
 pub use element::{Bool, Element, Type};
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use graph::Graph;

@@ -47,6 +47,8 @@ pub struct Region<'a> {
 pub(crate) enum Origin<'a> {
     Slice(PhantomData<&'a ()>),
     Storage(&'a Arc<Storage>),
+    #[cfg(feature = "cudarc")]
+    Cudarc(crate::cudarc_operand::Borrowed<'a>),
 }
 
 /// Stands for a buffer that this rank does not use.
@@ -78,6 +80,8 @@ impl<'a> Region<'a> {
         match &self.origin {
             Origin::Slice(_) => None,
             Origin::Storage(storage) => storage.home.as_ref().map(AsStream::lane),
+            #[cfg(feature = "cudarc")]
+            Origin::Cudarc(borrowed) => Some(borrowed.home()),
         }
     }
 
@@ -86,10 +90,32 @@ impl<'a> Region<'a> {
         if let Origin::Storage(storage) = self.origin { Some(storage) } else { None }
     }
 
-    /// Refuses memory that an unfinished request is using.
+    /// Refuses memory that cannot be used now, such as what an unfinished request is using.
     #[inline]
     pub(crate) fn admit(&self, name: &str) -> Result<()> {
-        self.storage().map_or(Ok(()), |storage| storage.admit(name, || self.access()))
+        match &self.origin {
+            Origin::Slice(_) => Ok(()),
+            Origin::Storage(storage) => storage.admit(name, || self.access()),
+            #[cfg(feature = "cudarc")]
+            Origin::Cudarc(borrowed) => borrowed.admit(name),
+        }
+    }
+
+    /// Tells its owner of the work, once its home waits for that.
+    #[inline]
+    pub(crate) fn announce(&self) {
+        #[cfg(feature = "cudarc")]
+        if let Origin::Cudarc(borrowed) = &self.origin {
+            borrowed.announce();
+        }
+    }
+
+    /// Prepares this thread to drop its owner.
+    pub(crate) fn adopt_thread(&self) {
+        #[cfg(feature = "cudarc")]
+        if let Origin::Cudarc(borrowed) = &self.origin {
+            borrowed.bind();
+        }
     }
 }
 

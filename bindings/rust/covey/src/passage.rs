@@ -48,7 +48,9 @@ impl Passage {
     /// Makes `lane` wait for the homes of the memory that it is about to use.
     #[inline]
     pub(crate) fn join(name: &str, lane: Lane, homes: impl Iterator<Item = Lane>) -> Result<Self> {
+        lane.require_known(name)?;
         for home in homes {
+            home.require_known(name)?;
             Self::require_device(name, Some(home), lane)?;
             lane.follow(home)?;
         }
@@ -120,8 +122,11 @@ impl Passage {
 
     /// Follows the call into the core, even a failed one, which may have queued work.
     #[inline]
-    pub(crate) fn close<'r, 'a: 'r>(self, regions: impl Iterator<Item = &'r Region<'a>>) {
-        self.rejoin(regions.filter_map(Region::home));
+    pub(crate) fn close<'r, 'a: 'r>(self, regions: impl Iterator<Item = &'r Region<'a>> + Clone) {
+        if let Self::Eager(_) = self {
+            self.rejoin(regions.clone().filter_map(Region::home));
+            regions.for_each(Region::announce);
+        }
     }
 
     /// Makes the homes wait for the work. If one cannot, this thread waits in its place.

@@ -7,7 +7,7 @@ use std::{fmt, mem, process, ptr, thread};
 
 use covey_sys as sys;
 
-use crate::error::{c_number, check};
+use crate::error::{c_number, check, refuse};
 use crate::{Keep, Result, background, log};
 
 /// How soon to ask again of a stream that is capturing.
@@ -26,6 +26,18 @@ unsafe impl Send for Lane {}
 unsafe impl Sync for Lane {}
 
 impl Lane {
+    /// The default stream of a context other than the primary one. Its handle means another stream on other threads, so
+    /// it gets a device that the core refuses.
+    pub(crate) const UNKNOWN: Self = Self { device: c_int::MIN, raw: ptr::null_mut() };
+
+    #[inline]
+    pub(crate) fn require_known(self, name: &str) -> Result<()> {
+        if self.device == Self::UNKNOWN.device {
+            refuse!(Argument, "{name}: this is a default stream of a non-primary context; use one from new_stream()");
+        }
+        Ok(())
+    }
+
     pub(crate) fn synchronize(self) -> Result<()> {
         // SAFETY: the stream lives.
         check(unsafe { sys::covey_stream_synchronize(self.device, self.raw) })
