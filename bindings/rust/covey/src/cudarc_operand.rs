@@ -198,7 +198,9 @@ impl<T: Element> TryFrom<CudaSlice<T>> for Buffer<T> {
 
     fn try_from(mut slice: CudaSlice<T>) -> Result<Self, Self::Error> {
         let (stream, len) = (slice.stream().clone(), slice.len());
-        if let Err(error) = lane_of(&stream).require_known("try_from").and_then(|()| slice.region_mut().admit("try_from")) {
+        if let Err(error) =
+            lane_of(&stream).require_known("try_from").and_then(|()| slice.region_mut().admit("try_from"))
+        {
             return Err(Failed { error, buffers: slice });
         }
         let owner = Allocation { address: slice.leak(), stream: stream.clone() };

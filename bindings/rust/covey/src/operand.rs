@@ -110,7 +110,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    /// Prepares this thread to drop its owner.
+    /// Lets this thread, which may have no CUDA context, use its home and drop its owner.
     pub(crate) fn adopt_thread(&self) {
         #[cfg(feature = "cudarc")]
         if let Origin::Cudarc(borrowed) = &self.origin {

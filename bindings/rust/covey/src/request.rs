@@ -105,7 +105,9 @@ impl<D> Work<D> {
     fn order(&self, lanes: &[Lane]) -> Result<()> {
         // SAFETY: the request is valid, and the buffers and `uses` keep the streams.
         let order = |lane: &Lane| check(unsafe { sys::covey_request_order(self.ticket.0, lane.raw) });
-        lanes.iter().map(order).fold(Ok(()), Result::and)
+        let outcome = lanes.iter().map(order).fold(Ok(()), Result::and);
+        self.uses.regions.iter().for_each(|(_, region)| region.announce());
+        outcome
     }
 
     /// Waits until host work has ended, and GPU work has either ended or is ordered before any other use.
@@ -127,6 +129,7 @@ impl<D> Work<D> {
     }
 
     fn finish(self) -> Result<D, Failed<D>> {
+        self.uses.regions.iter().for_each(|(_, region)| region.adopt_thread());
         let outcome = self.wait();
         self.conclude(outcome)
     }
