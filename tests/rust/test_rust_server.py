@@ -1,0 +1,283 @@
+"""The inference server of examples/rust/server, with the real distilgpt2."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sysconfig
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from crates import BUILD_SECONDS, EXAMPLES, run
+
+FOLDER = EXAMPLES / "server"
+FILES = ["config.json", "tokenizer.json", "model.safetensors"]
+
+# What transformers 5.27 gives with generate(do_sample=False). Each token's logit leads the next by 0.02 or more, which
+# is far beyond what the order of a sum can change.
+FRANCE = "The capital of France is"
+REFERENCE = {
+    FRANCE: [262, 3139, 286, 262, 4141, 2066, 13, 383, 3139, 286, 4881, 318],
+    "Alan Turing theorized that computers would one day become": [262, 749, 3665, 3644, 287, 262, 995, 13, 198],
+    "Zoë's café in 東京 serves 🍜 and": [10545, 251, 109, 12859, 105, 389, 262, 691, 4113, 284, 4483, 290],
+    "def fibonacci(n):": [12900, 261, 44456, 7, 77, 2599],
+    "The quick brown fox jumps over the lazy dog. " * 8 + "Then": [262, 2068, 7586, 21831, 18045, 625, 262, 16931],
+}
+ENDS_THE_TEXT = "Follow him on Twitter."
+NEVER_ENDS = "def fibonacci(n):"
+
+pytestmark = pytest.mark.timeout(BUILD_SECONDS)
+
+
+def wait_for(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def stat_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def cpu_seconds(pid):
+    return sum(map(int, stat_of(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_bytes(pid):
+    return int(stat_of(pid)[21]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def has_ended(pid):
+    try:
+        return stat_of(pid)[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+class Server:
+    def __init__(self, process, log):
+        def find_port():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"listening on http://127\.0\.0\.1:(\d+)\n", log.read_text())
+
+        self.process, self.log = process, log
+        self.port = int(wait_for(find_port, "the port")[1])
+        self.pids = self.health()[1]["pids"]
+
+    def request(self, method, path, body=None):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            connection.request(method, path, body)
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    def health(self):
+        return self.request("GET", "/health")
+
+    def generate(self, prompt, max_tokens):
+        return self.request("POST", "/generate", json.dumps({"prompt": prompt, "max_tokens": max_tokens}))
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+
+    def assert_continues(self, prompt):
+        status, answer = self.generate(prompt, len(REFERENCE[prompt]))
+        assert (status, answer.get("tokens")) == (200, REFERENCE[prompt]), answer
+
+    def start_long_request(self, pool):
+        """Returns once the last rank is at work on it."""
+        before = cpu_seconds(self.pids[-1])
+        request = pool.submit(self.generate, NEVER_ENDS, 1000)
+        wait_for(lambda: cpu_seconds(self.pids[-1]) > before + 0.1, "the request to start")
+        return request
+
+
+@contextlib.contextmanager
+def serving(*command, environment=None):
+    with tempfile.NamedTemporaryFile("a") as log:
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            yield Server(process, Path(log.name))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+                os.killpg(process.pid, signal.SIGCONT)
+            process.wait(30)
+
+
+@pytest.fixture(scope="module")
+def model(cargo):
+    from huggingface_hub import errors, snapshot_download  # not on a machine that only runs the GPU tests
+
+    try:
+        return Path(snapshot_download("distilbert/distilgpt2", allow_patterns=FILES))
+    except errors.LocalEntryNotFoundError as error:
+        pytest.skip(f"the model hub cannot be reached: {error}")
+
+
+@pytest.fixture(scope="module")
+def executable(cargo, model):
+    return cargo.build("--locked", cwd=FOLDER)["covey-server"]
+
+
+@pytest.fixture(scope="module")
+def start(executable, model):
+    return lambda ranks, *options: serving(executable, model, "--ranks", str(ranks), "--port", "0", *options)
+
+
+@pytest.fixture(scope="module")
+def server(start):
+    """For the tests that leave it working."""
+    with start(2) as server:
+        yield server
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(80) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_greedy_output_is_that_of_the_unsplit_model(start, ranks):
+    with start(ranks) as server:
+        assert len(set(server.pids)) == ranks and server.pids[0] == server.process.pid
+        assert server.generate(ENDS_THE_TEXT, 5) == (200, {"text": "", "tokens": []})
+        weights = 328e6
+        for pid in server.pids[1:]:
+            assert weights / ranks < resident_bytes(pid) < weights / ranks + 70e6
+        for prompt in REFERENCE:
+            server.assert_continues(prompt)
+
+
+def test_concurrent_requests_each_get_their_own_answer(server, pool):
+    list(pool.map(server.assert_continues, REFERENCE))
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "reason"),
+    [
+        pytest.param(b"", 400, "must be JSON", id="no body"),
+        pytest.param(b'{"prompt": "a', 400, "must be JSON", id="unfinished"),
+        pytest.param(b'{"prompt": "\xff"}', 400, "must be JSON", id="not UTF-8"),
+        pytest.param({"max_tokens": 1}, 400, "missing field `prompt`", id="no prompt"),
+        pytest.param({"prompt": "a", "max_token": 1}, 400, "unknown field `max_token`", id="misspelt"),
+        pytest.param({"prompt": ""}, 400, "the prompt is empty", id="empty"),
+        pytest.param({"prompt": " a" * 1024, "max_tokens": 1}, 400, "1024 tokens", id="long prompt"),
+        pytest.param({"prompt": "a", "max_tokens": 0}, 400, "at least 1", id="no tokens"),
+        pytest.param({"prompt": "a", "max_tokens": -1}, 400, "-1", id="negative"),
+        pytest.param({"prompt": "a", "max_tokens": 2**64 - 1}, 400, "1024 positions", id="too many tokens"),
+        pytest.param({"prompt": "a" * 20_000_000}, 413, "the limit is 65536", id="huge"),
+    ],
+)
+def test_a_bad_body_is_refused_and_harms_nothing(server, body, status, reason):
+    answer = server.request("POST", "/generate", body if isinstance(body, bytes) else json.dumps(body))
+    assert answer[0] == status and reason in answer[1]["error"], answer
+    assert server.generate(FRANCE, 1) == (200, {"text": " the", "tokens": REFERENCE[FRANCE][:1]})
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        pytest.param(b"\x16\x03\x01", 400, id="TLS"),
+        pytest.param(b"GET /hea", 400, id="short head"),
+        pytest.param(b"GET / HTTP/1.1\r\n\r\n", 404, id="path"),
+        pytest.param(b"GET /generate HTTP/1.1\r\n\r\n", 405, id="method"),
+        pytest.param(b"GET /health HTTP/1.1\r\nA: " + b"a" * 20000, 431, id="long head"),
+        pytest.param(b"POST /generate HTTP/1.1\r\nContent-Length: 9\r\n\r\n{", 400, id="short body"),
+        pytest.param(b"POST /generate HTTP/1.1\r\nContent-Length: -1\r\n\r\n", 400, id="negative length"),
+        pytest.param(b"POST /generate HTTP/1.1\r\nContent-Length: 99999999999999\r\n\r\n", 413, id="huge length"),
+        pytest.param(b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n", 411, id="chunked"),
+    ],
+)
+def test_bad_http_is_refused_while_another_client_stalls(server, sent, status):
+    with server.connect() as stalled, server.connect() as connection:
+        stalled.sendall(b"POST /gen")
+        connection.sendall(sent)
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(100).startswith(b"HTTP/1.1 %d " % status)
+    assert server.health() == (200, {"pids": server.pids})
+
+
+def test_a_death_fails_the_running_the_waiting_and_later_requests(start, pool):
+    with start(4, "--timeout", "600") as server:
+        running = server.start_long_request(pool)
+        others = [pool.submit(server.generate, FRANCE, 1) for _ in range(65)]
+        (refused,) = wait_for(lambda: [other for other in others if other.done()], "the queue to fill")
+        assert refused.result()[0] == 429
+        others.remove(refused)
+        assert server.health() == (200, {"pids": server.pids}) and not running.done()
+
+        os.kill(server.pids[2], signal.SIGKILL)
+        wait_for(lambda: all(request.done() for request in [running, *others]), "the answers", seconds=10)
+        answers = [running.result(), *(other.result() for other in others), server.generate(FRANCE, 1), server.health()]
+        for status, answer in answers:
+            assert (status, answer["kind"], answer["ranks"]) == (503, "PeerLost", [2]) and "rank 2" in answer["error"]
+        wait_for(lambda: not any(Path(f"/proc/{pid}").exists() for pid in server.pids[1:]), "the workers to go")
+
+
+def test_an_idle_server_notices_a_death(start):
+    with start(2) as server:
+        os.kill(server.pids[1], signal.SIGKILL)
+        wait_for(lambda: server.health()[0] == 503, "the health to fail", seconds=10)
+        assert server.generate(FRANCE, 1)[1]["ranks"] == [1]
+        wait_for(lambda: "rank 1 has ended (signal: 9" in server.log.read_text(), "the report")
+
+
+def test_idle_ranks_sleep_with_no_deadline_and_a_request_has_one(start):
+    with start(2, "--timeout", "1.5") as server:
+        before = sum(map(cpu_seconds, server.pids))
+        time.sleep(2)
+        assert sum(map(cpu_seconds, server.pids)) - before < 0.2
+        assert server.generate(FRANCE, 1)[0] == 200
+        os.kill(server.pids[1], signal.SIGSTOP)
+        status, answer = server.generate(FRANCE, 1)
+        assert (status, answer["kind"], answer["ranks"]) == (503, "Timeout", [1])
+
+
+def test_the_workers_exit_when_rank_0_dies(start):
+    with start(4) as server:
+        server.process.kill()
+        wait_for(lambda: all(map(has_ended, server.pids)), "the workers to exit", seconds=10)
+
+
+def test_a_bad_start_says_why(executable, model, server, tmp_path):
+    (tmp_path / "config.json").symlink_to(model / "config.json")
+    with (model / "model.safetensors").open("rb") as weights:
+        (tmp_path / "model.safetensors").write_bytes(weights.read(1 << 20))
+    for arguments, reason in [
+        ([], "folder is missing"),
+        ([tmp_path / "none"], "hf download"),
+        ([tmp_path], "cut short"),
+        ([model, "--ranks", "5"], "must divide the model's 12 heads"),
+        ([model, "--ranks", "0"], "must divide the model's 12 heads"),
+        ([model, "--timeout", "-1"], "--timeout must be"),
+        ([model, "--ranks", "2", "--port", str(server.port)], f"cannot listen on port {server.port}"),
+    ]:
+        ended = subprocess.run([executable, *arguments], capture_output=True, text=True, timeout=60)
+        assert ended.returncode == 1 and reason in ended.stderr, ended
+
+
+def test_the_readme_runs(cargo, executable):
+    """As written, but for the port and the target folder."""
+    text = (FOLDER / "README.md").read_text()
+    prepare, alone, launched, requests = re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    (shown,) = re.findall(r"^```text\n(.*)", text, re.MULTILINE)
+    environment = cargo.environment | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+    environment["model"] = run("bash", "-ec", prepare + 'printf %s "$model"', cwd=FOLDER, environment=environment)
+    for block, ranks in (alone, 2), (launched, 4):
+        command = block.replace("target/debug", '"$built"').replace("8000", "0")
+        with serving("bash", "-c", command, environment=environment | {"built": str(executable.parent)}) as server:
+            script = requests.replace("8000", str(server.port))
+            generated, health = run("bash", "-ec", script, environment=environment | {"no_proxy": "*"}).splitlines()
+            assert generated == shown and len(json.loads(health)["pids"]) == ranks
