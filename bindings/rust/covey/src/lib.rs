@@ -51,6 +51,7 @@ mod request;
 mod spawn;
 mod storage;
 mod stream;
+pub mod tools;
 mod unique_id;
 mod values;
 mod verb;

@@ -1,14 +1,13 @@
 //! The name and secret of a communicator that is about to exist.
 
-use std::io::Read;
+use std::fmt;
 use std::process::Command;
 use std::str::FromStr;
-use std::{fmt, fs};
 
 use covey_sys as sys;
 
 use crate::error::{check, refuse};
-use crate::{Error, ErrorKind, Result, log};
+use crate::{Error, Result, log};
 
 /// Names a communicator that is about to exist, and holds its secret. Pass it to the ranks by any private means, as
 /// bytes or as the hex digits that it displays and parses as.
@@ -21,20 +20,20 @@ impl UniqueId {
 
     /// An id for ranks on any hosts. This process listens for them until all have joined.
     pub fn new() -> Result<Self> {
-        log::connect();
-        let mut id = sys::covey_unique_id { bytes: [0; Self::BYTES] };
-        // SAFETY: the pointer is valid.
-        check(unsafe { sys::covey_unique_id_create(&mut id) })?;
-        Ok(Self(id.bytes))
+        // SAFETY: `make` passes a valid pointer.
+        Self::make(|id| unsafe { sys::covey_unique_id_create(id) })
     }
 
     /// An id for ranks on this host. It opens no port.
     pub fn local() -> Result<Self> {
-        let mut bytes = [0; Self::BYTES];
-        match fs::File::open("/dev/urandom").and_then(|mut source| source.read_exact(&mut bytes)) {
-            Ok(()) => Ok(Self(bytes)),
-            Err(error) => Err(Error::new(ErrorKind::System, format!("an id needs /dev/urandom: {error}"))),
-        }
+        // SAFETY: `make` passes a valid pointer.
+        Self::make(|id| unsafe { sys::covey_unique_id_create_local(id) })
+    }
+
+    fn make(create: impl FnOnce(&mut sys::covey_unique_id) -> sys::covey_status) -> Result<Self> {
+        log::connect();
+        let mut id = sys::covey_unique_id { bytes: [0; Self::BYTES] };
+        check(create(&mut id)).map(|()| Self(id.bytes))
     }
 
     /// The id that has these bytes.
@@ -48,6 +47,9 @@ impl UniqueId {
     }
 
     /// Makes `command` start one of `size` ranks, as `covey run` would. Its program, in any language, joins with `init`.
+    ///
+    /// Every rank must be started so, since `init` does not meet `create`. A parent that is itself a rank gives its
+    /// children the id's text, and all call [`create`](crate::Communicator::create).
     pub fn configure<'c>(&self, command: &'c mut Command, rank: usize, size: usize) -> &'c mut Command {
         command.env("COVEY_ID", self.to_string()).env("COVEY_RANK", rank.to_string());
         command.env("COVEY_SIZE", size.to_string())
