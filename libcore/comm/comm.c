@@ -157,7 +157,7 @@ covey_status covey_comm_claim(covey_comm *comm)
     return covey_fail(COVEY_ERROR_STATE,
                       "rank %d's communicator is in use by another call or group; one thread at a time uses it, so "
                       "take turns, or give each thread its own with split",
-                      comm->rank);
+                      covey_comm_rank(comm));
 }
 
 void covey_comm_unclaim(covey_comm *comm)

@@ -145,8 +145,14 @@ static void await_count(const atomic_int *count, int expected)
     }
 }
 
-static void *open_gate_soon(void *gate)
+static atomic_bool is_gate_due;
+
+/* If a call waits that should not, the gate opens anyway, and the test then says so. */
+static void *open_gate_when_due(void *gate)
 {
+    for (const double start = check_now(); !is_gate_due && check_now() - start < 10;) {
+        check_sleep(0.001);
+    }
     check_sleep(0.2);
     *(_Atomic uint32_t *)gate = 1;
     return NULL;
@@ -173,16 +179,19 @@ static void only_what_must_wait_for_a_busy_stream_does(void)
     *gate = 0;
     CHECK_CUDA(covey_cuda.cuStreamWaitValue32(self.stream, (uintptr_t)gate, 1, CU_STREAM_WAIT_VALUE_EQ));
 
+    pthread_t opener;
+    CHECK_EQUAL(pthread_create(&opener, NULL, open_gate_when_due, pinned), 0);
     atomic_int calls = 0;
-    upload(&self, 256, 1, 1);
+    upload(&self, 16 * KIB, 1, 1);
+    CHECK_THAT(*gate == 0, "a copy of 64 KiB waited for the stream");
     CHECK_OK(covey_stream_order(0, later.stream, self.stream));
     CHECK_OK(covey_memory_copy(0, self.second, self.first, BYTES, &later.options));
     CHECK_OK(covey_stream_notify(0, later.stream, count_call, &calls));
     check_sleep(0.02);
+    CHECK_EQUAL(*gate, 0);
     CHECK_EQUAL(calls, 0);
 
-    pthread_t opener;
-    CHECK_EQUAL(pthread_create(&opener, NULL, open_gate_soon, pinned), 0);
+    is_gate_due = true;
     const double before = thread_seconds();
     fill_words(words, 256, 2, 2);
     CHECK_OK(covey_memory_copy(0, self.first, words, 256 * sizeof *words, &later.options));
