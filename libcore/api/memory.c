@@ -1,4 +1,6 @@
 /* Entry points for shareable memory, windows and registered buffers. */
+#include <string.h>
+
 #include "api/arguments.h"
 #include "api/group.h"
 #include "collective/cluster_window.h"
@@ -97,36 +99,106 @@ static covey_status begin_window(const char *function, covey_comm *comm, covey_w
     return covey_group_forbid(function);
 }
 
-covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, covey_window **window)
+static covey_status allocate_window(const char *function, covey_comm *comm, covey_window_plan *plan, int device,
+                                    covey_window **window)
 {
-    COVEY_TRY(begin_window("window_allocate", comm, window));
-    COVEY_TRY(check_bytes("window_allocate", bytes));
+    COVEY_TRY(check_bytes(function, plan->bytes));
     COVEY_TRY(covey_comm_enter(comm));
     const int place = device == COVEY_DEVICE_AUTO ? covey_comm_device(comm) : device;
     if (place < 0 && place != COVEY_DEVICE_HOST) {
-        return COVEY_REFUSE("window_allocate: the device is %d, and names no GPU; pass a CUDA ordinal or "
-                            "COVEY_DEVICE_HOST",
-                            device);
+        return COVEY_REFUSE("%s: the device is %d, and names no GPU; pass a CUDA ordinal or COVEY_DEVICE_HOST",
+                            function, device);
     }
     if (place >= 0) {
-        COVEY_TRY(check_gpu("window_allocate", comm, place));
+        COVEY_TRY(check_gpu(function, comm, place));
     }
-    covey_window_plan plan = {.allocate = true, .bytes = bytes};
-    return covey_window_build(comm, &plan, place, window);
+    plan->allocate = true;
+    return covey_window_build(comm, plan, place, window);
+}
+
+static covey_status register_window(const char *function, covey_comm *comm, covey_window_plan *plan, int device,
+                                    covey_window **window)
+{
+    COVEY_TRY(check_range(function, plan->memory, plan->bytes));
+    if (plan->bytes == 0 && device != COVEY_DEVICE_AUTO) {
+        plan->memory = NULL; /* an empty range's address may lie anywhere */
+        return allocate_window(function, comm, plan, device, window);
+    }
+    COVEY_TRY(covey_comm_enter(comm));
+    int place = COVEY_DEVICE_HOST;
+    COVEY_TRY(locate(function, comm, plan->memory, &place));
+    if (device != COVEY_DEVICE_AUTO && device != place) {
+        return COVEY_REFUSE("%s: the memory is on device %d, and not on device %d as stated (%d is the host)", function,
+                            place, device, COVEY_DEVICE_HOST);
+    }
+    if (!plan->memory && covey_comm_device(comm) >= 0) {
+        plan->kinds = COVEY_MEMORY_GPU; /* or host memory, whichever the others pass */
+    }
+    return covey_window_build(comm, plan, place, window);
+}
+
+covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, covey_window **window)
+{
+    COVEY_TRY(begin_window("window_allocate", comm, window));
+    return allocate_window("window_allocate", comm, &(covey_window_plan){.bytes = bytes}, device, window);
 }
 
 covey_status covey_window_register(covey_comm *comm, void *memory, size_t bytes, covey_window **window)
 {
     COVEY_TRY(begin_window("window_register", comm, window));
-    COVEY_TRY(check_range("window_register", memory, bytes));
-    COVEY_TRY(covey_comm_enter(comm));
-    int device = COVEY_DEVICE_HOST;
-    COVEY_TRY(locate("window_register", comm, memory, &device));
     covey_window_plan plan = {.memory = memory, .bytes = bytes};
-    if (!memory && covey_comm_device(comm) >= 0) {
-        plan.kinds = COVEY_MEMORY_GPU; /* or host memory, whichever the others pass */
+    return register_window("window_register", comm, &plan, COVEY_DEVICE_AUTO, window);
+}
+
+static covey_status check_config(const char *function, const covey_window_config *config)
+{
+    if (config->flags & ~(uint64_t)(COVEY_WINDOW_REGISTER | COVEY_WINDOW_ONE_TYPE)) {
+        return COVEY_REFUSE("%s: the flags have a bit that is no covey_window_flag; clear it", function);
     }
-    return covey_window_build(comm, &plan, device, window);
+    if (config->memory && !(config->flags & COVEY_WINDOW_REGISTER)) {
+        return COVEY_REFUSE("%s: the config has memory; set COVEY_WINDOW_REGISTER to use it", function);
+    }
+    if (config->type != COVEY_TYPE_NONE && covey_type_size((covey_type)config->type) == 0) {
+        return COVEY_REFUSE("%s: the type is %d; pass a covey_type or COVEY_TYPE_NONE", function, config->type);
+    }
+    if (config->label && strnlen(config->label, COVEY_WINDOW_LABEL_BYTES) == COVEY_WINDOW_LABEL_BYTES) {
+        return COVEY_REFUSE("%s: the label is too long; keep it to %d bytes", function, COVEY_WINDOW_LABEL_BYTES - 1);
+    }
+    return COVEY_OK;
+}
+
+static covey_status create_window(covey_comm *comm, const covey_window_config *config, covey_keeper *keeper,
+                                  covey_window **window)
+{
+    const bool registers = (config->flags & COVEY_WINDOW_REGISTER) != 0;
+    const char *function = registers ? "window_register" : "window_allocate";
+    COVEY_TRY(begin_window(function, comm, window));
+    COVEY_TRY(check_config(function, config));
+    covey_window_plan plan = {.memory = config->memory,
+                              .bytes = config->bytes,
+                              .has_type = config->type != COVEY_TYPE_NONE,
+                              .needs_one_type = (config->flags & COVEY_WINDOW_ONE_TYPE) != 0,
+                              .type = (covey_type)config->type,
+                              .label = config->label,
+                              .keeper = keeper};
+    return (registers ? register_window : allocate_window)(function, comm, &plan, config->device, window);
+}
+
+covey_status covey_window_create(covey_comm *comm, const covey_window_config *config, covey_window **window)
+{
+    if (window) {
+        *window = NULL;
+    }
+    covey_window_config known = COVEY_WINDOW_CONFIG_INIT;
+    COVEY_TRY(covey_read_struct("window_create", "COVEY_WINDOW_CONFIG_INIT", config, &known, sizeof known));
+    covey_keeper *keeper = known.release ? covey_keeper_create(known.release, known.context) : NULL;
+    if (known.release && !keeper) {
+        known.release(known.context);
+        return covey_fail_memory();
+    }
+    const covey_status status = create_window(comm, &known, keeper, window);
+    covey_keeper_release(keeper);
+    return status;
 }
 
 covey_status covey_window_free(covey_window *window)

@@ -34,5 +34,5 @@ covey_status covey_window_build(covey_comm *comm, covey_window_plan *plan, int d
     if (plan->status == COVEY_OK && device >= 0) {
         plan->status = covey_kernels_attach(comm, device);
     }
-    return covey_error_keep(&earlier, covey_window_create(comm, plan, window));
+    return covey_error_keep(&earlier, covey_window_construct(comm, plan, window));
 }

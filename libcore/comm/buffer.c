@@ -15,12 +15,17 @@ struct covey_buffer {
     size_t bytes;
     bool is_shared;
     uint32_t index; /* of its region, or 0 */
+    void (*on_end)(void *context);
+    void *context;
 };
 
 static void drop_handle(covey_region_user *user)
 {
     covey_buffer *buffer = (covey_buffer *)user;
     covey_transport_forget(buffer->memory, buffer->bytes);
+    if (buffer->on_end) {
+        buffer->on_end(buffer->context);
+    }
     free(buffer);
 }
 
@@ -77,6 +82,14 @@ covey_comm *covey_buffer_comm(const covey_buffer *buffer)
 int covey_buffer_is_shared(const covey_buffer *buffer)
 {
     return buffer && buffer->is_shared;
+}
+
+void covey_buffer_notify(covey_buffer *buffer, void (*callback)(void *context), void *context)
+{
+    if (buffer) {
+        buffer->on_end = callback;
+        buffer->context = context;
+    }
 }
 
 /* Before peers unmap a region, the calls that may have given them references to it must end. */

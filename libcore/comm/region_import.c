@@ -169,14 +169,15 @@ void covey_regions_sweep(covey_regions *regions)
     pthread_mutex_unlock(&regions->lock);
 }
 
-bool covey_regions_look_up(covey_regions *regions, int rank, uint32_t index, void **memory, covey_view **view)
+bool covey_regions_look_up(covey_regions *regions, int rank, uint32_t index, bool is_kept, void **memory,
+                           covey_view **view)
 {
     pthread_mutex_lock(&regions->lock);
     covey_view *found = covey_regions_import(regions, rank, index)->view;
     if (found) {
         *memory = found->memory;
     }
-    if (found && found->is_durable) {
+    if (found && (found->is_durable || is_kept)) {
         found->references++;
         *view = found;
     }

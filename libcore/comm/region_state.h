@@ -53,7 +53,7 @@ typedef struct covey_board {
     _Atomic uint64_t answers[]; /* by index, and then by the peer's rank */
 } covey_board;
 
-/* A peer's region as mapped here. Windows hold references to the durable ones. */
+/* A peer's region as mapped here. Windows hold references to those whose memory lasts. */
 typedef struct covey_view {
     _Atomic int references;
     char *memory;
@@ -165,8 +165,10 @@ void covey_regions_start_helper(covey_regions *regions);
 void covey_regions_sweep(covey_regions *regions);
 void covey_regions_unmap_all(covey_regions *regions);
 
-/* After a sweep: where that region lies, and a reference to its view if that is durable. False if it is not mapped. */
-bool covey_regions_look_up(covey_regions *regions, int rank, uint32_t index, void **memory, covey_view **view);
+/* After a sweep: where that region lies, and a reference to its view if that is durable or the caller keeps its memory.
+ * False if it is not mapped. */
+bool covey_regions_look_up(covey_regions *regions, int rank, uint32_t index, bool is_kept, void **memory,
+                           covey_view **view);
 void covey_view_release(covey_view *view); /* accepts NULL */
 
 #endif

@@ -14,13 +14,17 @@
 
 typedef struct covey_window_verdict {
     covey_status failure;
-    bool is_unshared, is_registered;
+    bool is_unshared, is_registered, needs_one_type;
+    int32_t type;
     unsigned kinds;
     uint32_t index;
     uint64_t address, bytes;
     uint64_t tag;
-    char reason[COVEY_WINDOW_NOTE_BYTES]; /* or, if all is well, an attachment's note */
+    uint64_t process, keeper;
+    char reason[COVEY_WINDOW_NOTE_BYTES]; /* or, if all is well, a label or an attachment's note */
 } verdict;
+
+_Static_assert(COVEY_WINDOW_LABEL_BYTES <= COVEY_WINDOW_NOTE_BYTES, "a label travels as a note");
 
 static verdict verdict_of(covey_status failure, covey_status sharing)
 {
@@ -97,14 +101,62 @@ static covey_status check_tags(const covey_window *window)
     return COVEY_OK;
 }
 
+static covey_status check_types(const covey_window *window)
+{
+    const verdict *all = window->verdicts;
+    bool needs_one_type = false;
+    for (int rank = 0; rank < window->size; rank++) {
+        needs_one_type |= all[rank].needs_one_type;
+    }
+    for (int rank = 0, first = -1; rank < window->size && needs_one_type; rank++) {
+        if (all[rank].type == COVEY_TYPE_NONE) {
+            continue;
+        }
+        first = first < 0 ? rank : first;
+        if (all[rank].type != all[first].type) {
+            return covey_health_fail(
+                window->comm,
+                covey_fail_ranks(COVEY_ERROR_MISMATCH, (int[]){first, rank}, 2,
+                                 "window disagrees: rank %d has elements of %s and rank %d of %s; use one type on all",
+                                 first, covey_type_name((covey_type)all[first].type), rank,
+                                 covey_type_name((covey_type)all[rank].type)));
+        }
+    }
+    return COVEY_OK;
+}
+
+static covey_status take_descriptions(covey_window *window)
+{
+    for (int rank = 0; rank < window->size; rank++) {
+        const verdict *theirs = &window->verdicts[rank];
+        covey_window_part *part = &window->parts[rank];
+        part->type = theirs->type;
+        if (theirs->reason[0] == '\0') {
+            continue;
+        }
+        part->label = strndup(theirs->reason, COVEY_WINDOW_LABEL_BYTES - 1);
+        if (!part->label) {
+            return covey_health_fail(window->comm, covey_fail_memory());
+        }
+    }
+    return COVEY_OK;
+}
+
 static covey_status agree_on_kind(covey_window *window, const covey_window_plan *plan)
 {
     covey_comm *comm = window->comm;
     verdict mine = verdict_of(plan->status, COVEY_OK);
     mine.kinds = plan->kinds;
     mine.tag = plan->tag;
+    mine.type = plan->has_type ? (int32_t)plan->type : COVEY_TYPE_NONE;
+    mine.needs_one_type = plan->needs_one_type;
+    if (plan->status == COVEY_OK && plan->label) {
+        (void)snprintf(mine.reason, sizeof mine.reason, "%s", plan->label);
+    }
     COVEY_TRY(exchange(window, &mine));
     COVEY_TRY(check_tags(window));
+    COVEY_TRY(check_types(window));
+    COVEY_TRY(take_descriptions(window));
     unsigned common = plan->kinds;
     for (int rank = 0; rank < window->size; rank++) {
         common &= window->verdicts[rank].kinds;
@@ -125,6 +177,7 @@ static verdict make_own_part(covey_window *window, const covey_window_plan *plan
     const covey_memory kind = window->device == COVEY_DEVICE_HOST ? COVEY_MEMORY_HOST : COVEY_MEMORY_GPU;
     covey_window_part *part = &window->parts[window->rank];
     part->memory = plan->memory;
+    part->keeper = plan->keeper ? covey_keeper_retain(plan->keeper) : NULL;
     if (plan->bytes == 0) {
         return verdict_of(COVEY_OK, COVEY_OK);
     }
@@ -139,6 +192,7 @@ static verdict make_own_part(covey_window *window, const covey_window_plan *plan
         }
         part->memory = window->allocation->memory;
     } else {
+        window->registered = covey_allocation_find(part->memory, plan->bytes);
         window->kept_bytes = plan->bytes;
         covey_transport_keep(part->memory, plan->bytes);
     }
@@ -149,6 +203,8 @@ static verdict make_own_part(covey_window *window, const covey_window_plan *plan
     mine.index = window->index;
     mine.address = (uintptr_t)part->memory;
     mine.bytes = plan->bytes;
+    mine.process = window->process;
+    mine.keeper = covey_keeper_number(part->keeper);
     return mine;
 }
 
@@ -158,8 +214,15 @@ static covey_status map_peers(covey_window *window)
     covey_regions_sweep(regions);
     for (int rank = 0; rank < window->size; rank++) {
         covey_window_part *part = &window->parts[rank];
-        if (rank != window->rank && part->place >= 0 && part->bytes > 0 &&
-            !covey_regions_look_up(regions, part->place, window->verdicts[rank].index, &part->memory, &part->view)) {
+        const verdict *theirs = &window->verdicts[rank];
+        if (rank == window->rank || part->place < 0 || part->bytes == 0) {
+            continue;
+        }
+        if (theirs->keeper != 0 && theirs->process == window->process) {
+            part->keeper = covey_keeper_find(theirs->keeper);
+        }
+        if (!covey_regions_look_up(regions, part->place, theirs->index, part->keeper != NULL, &part->memory,
+                                   &part->view)) {
             return covey_fail(COVEY_ERROR_UNAVAILABLE,
                               "it cannot map the memory of rank %d; with COVEY_LOG=info it says why", rank);
         }
@@ -313,7 +376,7 @@ static covey_status conclude(covey_window *made, covey_status status, covey_wind
     return COVEY_OK;
 }
 
-covey_status covey_window_create(covey_comm *comm, const covey_window_plan *plan, covey_window **window)
+covey_status covey_window_construct(covey_comm *comm, const covey_window_plan *plan, covey_window **window)
 {
     covey_window *made = NULL;
     const covey_status status = begin(comm, &made);

@@ -5,6 +5,7 @@
 #define COVEY_COMM_WINDOW_H
 
 #include "comm/cluster.h"
+#include "comm/keeper.h"
 #include "cuda/device.h"
 
 #define COVEY_WINDOW_ATTACHMENT_LIMIT 4
@@ -34,6 +35,10 @@ typedef struct covey_window_plan {
     size_t bytes;
     unsigned kinds; /* covey_memory values as bits; an empty part may allow both */
     uint64_t tag;   /* 0 for the user's windows; ranks that disagree on it get a mismatch */
+    bool has_type, needs_one_type;
+    covey_type type;
+    const char *label;    /* may be NULL */
+    covey_keeper *keeper; /* of `memory`, or NULL; the window takes a reference of its own */
     /* Not COVEY_OK if this rank has already failed, with the thread's error set. The others learn of it. */
     covey_status status;
     /* Called once all ranks have asked for GPU memory. It gives the address of this rank's covey_device_comm. */
@@ -42,7 +47,7 @@ typedef struct covey_window_plan {
 } covey_window_plan;
 
 /* Collective. If a rank cannot make its part, all ranks fail alike, and the communicator stays usable. */
-covey_status covey_window_create(covey_comm *comm, const covey_window_plan *plan, covey_window **window);
+covey_status covey_window_construct(covey_comm *comm, const covey_window_plan *plan, covey_window **window);
 
 /* Collective: an allocated window with no signals, which lasts until the communicator closes. */
 covey_status covey_window_create_slab(covey_comm *comm, size_t bytes, int device, covey_window **slab);

@@ -91,7 +91,9 @@ void covey_window_forget_peers(covey_window *window)
     for (int rank = 0; rank < window->size; rank++) {
         if (rank != window->rank) {
             covey_view_release(window->parts[rank].view);
+            covey_keeper_release(window->parts[rank].keeper);
             window->parts[rank].view = NULL;
+            window->parts[rank].keeper = NULL;
             window->parts[rank].memory = NULL;
         }
     }
@@ -124,9 +126,14 @@ void covey_window_release(covey_window *window)
     }
     covey_window_forget_peers(window);
     covey_allocation_release(window->allocation);
+    covey_allocation_release(window->registered);
+    covey_keeper_release(window->parts[window->rank].keeper);
+    for (int rank = 0; rank < window->size; rank++) {
+        free(window->parts[rank].label);
+    }
     free(window->slab_slots);
     free(window->parts);
-    window->allocation = NULL;
+    window->allocation = window->registered = NULL;
     window->slab_slots = NULL;
     window->parts = NULL;
     window->size = 0;
@@ -150,6 +157,11 @@ covey_status covey_window_validate(const covey_window *window, const char *funct
         return covey_fail(COVEY_ERROR_STATE, "%s: this window has been freed, or its communicator closed", function);
     }
     return COVEY_OK;
+}
+
+covey_status covey_window_check(const covey_window *window)
+{
+    return covey_window_validate(window, "window_check");
 }
 
 covey_comm *covey_window_comm(const covey_window *window)
@@ -196,6 +208,26 @@ int covey_window_domain_size(const covey_window *window)
 int covey_window_reaches(const covey_window *window, int rank)
 {
     return has_rank(window, rank) && !covey_window_is_inherited(window) && covey_window_maps(window, rank);
+}
+
+int covey_window_keeps(const covey_window *window, int rank)
+{
+    if (!covey_window_reaches(window, rank)) {
+        return false;
+    }
+    const covey_window_part *part = &window->parts[rank];
+    return part->bytes == 0 || part->view || part->keeper ||
+           (rank == window->rank && (window->allocation || window->registered));
+}
+
+int covey_window_type(const covey_window *window, int rank)
+{
+    return has_rank(window, rank) ? window->parts[rank].type : COVEY_TYPE_NONE;
+}
+
+const char *covey_window_label(const covey_window *window, int rank)
+{
+    return has_rank(window, rank) && window->parts[rank].label ? window->parts[rank].label : "";
 }
 
 uint64_t covey_window_number(const covey_window *window)

@@ -8,10 +8,13 @@
 typedef struct covey_window_part {
     void *memory;
     size_t bytes;
-    uint64_t address;  /* in its owner's process */
-    covey_view *view;  /* a reference, if the mapping may outlive the region */
-    int place;         /* its owner's rank in the window's `local`, or -1 on another host */
-    bool is_in_domain; /* and the window is shared there */
+    uint64_t address;     /* in its owner's process */
+    covey_view *view;     /* a reference, if the mapping may outlive the region */
+    covey_keeper *keeper; /* a reference, if it was registered in this process with one */
+    char *label;          /* NULL if it is empty */
+    int type;             /* a covey_type, or COVEY_TYPE_NONE */
+    int place;            /* its owner's rank in the window's `local`, or -1 on another host */
+    bool is_in_domain;    /* and the window is shared there */
 } covey_window_part;
 
 /* Where a window's signals lie, or on a GPU its whole descriptor: at one offset in every rank's part of a slab. */
@@ -36,7 +39,8 @@ struct covey_window {
     int domain_size; /* of this rank's domain, if it is shared there too; else 0 */
     uint32_t index;  /* of this rank's region, or 0 */
     covey_allocation *allocation;
-    size_t kept_bytes; /* of the caller's memory, as told to covey_transport_keep */
+    covey_allocation *registered; /* a reference, if the caller's memory lies in one */
+    size_t kept_bytes;            /* of the caller's memory, as told to covey_transport_keep */
     covey_window_part *parts;
 
     covey_window_slot *slot;                /* NULL for a slab */

@@ -6,7 +6,8 @@
 static covey_board *board_if_mortal(const covey_window *window, int rank)
 {
     const covey_window_part *part = &window->parts[rank];
-    const bool is_mortal = window->is_shared && part->place >= 0 && rank != window->rank && !part->view;
+    const bool is_durable = part->view && part->view->is_durable;
+    const bool is_mortal = window->is_shared && part->place >= 0 && rank != window->rank && !is_durable;
     return is_mortal ? covey_regions_board(covey_regions_of(window->local), part->place) : NULL;
 }
 

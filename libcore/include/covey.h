@@ -418,6 +418,37 @@ covey_status covey_window_allocate(covey_comm *comm, size_t bytes, int device, c
 /* Collective. Makes a window of the caller's memory, which must stay allocated until the window is freed. */
 covey_status covey_window_register(covey_comm *comm, void *memory, size_t bytes, covey_window **window);
 
+typedef enum covey_window_flag {
+    COVEY_WINDOW_REGISTER = 1, /* use `memory`, in place of allocating */
+    /* If any rank sets it, the ranks that state a type must state the same, or all fail with COVEY_ERROR_MISMATCH. */
+    COVEY_WINDOW_ONE_TYPE = 2
+} covey_window_flag;
+
+#define COVEY_WINDOW_LABEL_BYTES 256
+
+typedef struct covey_window_config {
+    size_t size;
+    void *memory; /* with COVEY_WINDOW_REGISTER */
+    size_t bytes;
+    /* As for covey_window_allocate. Memory that is registered must lie there, unless this is COVEY_DEVICE_AUTO. */
+    int32_t device;
+    int32_t type; /* of this rank's elements: a covey_type, or COVEY_TYPE_NONE */
+    /* For the peers to read, or NULL. It is copied, and with its NUL has at most COVEY_WINDOW_LABEL_BYTES. Python takes
+     * extents, such as "2,3", for the part's shape. */
+    const char *label;
+    /* Unless NULL, called once, on any thread, when no window of this process uses or retains `memory` any more. That
+     * holds if the creation fails too, unless the config cannot be read. It must not call the communicator. */
+    void (*release)(void *context);
+    void *context;
+    uint64_t flags; /* covey_window_flag bits */
+} covey_window_config;
+
+#define COVEY_WINDOW_CONFIG_INIT \
+    {sizeof(covey_window_config), NULL, 0, COVEY_DEVICE_AUTO, COVEY_TYPE_NONE, NULL, NULL, NULL, 0}
+
+/* Collective. Either of the two above, with more to say. Each rank may use any of the three. */
+covey_status covey_window_create(covey_comm *comm, const covey_window_config *config, covey_window **window);
+
 void *covey_window_local(const covey_window *window);
 size_t covey_window_bytes(const covey_window *window, int rank);
 void *covey_window_peer(const covey_window *window, int rank);  /* NULL if loads and stores cannot reach that rank's */
@@ -425,13 +456,24 @@ int covey_window_device(const covey_window *window);            /* a CUDA ordina
 int covey_window_is_shared(const covey_window *window);         /* whether they reach all */
 int covey_window_reaches(const covey_window *window, int rank); /* by load and store */
 
+/* What that rank's config had, or else COVEY_TYPE_NONE and "". The label is valid as long as the handle. */
+int covey_window_type(const covey_window *window, int rank);
+const char *covey_window_label(const covey_window *window, int rank);
+
 /* Collective. Waits for the communicator's calls first. The handle is freed even if the communicator has failed. */
 covey_status covey_window_free(covey_window *window);
 
 /* Keep a window's memory mapped beyond covey_window_free or covey_comm_close, for arrays that view it, until the last
- * release. Any thread may call them, and they are not collective. Memory that a rank registered is still its own. */
+ * release. Any thread may call them, and they are not collective. */
 void covey_window_retain(covey_window *window);
 void covey_window_release(covey_window *window);
+
+/* Whether retaining keeps that rank's part. It must be in reach, and be empty, or Covey's memory, or registered in this
+ * process with a `release`. Any other stays its owner's to free. */
+int covey_window_keeps(const covey_window *window, int rank);
+
+/* COVEY_ERROR_STATE once a retained window has been freed, or its communicator closed. Any thread may call it. */
+covey_status covey_window_check(const covey_window *window);
 
 typedef struct covey_buffer covey_buffer;
 
@@ -439,6 +481,10 @@ typedef struct covey_buffer covey_buffer;
 covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer);
 int covey_buffer_is_shared(const covey_buffer *buffer);
 covey_status covey_buffer_deregister(covey_buffer *buffer);
+
+/* Calls `callback` as the handle is freed, by deregistering or by a close, when the memory is no longer needed. It
+ * replaces an earlier one, and must not call the communicator. */
+void covey_buffer_notify(covey_buffer *buffer, void (*callback)(void *context), void *context);
 
 /* ---- One-sided calls ---------------------------------------------------------------------------------------------
  * One rank reads or writes another's part of a window, and that rank makes no call. They work for every peer, this rank

@@ -261,16 +261,16 @@ static void fail_in_an_attachment(covey_comm *comm, void *context)
     for (int order = 0; order < 2; order++) {
         plan.attachments = orders[order];
         failing_rank = 1;
-        CHECK_ERROR(covey_window_create(comm, &plan, &window), COVEY_ERROR_MEMORY, "no room");
+        CHECK_ERROR(covey_window_construct(comm, &plan, &window), COVEY_ERROR_MEMORY, "no room");
         check_blames(1);
         failing_rank = -1;
-        CHECK_OK(covey_window_create(comm, &plan, &window));
+        CHECK_OK(covey_window_construct(comm, &plan, &window));
         CHECK(attached == 2 && covey_window_state(window, &meeting) == &attached);
         CHECK_OK(covey_window_free(window));
         CHECK_EQUAL(attached, 0);
     }
     plan.tag = covey_comm_rank(comm) == 2;
-    CHECK_ERROR(covey_window_create(comm, &plan, &window), COVEY_ERROR_MISMATCH, "ranks 0 and 2");
+    CHECK_ERROR(covey_window_construct(comm, &plan, &window), COVEY_ERROR_MISMATCH, "ranks 0 and 2");
 }
 
 static void an_attachment_that_fails_on_one_rank_fails_the_window_on_all(void)

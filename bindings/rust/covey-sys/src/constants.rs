@@ -15,6 +15,7 @@ constants! {
     const COVEY_COLOR_NONE: c_int = -1;
     const COVEY_TYPE_NONE: c_int = -1;
     const COVEY_WINDOW_SIGNALS: usize = 1024;
+    const COVEY_WINDOW_LABEL_BYTES: usize = 256;
     const COVEY_OP_MAX_PARAMETERS: usize = 16;
 
     const COVEY_OK: covey_status = 0;
@@ -87,6 +88,9 @@ constants! {
     const COVEY_ARGUMENT_WINDOW: covey_argument_kind = 4;
     const COVEY_ARGUMENT_FLOW: covey_argument_kind = 5;
 
+    const COVEY_WINDOW_REGISTER: u64 = 1;
+    const COVEY_WINDOW_ONE_TYPE: u64 = 2;
+
     const COVEY_SIGNAL_ADD: covey_signal_op = 0;
     const COVEY_SIGNAL_SET: covey_signal_op = 1;
 
@@ -133,6 +137,18 @@ initializers! {
         flags: 0,
         arguments: null(),
         argument_count: 0,
+    };
+
+    const COVEY_WINDOW_CONFIG_INIT: covey_window_config = covey_window_config {
+        size: size_of::<covey_window_config>(),
+        memory: null_mut(),
+        bytes: 0,
+        device: COVEY_DEVICE_AUTO,
+        type_: COVEY_TYPE_NONE,
+        label: null(),
+        release: None,
+        context: null_mut(),
+        flags: 0,
     };
 
     const COVEY_FLOW_CONFIG_INIT: covey_flow_config = covey_flow_config {

@@ -131,20 +131,30 @@ functions! {
     fn covey_window_register(
         comm: *mut covey_comm, memory: *mut c_void, bytes: usize, window: *mut *mut covey_window,
     ) -> covey_status;
+    fn covey_window_create(
+        comm: *mut covey_comm, config: *const covey_window_config, window: *mut *mut covey_window,
+    ) -> covey_status;
     fn covey_window_local(window: *const covey_window) -> *mut c_void;
     fn covey_window_bytes(window: *const covey_window, rank: c_int) -> usize;
     fn covey_window_peer(window: *const covey_window, rank: c_int) -> *mut c_void;
     fn covey_window_device(window: *const covey_window) -> c_int;
     fn covey_window_is_shared(window: *const covey_window) -> c_int;
     fn covey_window_reaches(window: *const covey_window, rank: c_int) -> c_int;
+    fn covey_window_type(window: *const covey_window, rank: c_int) -> c_int;
+    fn covey_window_label(window: *const covey_window, rank: c_int) -> *const c_char;
     fn covey_window_free(window: *mut covey_window) -> covey_status;
     fn covey_window_retain(window: *mut covey_window);
     fn covey_window_release(window: *mut covey_window);
+    fn covey_window_keeps(window: *const covey_window, rank: c_int) -> c_int;
+    fn covey_window_check(window: *const covey_window) -> covey_status;
     fn covey_buffer_register(
         comm: *mut covey_comm, memory: *mut c_void, bytes: usize, buffer: *mut *mut covey_buffer,
     ) -> covey_status;
     fn covey_buffer_is_shared(buffer: *const covey_buffer) -> c_int;
     fn covey_buffer_deregister(buffer: *mut covey_buffer) -> covey_status;
+    fn covey_buffer_notify(
+        buffer: *mut covey_buffer, callback: Option<unsafe extern "C" fn(context: *mut c_void)>, context: *mut c_void,
+    );
     fn covey_window_put(
         window: *mut covey_window, peer: c_int, offset: usize, input: *const c_void, bytes: usize,
         options: *const covey_options,

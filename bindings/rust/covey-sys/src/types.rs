@@ -18,6 +18,7 @@ aliases! {
     type covey_memory = c_int;
     type covey_call_flag = c_int;
     type covey_argument_kind = c_int;
+    type covey_window_flag = c_int;
     type covey_signal_op = c_int;
     type covey_flow_protocol = c_int;
     type covey_code_kind = c_int;
@@ -79,6 +80,18 @@ structs! {
         flags: u64,
         arguments: *const covey_argument,
         argument_count: usize,
+    }
+
+    struct covey_window_config {
+        size: usize,
+        memory: *mut c_void,
+        bytes: usize,
+        device: i32,
+        type_: i32,
+        label: *const c_char,
+        release: Option<unsafe extern "C" fn(context: *mut c_void)>,
+        context: *mut c_void,
+        flags: u64,
     }
 
     struct covey_flow_config {

@@ -116,7 +116,16 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        Self(Arc::new(Details { kind, ranks: Vec::new(), cause: cause.into() }))
+        Self::blaming(kind, Vec::new(), cause)
+    }
+
+    #[cold]
+    pub(crate) fn blaming(
+        kind: ErrorKind,
+        ranks: Vec<usize>,
+        cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        Self(Arc::new(Details { kind, ranks, cause: cause.into() }))
     }
 
     /// What the core reported last on this thread.

@@ -14,6 +14,7 @@ use crate::operand::Region;
 use crate::passage::Passage;
 use crate::storage::{Access, Storage};
 use crate::stream::Lane;
+use crate::window::Retained;
 use crate::{AsStream, Keep, Result, Stream};
 
 /// What replays use.
@@ -21,6 +22,8 @@ use crate::{AsStream, Keep, Result, Stream};
 struct Holdings {
     memory: Vec<Captured>,
     others: Vec<Keep>,
+    /// Another binding may free them all the same.
+    windows: Vec<Arc<Retained>>,
     communicators: Vec<(Arc<Handle>, Option<Arc<Membership>>)>,
 }
 
@@ -73,6 +76,14 @@ pub(crate) fn hold_communicator(handle: &Arc<Handle>) {
     with_holdings(|holdings| {
         if !holdings.communicators.iter().any(|(held, _)| held.raw() == handle.raw()) {
             holdings.communicators.push((handle.clone(), handle.membership()));
+        }
+    });
+}
+
+pub(crate) fn hold_window(window: &Arc<Retained>) {
+    with_holdings(|holdings| {
+        if !holdings.windows.iter().any(|held| Arc::ptr_eq(held, window)) {
+            holdings.windows.push(window.clone());
         }
     });
 }
@@ -194,6 +205,7 @@ impl Graph {
             handle.check()?;
             return self.launch_claiming(rest);
         }
+        self.holdings.windows.iter().try_for_each(|window| window.check())?;
         self.holdings.memory.iter().try_for_each(|held| held.0.admit("launch", || held.1.clone()))?;
         let (lane, homes) = (self.stream.lane(), self.homes.iter().copied());
         let graph = self.raw.as_ref().map_or(ptr::null_mut(), |raw| raw.0.as_ptr());
@@ -226,7 +238,11 @@ impl Graph {
 /// Replays that are queued still run. Buffers wait for them by themselves, and so does the close of a communicator.
 impl Drop for Graph {
     fn drop(&mut self) {
-        self.stream.clone().drop_after_work((self.raw.take(), mem::take(&mut self.holdings.others)));
+        self.stream.clone().drop_after_work((
+            self.raw.take(),
+            mem::take(&mut self.holdings.others),
+            mem::take(&mut self.holdings.windows),
+        ));
     }
 }
 

@@ -42,11 +42,13 @@ mod log;
 mod machine;
 #[cfg(doctest)]
 mod manual;
+mod one_sided;
 mod op;
 mod operand;
 mod passage;
 #[cfg(feature = "pyo3")]
 pub mod python;
+mod registration;
 mod request;
 mod spawn;
 mod storage;
@@ -55,6 +57,7 @@ pub mod tools;
 mod unique_id;
 mod values;
 mod verb;
+mod window;
 
 pub use buffer::{Buffer, View, ViewMut};
 pub use call::Call;
@@ -73,12 +76,15 @@ pub use graph::Graph;
 pub use group::{Group, Member, group};
 pub use half::{bf16, f16};
 pub use machine::{add_library_path, gpu_count, version};
+pub use one_sided::{AtomicElement, Signal, WindowCall};
 pub use op::{Op, PremulSum, PremulSumBy, Reduction};
 pub use operand::{Input, Output};
+pub use registration::Registration;
 pub use request::{Request, Start, start};
 pub use spawn::spawn;
 pub use stream::{AsStream, Host, Place, Stream};
 pub use unique_id::UniqueId;
+pub use window::Window;
 
 /// Something that is held only so that it is not dropped yet.
 type Keep = std::sync::Arc<dyn Send + Sync>;
