@@ -215,7 +215,7 @@ impl<F: FnMut(&[u8]) -> Result<Vec<u8>>> Exchange<F> {
                 0
             }
             Err(error) => {
-                exchange.error.get_or_insert(error);
+                _ = contain(|| _ = exchange.error.get_or_insert(error)); // a later one's destructor is the caller's
                 1
             }
         }

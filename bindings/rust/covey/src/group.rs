@@ -1,17 +1,19 @@
 //! Calls that run together. The core collects them, and uses their buffers only at the group's end.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::{fmt, mem, ptr};
 
 use covey_sys as sys;
 
+use crate::anchored::Anchored;
 use crate::call::{Operation, Options, option_setters};
 use crate::error::{check, refuse};
-use crate::handle::{Claim, Handle, is_in_group};
+use crate::handle::{Claim, Handle, Membership, is_in_group};
 use crate::operand::Region;
 use crate::passage::Passage;
-use crate::{Communicator, Keep, Result, graph, log};
+use crate::{Communicator, Input, Keep, Result, graph, log};
 
 /// What a group's calls use.
 #[derive(Default)]
@@ -20,16 +22,30 @@ pub(crate) struct Uses<'a> {
     pub(crate) regions: Vec<(Passage, Region<'a>)>,
     /// What its options named.
     others: Vec<Keep>,
+    /// Operands that the regions borrow.
+    held: Vec<Anchored<dyn Send + 'a>>,
+}
+
+impl Uses<'_> {
+    pub(crate) fn close_passages(&self) {
+        self.regions.iter().for_each(|(passage, region)| passage.close([region].into_iter()));
+    }
 }
 
 /// Collects calls, whose buffers stay borrowed for `'a`. See [`group`] and [`start`](crate::start).
-pub struct Group<'a> {
+///
+/// As with [`std::thread::Scope`], whatever is borrowed for `'env`, from outside the closure, lasts long enough.
+pub struct Group<'a, 'env: 'a> {
     /// The cell makes `'a` invariant, so that no shorter borrow can pass for it.
     uses: RefCell<Uses<'a>>,
     open: Open,
-    claims: RefCell<Vec<Claim<Arc<Handle>>>>,
+    claims: RefCell<Vec<Seat>>,
     is_request: bool,
+    environment: PhantomData<&'env ()>,
 }
+
+/// The membership keeps the rank in the job if the closure drops its communicator, and is dropped after the claim.
+type Seat = (Claim<Arc<Handle>>, Arc<Membership>);
 
 /// The core's group, which is cancelled if this is dropped.
 struct Open;
@@ -59,19 +75,37 @@ impl Drop for Open {
 /// assert_eq!(received, [2, 0, 1]);
 /// # Ok::<(), covey::Error>(())
 /// ```
-pub fn group<'a>(collect: impl FnOnce(&Group<'a>) -> Result<()>) -> Result<()> {
+pub fn group<'env>(collect: impl for<'a> FnOnce(&Group<'a, 'env>) -> Result<()>) -> Result<()> {
     let group = Group::begin(false)?;
     collect(&group)?;
     // SAFETY: without a request, host work is done on return. The regions are borrowed until the passages are closed.
     let (outcome, uses) = unsafe { group.end(ptr::null_mut()) };
-    uses.regions.iter().for_each(|(passage, region)| passage.close([region].into_iter()));
+    uses.close_passages();
     outcome
 }
 
-impl<'a> Group<'a> {
+impl<'a> Group<'a, '_> {
     /// The collectives and messages of `comm`, as members of this group.
     pub fn on<'g>(&'g self, comm: &'g Communicator) -> Member<'g, 'a> {
         Member { group: self, comm, options: Options::default() }
+    }
+
+    /// Keeps a temporary, such as a range of a [`Buffer`](crate::Buffer), until the calls are done.
+    ///
+    /// ```
+    /// let comm = covey::Communicator::init()?;
+    /// let mut buffer = covey::Buffer::from_slice(covey::Host, &[1, 2, 3, 4])?;
+    /// covey::group(|group| group.on(&comm).all_gather(&[7, 8], group.hold(buffer.slice_mut(2..)?)))?;
+    /// assert_eq!(buffer.to_vec()?, [1, 2, 7, 8]);
+    /// # Ok::<(), covey::Error>(())
+    /// ```
+    pub fn hold<V: Input + Send + 'a>(&self, operand: V) -> &'a mut V {
+        let held: Anchored<dyn Send + 'a> = Anchored::new(Box::new(operand));
+        let operand = held.as_ptr().cast::<V>();
+        self.uses.borrow_mut().held.push(held);
+        // SAFETY: the closure works for any `'a`, so the borrow can last only in `uses`, which own the operand. No
+        // operand's destructor uses what it borrows, so they can be dropped in any order.
+        unsafe { &mut *operand }
     }
 
     pub(crate) fn begin(is_request: bool) -> Result<Self> {
@@ -81,7 +115,13 @@ impl<'a> Group<'a> {
         }
         // SAFETY: `Open` ends it.
         check(unsafe { sys::covey_group_begin() })?;
-        Ok(Self { uses: RefCell::default(), open: Open, claims: RefCell::default(), is_request })
+        Ok(Self {
+            uses: RefCell::default(),
+            open: Open,
+            claims: RefCell::default(),
+            is_request,
+            environment: PhantomData,
+        })
     }
 
     /// # Safety
@@ -93,16 +133,16 @@ impl<'a> Group<'a> {
         (check(unsafe { sys::covey_group_end(request) }), self.uses.into_inner())
     }
 
-    fn claim(&self, handle: &Arc<Handle>) -> Result<*mut sys::covey_comm> {
+    fn claim(&self, comm: &Communicator) -> Result<*mut sys::covey_comm> {
         let mut claims = self.claims.borrow_mut();
-        if !claims.iter().any(|claim| claim.raw() == handle.raw()) {
-            claims.push(Claim::new(handle.clone())?);
+        if !claims.iter().any(|(claim, _)| claim.raw() == comm.as_raw()) {
+            claims.push((Claim::new(comm.handle().clone())?, comm.membership.clone()));
         }
-        Ok(handle.raw())
+        Ok(comm.as_raw())
     }
 }
 
-impl fmt::Debug for Group<'_> {
+impl fmt::Debug for Group<'_, '_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Group").finish_non_exhaustive()
     }
@@ -112,7 +152,7 @@ impl fmt::Debug for Group<'_> {
 #[derive(Clone, Copy)]
 #[must_use = "it only holds options; make a call on it"]
 pub struct Member<'g, 'a> {
-    group: &'g Group<'a>,
+    group: &'g Group<'a, 'a>,
     comm: &'g Communicator,
     pub(crate) options: Options<'g>,
 }
@@ -121,7 +161,7 @@ impl<'g, 'a> Member<'g, 'a> {
     option_setters!('g);
 
     pub(crate) fn run(&self, mut operation: Operation<'_, 'a>) -> Result<()> {
-        let comm = self.group.claim(self.comm.handle())?;
+        let comm = self.group.claim(self.comm)?;
         let prepared = operation.prepare(self.comm.handle(), &self.options)?;
         let passage = prepared.passage;
         if self.group.is_request && graph::capturing().is_some() && !matches!(passage, Passage::Captured(_)) {

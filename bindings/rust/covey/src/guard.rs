@@ -1,6 +1,7 @@
 //! Keeps panics away from C and from destructors.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -12,6 +13,21 @@ pub(crate) fn contain<R>(work: impl FnOnce() -> R) -> Result<R, String> {
         catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
         message
     })
+}
+
+thread_local!(static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+
+/// As `contain`, for code that the core calls in the midst of its own work, and that must not start more.
+pub(crate) fn call_back<R>(work: impl FnOnce() -> R) -> Result<R, String> {
+    let outer = IS_IN_CALLBACK.replace(true);
+    let outcome = contain(work);
+    IS_IN_CALLBACK.set(outer);
+    outcome
+}
+
+#[inline]
+pub(crate) fn is_in_callback() -> bool {
+    IS_IN_CALLBACK.get()
 }
 
 pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> &str {

@@ -13,7 +13,7 @@ use std::{mem, process, thread};
 use covey_sys as sys;
 
 use crate::error::{check, refuse};
-use crate::guard::lock;
+use crate::guard::{is_in_callback, lock};
 use crate::{Keep, Result, background};
 
 /// How long a dropped communicator's calls get to finish, and then how long its close gets.
@@ -109,6 +109,25 @@ impl Handle {
             drop(kept);
         }
     }
+
+    /// A close waits for calls that may have no deadline, so another thread does it.
+    fn close_in_time(self: Arc<Self>) {
+        let (handle, (running, ended)) = (self.clone(), mpsc::channel::<()>());
+        let closer = background::spawn("covey-close", move || {
+            let claim = loop {
+                match Claim::new(&*handle) {
+                    Ok(claim) => break claim,
+                    Err(_) => thread::sleep(Duration::from_millis(1)), // a window's call, on another thread
+                }
+            };
+            _ = handle.close(claim); // the core has logged any failure
+            drop((handle, running));
+        });
+        if closer.is_err() || ended.recv_timeout(FINISH_GRACE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            self.abandon("it dropped its communicator with calls unfinished; close() waits for them");
+            _ = ended.recv_timeout(CLOSE_GRACE);
+        }
+    }
 }
 
 impl Drop for Handle {
@@ -132,6 +151,9 @@ pub(crate) struct Claim<H: std::ops::Deref<Target = Handle>>(pub(crate) H);
 impl<H: std::ops::Deref<Target = Handle>> Claim<H> {
     #[inline]
     pub(crate) fn new(handle: H) -> Result<Self> {
+        if is_in_callback() {
+            refuse!(State, "Covey is running this code as a callback, such as a waker; make the call after it returns");
+        }
         // SAFETY: any thread may call it.
         check(unsafe { sys::covey_comm_claim(handle.raw()) })?;
         Ok(Self(handle))
@@ -210,26 +232,17 @@ impl Membership {
     }
 }
 
-/// A close waits for calls that may have no deadline, so another thread does it.
 impl Drop for Membership {
     fn drop(&mut self) {
         if self.closed || !self.is_ours() || self.handle.process != process::id() {
             return;
         }
-        let (handle, (running, ended)) = (self.handle.clone(), mpsc::channel::<()>());
-        let closer = background::spawn("covey-close", move || {
-            let claim = loop {
-                match Claim::new(&*handle) {
-                    Ok(claim) => break claim,
-                    Err(_) => thread::sleep(Duration::from_millis(1)), // a window's call, on another thread
-                }
-            };
-            _ = handle.close(claim); // the core has logged any failure
-            drop((handle, running));
-        });
-        if closer.is_err() || ended.recv_timeout(FINISH_GRACE) == Err(mpsc::RecvTimeoutError::Timeout) {
-            self.handle.abandon("it dropped its communicator with calls unfinished; close() waits for them");
-            _ = ended.recv_timeout(CLOSE_GRACE);
+        let handle = self.handle.clone();
+        if is_in_callback() {
+            // The close would wait for this very thread.
+            _ = background::spawn("covey-leave", move || handle.close_in_time());
+        } else {
+            handle.close_in_time();
         }
     }
 }

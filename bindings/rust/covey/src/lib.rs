@@ -22,6 +22,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Covey runs on 64-bit Linux. On another system, use WSL2 or a container.");
 
+mod anchored;
 mod background;
 mod buffer;
 mod call;

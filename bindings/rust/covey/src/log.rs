@@ -6,7 +6,7 @@ use std::sync::Once;
 use covey_sys as sys;
 use tracing::subscriber::NoSubscriber;
 
-use crate::guard::contain;
+use crate::guard::call_back;
 
 /// Precedes whatever may be the first use of the core, which an extension has yet to find.
 pub(crate) fn connect() {
@@ -35,7 +35,7 @@ fn has_subscriber() -> bool {
 
 /// With no subscriber the line stays the core's, so that a warning is not lost.
 unsafe extern "C" fn forward(level: sys::covey_log_level, line: *const c_char, _: *mut c_void) -> c_int {
-    let taken = contain(|| {
+    let taken = call_back(|| {
         if !has_subscriber() {
             return false;
         }

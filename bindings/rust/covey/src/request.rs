@@ -5,17 +5,17 @@
 
 use std::ffi::c_void;
 use std::pin::Pin;
-use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
-use std::{fmt, mem};
+use std::{fmt, mem, ptr};
 
 use covey_sys as sys;
 
+use crate::anchored::Anchored;
 use crate::call::{Options, option_setters};
 use crate::error::check;
 use crate::group::Uses;
-use crate::guard::{contain, lock};
+use crate::guard::{call_back, lock};
 use crate::passage::Passage;
 use crate::stream::Lane;
 use crate::{Communicator, Failed, Group, Member, Result, background, graph};
@@ -44,27 +44,6 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         // SAFETY: nothing else has it.
         unsafe { sys::covey_request_free(self.0) }
-    }
-}
-
-/// A `Box` that can move while its contents are borrowed.
-struct Anchored<D>(NonNull<D>);
-
-impl<D> Anchored<D> {
-    fn new(buffers: D) -> Self {
-        Self(NonNull::from(Box::leak(Box::new(buffers))))
-    }
-
-    fn into_inner(self) -> D {
-        // SAFETY: it came from a box, and the destructor does not run.
-        *unsafe { Box::from_raw(mem::ManuallyDrop::new(self).0.as_ptr()) }
-    }
-}
-
-impl<D> Drop for Anchored<D> {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
 
@@ -121,7 +100,7 @@ impl<D> Work<D> {
         let storages = self.uses.regions.iter().filter_map(|(_, region)| region.storage());
         storages.for_each(|storage| storage.take_back(&self.ticket));
         drop(self.uses);
-        let buffers = self.buffers.into_inner();
+        let buffers = *self.buffers.into_box();
         match outcome {
             Ok(()) => Ok(buffers),
             Err(error) => Err(Failed { error, buffers }),
@@ -153,21 +132,21 @@ impl<D> Work<D> {
 /// ```
 pub fn start<D: Send + 'static>(
     buffers: D,
-    collect: impl for<'a> FnOnce(&Group<'a>, &'a mut D) -> Result<()>,
+    collect: impl for<'a> FnOnce(&Group<'a, 'static>, &'a mut D) -> Result<()>,
 ) -> Result<Request<D>, Failed<D>> {
-    let buffers = Anchored::new(buffers);
+    let buffers = Anchored::new(Box::new(buffers));
     let mut raw = ptr::null_mut();
     let collected = Group::begin(true).and_then(|group| {
         // SAFETY: `collect` works for any lifetime, so only the group can keep the borrow, and what it calls on is
         // within the buffers or static. Nothing touches the buffers until `Work` has dropped the regions.
-        collect(&group, unsafe { &mut *buffers.0.as_ptr() })?;
-        // SAFETY: the request keeps the regions, and after an error there is no work.
+        collect(&group, unsafe { &mut *buffers.as_ptr() })?;
+        // SAFETY: the request keeps the regions. After an error, any work that is left is on the passages' streams.
         let (outcome, uses) = unsafe { group.end(&mut raw) };
-        outcome.map(|()| Box::new(uses))
+        outcome.inspect_err(|_| uses.close_passages()).map(|()| Box::new(uses))
     });
     let uses = match collected {
         Ok(uses) => uses,
-        Err(error) => return Err(Failed { error, buffers: buffers.into_inner() }),
+        Err(error) => return Err(Failed { error, buffers: *buffers.into_box() }),
     };
     let ticket = Arc::new(Ticket(raw));
     for (passage, region) in &uses.regions {
@@ -221,6 +200,8 @@ impl fmt::Debug for Start<'_> {
 /// It is a future for any executor: the core wakes its task when the work ends. Dropping it, as a cancelled task does,
 /// neither blocks nor stops the work, which the peers are part of; the buffers are dropped when it ends. On a GPU the
 /// work starts after what its stream holds, and does not hold that stream up.
+///
+/// The waker runs inside the core, so calls on communicators are refused until it has returned.
 ///
 /// ```
 /// use covey::{Communicator, Op};
@@ -285,7 +266,7 @@ impl<D: Send + 'static> Request<D> {
             // SAFETY: it is the reference that was given away below, and the core calls once.
             let slot = unsafe { Arc::from_raw(slot.cast_const().cast::<Mutex<Option<Waker>>>()) };
             let waker = lock(&slot).take();
-            _ = contain(move || (waker.map(Waker::wake), drop(slot)));
+            _ = call_back(move || (waker.map(Waker::wake), drop(slot)));
         }
         let waker = Some(waker.clone());
         if let Some(slot) = &self.waker {

@@ -1,16 +1,16 @@
 //! Ranks as threads of this process.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 
-use crate::guard::panic_message;
+use crate::guard::{lock, panic_message};
 use crate::{Communicator, Config, Error, ErrorKind, Result};
 
 /// Runs `work` on `size` ranks, each a thread, and returns their results in rank order.
 ///
-/// A rank that panics or returns an error counts as lost, so the others' calls fail. The first such error is returned,
-/// and a panic is passed on, once all threads have ended.
+/// A rank that panics or returns an error counts as lost, so the others' calls fail. Once all threads have ended, the
+/// first panic is passed on, or else the first error is returned.
 pub fn spawn<R: Send>(size: usize, work: impl Fn(&Communicator) -> Result<R> + Sync) -> Result<Vec<R>> {
     Config::new().spawn(size, work)
 }
@@ -18,29 +18,40 @@ pub fn spawn<R: Send>(size: usize, work: impl Fn(&Communicator) -> Result<R> + S
 impl Config {
     /// As [`spawn`].
     pub fn spawn<R: Send>(&self, size: usize, work: impl Fn(&Communicator) -> Result<R> + Sync) -> Result<Vec<R>> {
-        let (comms, first_error) = (self.create_all(size)?, OnceLock::new());
-        let fail = |error: Error| first_error.get_or_init(|| error);
+        let (comms, first_error, first_panic) = (self.create_all(size)?, OnceLock::new(), Mutex::new(None));
+        let fail = |error: Error| _ = first_error.set(error);
+        // A cause is noted before the peers learn of it, so that it comes before its effects.
         let run = |comm: Communicator| {
-            let outcome = catch_unwind(AssertUnwindSafe(|| work(&comm)));
-            let reason = match outcome {
-                Ok(Ok(result)) => return Ok(comm.close().map(|()| result).map_err(fail).ok()),
-                Ok(Err(ref error)) => format!("its work failed: {}", fail(error.clone())),
-                Err(ref payload) => format!("its thread panicked: {}", panic_message(&**payload)),
+            let reason = match catch_unwind(AssertUnwindSafe(|| work(&comm))) {
+                Ok(Ok(result)) => return comm.close().map(|()| result).map_err(fail).ok(),
+                Ok(Err(error)) => {
+                    fail(error.clone());
+                    format!("its work failed: {error}")
+                }
+                Err(payload) => {
+                    let reason = format!("its thread panicked: {}", panic_message(&*payload));
+                    lock(&first_panic).get_or_insert(payload);
+                    reason
+                }
             };
             comm.handle().abandon(&reason);
-            outcome.map(Result::ok)
+            None
         };
-        let outcomes: Vec<_> = thread::scope(|scope| {
+        let results = thread::scope(|scope| {
             let start = |comm: Communicator| {
                 let thread = thread::Builder::new().name(format!("rank {}", comm.rank()));
                 let started = thread.spawn_scoped(scope, || run(comm));
                 started.map_err(|error| fail(Error::new(ErrorKind::System, format!("spawn: no thread: {error}"))))
             };
             let threads: Vec<_> = comms.into_iter().flat_map(start).collect();
-            threads.into_iter().map(|thread| thread.join().and_then(|outcome| outcome)).collect()
+            threads
+                .into_iter()
+                .filter_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+                .collect()
         });
-        let results = outcomes.into_iter().filter_map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)));
-        let results = results.collect();
+        if let Some(payload) = lock(&first_panic).take() {
+            resume_unwind(payload);
+        }
         first_error.into_inner().map_or(Ok(results), Err)
     }
 }
