@@ -160,6 +160,12 @@ def test_greedy_output_is_that_of_the_unsplit_model(start, ranks):
             server.assert_continues(prompt)
 
 
+def test_it_listens_on_loopback_alone(server):
+    sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    listeners = [fields[1] for fields in sockets if fields[3] == "0A" and fields[1].endswith(f":{server.port:04X}")]
+    assert listeners == [f"0100007F:{server.port:04X}"]
+
+
 def test_concurrent_requests_each_get_their_own_answer(server, pool):
     list(pool.map(server.assert_continues, REFERENCE))
 

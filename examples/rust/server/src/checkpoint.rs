@@ -1,7 +1,7 @@
 //! A GPT-2 model's folder, as the model hub has it, from which a rank reads only its share of each tensor.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -32,6 +32,15 @@ pub struct Dimensions {
     pub epsilon: f64,
     #[serde(rename = "eos_token_id")]
     pub end_of_text: u32,
+    #[serde(rename = "activation_function")]
+    _activation: Activation,
+}
+
+/// The only one that the model has. Its weights would not tell that another is wanted.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Activation {
+    GeluNew,
 }
 
 impl Dimensions {
@@ -61,7 +70,7 @@ impl Checkpoint {
             let mut length = [0; 8];
             file.read_exact(&mut length)?;
             let length = u64::from_le_bytes(length);
-            let tensors: Metadata = serde_json::from_reader(std::io::BufReader::new((&file).take(length)))?;
+            let tensors: Metadata = serde_json::from_reader(BufReader::new((&file).take(length)))?;
             let data_start = length.saturating_add(8);
             if file.metadata()?.len() < data_start.saturating_add(tensors.data_len() as u64) {
                 return Err("it is cut short".into());

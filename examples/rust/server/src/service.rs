@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokenizers::Tokenizer;
 
+use crate::checkpoint::Dimensions;
 use crate::http::{self, Request, Response, Status};
 use crate::model::Model;
 use crate::{Error, Result, generation};
@@ -33,7 +34,7 @@ struct Job {
 /// Serves until the process ends. After a failure it goes on answering, with the reason.
 pub fn run(comm: &Communicator, model: &Model, tokenizer: Tokenizer, listener: TcpListener, pids: Vec<u32>) {
     let (queue, jobs) = mpsc::sync_channel(MAX_WAITING);
-    let service = Service { tokenizer, positions: model.dimensions.positions, pids, ranks: comm.abort_handle(), queue };
+    let service = Service { tokenizer, dimensions: model.dimensions, pids, ranks: comm.abort_handle(), queue };
     thread::spawn(move || http::serve(listener, move |request| service.route(&request)));
     for Job { prompt, max_tokens, reply } in jobs {
         let outcome = generation::lead(comm, model, prompt, max_tokens);
@@ -47,7 +48,7 @@ pub fn run(comm: &Communicator, model: &Model, tokenizer: Tokenizer, listener: T
 
 struct Service {
     tokenizer: Tokenizer,
-    positions: usize,
+    dimensions: Dimensions,
     pids: Vec<u32>,
     /// Tells any thread of a failure, also while the communicator is busy.
     ranks: AbortHandle,
@@ -99,8 +100,14 @@ impl Service {
         if prompt.is_empty() {
             return Err("the prompt is empty".into());
         }
-        if prompt.len().saturating_add(max_tokens) > self.positions {
-            let (tokens, positions) = (prompt.len(), self.positions);
+        let Dimensions { positions, vocabulary, .. } = self.dimensions;
+        if let Some(token) = prompt.iter().find(|&&token| token as usize >= vocabulary) {
+            return Err(
+                format!("the prompt has token {token}, which the tokenizer knows and the model does not").into()
+            );
+        }
+        let tokens = prompt.len();
+        if tokens.saturating_add(max_tokens) > positions {
             return Err(format!(
                 "the prompt's {tokens} tokens and max_tokens of {max_tokens} exceed the model's {positions} positions"
             )
