@@ -106,7 +106,32 @@ fn on_gpu(comm: &Communicator) -> Result<()> {
     let stream = Stream::new(0)?;
     let options =
         sys::covey_options { memory: sys::COVEY_MEMORY_GPU, stream: stream.as_raw(), ..sys::COVEY_OPTIONS_INIT };
-    on_buffers(comm, "all_reduce_into, GPU buffers", &options, || Buffer::zeros(&stream, COUNT))
+    on_buffers(comm, "all_reduce_into, GPU buffers", &options, || Buffer::zeros(&stream, COUNT))?;
+    #[cfg(feature = "cudarc")]
+    on_cudarc(comm)?;
+    Ok(())
+}
+
+/// Once a context has a second stream, cudarc waits for and records events around each use of a slice. C does not.
+#[cfg(feature = "cudarc")]
+fn on_cudarc(comm: &Communicator) -> Result<()> {
+    use covey::cudarc::driver::{CudaContext, DevicePtr};
+
+    for (name, tracks) in [("all_reduce, a cudarc slice", false), ("The same, with cudarc's events", true)] {
+        let context = CudaContext::new(0)?;
+        if !tracks {
+            // SAFETY: the slice is used on one stream, which outlives it.
+            unsafe { context.disable_event_tracking() };
+        }
+        let stream = context.new_stream()?;
+        let mut x = stream.alloc_zeros::<f32>(COUNT)?;
+        let (address, stream) = (x.device_ptr(&stream).0 as *mut f32, stream.cu_stream().cast());
+        let options = sys::covey_options { memory: sys::COVEY_MEMORY_GPU, stream, ..sys::COVEY_OPTIONS_INIT };
+        // SAFETY: the slice has `COUNT` floats.
+        let c = || unsafe { all_reduce(comm, address, address, &options) };
+        compare(comm, name, c, || comm.all_reduce(&mut x, Op::Sum))?;
+    }
+    Ok(())
 }
 
 fn main() -> Result<()> {

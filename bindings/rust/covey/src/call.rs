@@ -117,9 +117,7 @@ impl<'a> Operation<'_, 'a> {
         passage.hold_communicator(handle);
         passage.hold(|| self.operator.keep.cloned());
         passage.hold(|| options.event());
-        raw.scalar = self.operator.scalar;
-        raw.arguments = self.operator.arguments.as_ptr();
-        raw.argument_count = self.operator.arguments.len();
+        self.operator.describe(&mut raw);
         Ok(Prepared { passage, shape, options: raw })
     }
 
@@ -160,6 +158,20 @@ impl<'c> Call<'c> {
 
     #[inline(always)]
     pub(crate) fn run(&self, mut operation: Operation<'_, '_>) -> Result<()> {
+        let Operation { name, verb, operands, operator } = &mut operation;
+        let direct = Passage::direct(&operands.input, &operands.output, self.options.stream.map(AsStream::lane));
+        let Some(passage) = direct.filter(|_| operator.regions.is_empty()) else { return self.run_through(operation) };
+        let claim = self.comm.handle().claim(name)?;
+        let (shape, mut options) = (verb.measure(name, claim.0, operands)?, self.options.raw()?);
+        passage.describe(&mut options);
+        operator.describe(&mut options);
+        // SAFETY: no group is open and no request is asked for, so host work is done on return. GPU work is on its home.
+        check(unsafe { verb.issue(claim.raw(), shape, operator, &options) })
+    }
+
+    /// Out of line, so that the usual call is short and keeps its arguments in registers.
+    #[inline(never)]
+    fn run_through(self, mut operation: Operation<'_, '_>) -> Result<()> {
         let handle = self.comm.handle();
         let claim = handle.claim(operation.name)?;
         let prepared = operation.prepare(handle, &self.options)?;

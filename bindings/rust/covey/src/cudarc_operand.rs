@@ -26,12 +26,14 @@ impl From<DriverError> for Error {
     }
 }
 
+#[inline]
 fn is_default(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() <= PER_THREAD
 }
 
 /// A thread's own default stream would be another on each thread that uses a buffer. So the context's stands in, which
 /// CUDA orders with them all.
+#[inline]
 pub(crate) fn lane_of(stream: &CudaStream) -> Lane {
     let device = stream.context().ordinal() as _;
     match is_default(stream) {
@@ -42,6 +44,7 @@ pub(crate) fn lane_of(stream: &CudaStream) -> Lane {
 }
 
 /// Gives a default stream its meaning on this thread, as each of cudarc's own calls does.
+#[inline]
 fn bind(stream: &CudaStream) {
     if is_default(stream) {
         stream.context().record_err(stream.context().bind_to_thread());
@@ -55,10 +58,12 @@ pub(crate) fn is_capturing(stream: &CudaStream) -> bool {
     status.is_ok_and(|status| status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
-/// A capture cannot wait for an event from outside it, and an event that it records is of no use afterwards.
+/// A capture cannot wait for an event from outside it, and an event that it records is of no use afterwards. Where
+/// cudarc uses no events, it is left to the core to refuse another's capture.
+#[inline]
 fn may_touch_events(stream: &CudaStream) -> bool {
     bind(stream);
-    graph::capturing().is_none() && !is_capturing(stream)
+    graph::capturing().is_none() && !(stream.context().is_managing_stream_synchronization() && is_capturing(stream))
 }
 
 /// Work on `per_thread_stream()` goes to the default stream, which is ordered with it.
@@ -83,6 +88,7 @@ pub(crate) enum Borrowed<'a> {
 }
 
 impl<'a> Borrowed<'a> {
+    #[inline]
     fn region<T>(
         stream: &'a CudaStream,
         count: usize,
@@ -99,11 +105,18 @@ impl<'a> Borrowed<'a> {
         Region::new(address as *mut T, count, writes, Origin::Cudarc(borrowed))
     }
 
+    #[inline]
     fn stream(&self) -> &'a CudaStream {
         let (Self::Ready(stream, _) | Self::Captured(stream)) = self;
         stream
     }
 
+    #[inline]
+    pub(crate) fn is_untracked(&self) -> bool {
+        matches!(self, Self::Ready(stream, _) if !stream.context().is_managing_stream_synchronization())
+    }
+
+    #[inline]
     pub(crate) fn home(&self) -> Lane {
         lane_of(self.stream())
     }
@@ -198,9 +211,9 @@ impl<T: Element> TryFrom<CudaSlice<T>> for Buffer<T> {
 
     fn try_from(mut slice: CudaSlice<T>) -> Result<Self, Self::Error> {
         let (stream, len) = (slice.stream().clone(), slice.len());
-        if let Err(error) =
-            lane_of(&stream).require_known("try_from").and_then(|()| slice.region_mut().admit("try_from"))
-        {
+        let known = lane_of(&stream).require_known("try_from");
+        let idle = known.and_then(|()| if is_capturing(&stream) { refuse_capture("try_from") } else { Ok(()) });
+        if let Err(error) = idle.and_then(|()| slice.region_mut().admit("try_from")) {
             return Err(Failed { error, buffers: slice });
         }
         let owner = Allocation { address: slice.leak(), stream: stream.clone() };

@@ -72,6 +72,13 @@ impl Operator<'_, '_> {
         Self { code, element, scalar: ptr::null(), arguments: &[], regions: &mut [], keep: None }
     }
 
+    #[inline]
+    pub(crate) fn describe(&self, options: &mut sys::covey_options) {
+        options.scalar = self.scalar;
+        options.arguments = self.arguments.as_ptr();
+        options.argument_count = self.arguments.len();
+    }
+
     /// For a call that only moves data, and so ignores the op.
     #[inline]
     pub(crate) fn none(element: Type) -> Self {

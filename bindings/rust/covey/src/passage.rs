@@ -45,6 +45,23 @@ impl Passage {
         Self::join(name, lane, regions.filter_map(Region::home))
     }
 
+    /// What `open` would give, where that is plain at a glance and there is nothing to check, join, hold or close: both
+    /// regions are free, and have one home, which is the stream and is not being captured. Most calls are like that.
+    #[inline(always)]
+    pub(crate) fn direct(first: &Region<'_>, second: &Region<'_>, chosen: Option<Lane>) -> Option<Self> {
+        let is_unused = |region: &Region<'_>| region.count == 0 && region.home().is_none();
+        let home = first.home().or(second.home());
+        let is_at_home = |region| is_unused(region) || region.home() == home;
+        if !(first.is_free() && second.is_free() && is_at_home(first) && is_at_home(second)) {
+            return None;
+        }
+        match home {
+            None => chosen.is_none().then_some(Self::Host),
+            Some(Lane::UNKNOWN) => None,
+            Some(home) => (chosen.unwrap_or(home) == home && graph::capturing().is_none()).then_some(Self::Eager(home)),
+        }
+    }
+
     /// Makes `lane` wait for the homes of the memory that it is about to use.
     #[inline]
     pub(crate) fn join(name: &str, lane: Lane, homes: impl Iterator<Item = Lane>) -> Result<Self> {
