@@ -40,16 +40,6 @@ static PyObject *owner_of(PyObject *module, PyObject *address)
     return api->comm_object(PyLong_AsVoidPtr(address));
 }
 
-static PyObject *keep(PyObject *module, PyObject *arguments)
-{
-    PyObject *comm = NULL;
-    PyObject *thing = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO", &comm, &thing) || api->comm_keep(comm, thing) < 0) {
-        return NULL;
-    }
-    Py_RETURN_NONE;
-}
-
 static PyObject *communicator_of(PyObject *module, PyObject *arguments)
 {
     PyObject *window = NULL;
@@ -62,12 +52,11 @@ static PyObject *window_of(PyObject *module, PyObject *arguments)
 {
     PyObject *comm = NULL;
     PyObject *address = NULL;
-    PyObject *owner = NULL;
     int type = 0;
-    if (!PyArg_ParseTuple(arguments, "OOiO", &comm, &address, &type, &owner)) {
+    if (!PyArg_ParseTuple(arguments, "OOi", &comm, &address, &type)) {
         return NULL;
     }
-    return api->window_object(comm, PyLong_AsVoidPtr(address), (covey_type)type, owner);
+    return api->window_object(comm, PyLong_AsVoidPtr(address), (covey_type)type, NULL, NULL);
 }
 
 static PyObject *address_of(PyObject *module, PyObject *name)
@@ -79,7 +68,6 @@ static PyObject *address_of(PyObject *module, PyObject *name)
 static PyMethodDef methods[] = {
     {"sum_of_ranks", sum_of_ranks, METH_O, NULL},
     {"owner_of", owner_of, METH_O, NULL},
-    {"keep", keep, METH_VARARGS, NULL},
     {"communicator_of", communicator_of, METH_VARARGS, NULL},
     {"window_of", window_of, METH_VARARGS, NULL},
     {"address_of", address_of, METH_O, NULL},

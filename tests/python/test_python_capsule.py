@@ -7,7 +7,6 @@ import subprocess
 import sys
 import sysconfig
 import threading
-import weakref
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,6 @@ import pytest
 
 import covey
 from covey.ffi import FUNCTIONS, check, ffi, handle, lib
-
-
-class Thing:
-    pass
 
 
 def address(pointer):
@@ -70,21 +65,6 @@ def test_a_handle_has_one_owner(user, alone):
     lib.covey_comm_release(made[0])
 
 
-def test_a_communicator_keeps_things_until_it_is_closed(user, alone):
-    thing = Thing()
-    watched = weakref.ref(thing)
-    user.keep(alone, thing)
-    del thing
-    assert watched() is not None
-    alone.close()
-    assert watched() is None
-    thing = Thing()
-    watched = weakref.ref(thing)
-    user.keep(alone, thing)
-    del thing
-    assert watched() is None
-
-
 def test_every_ranks_part_of_a_window_has_the_type_that_is_asked_for(user, on_ranks):
     def work(comm):
         window = comm.window(2, ["int32", "float32"][comm.rank])
@@ -100,17 +80,16 @@ def test_every_ranks_part_of_a_window_has_the_type_that_is_asked_for(user, on_ra
     on_ranks(2, work)
 
 
-def test_a_windows_owner_lasts_as_long_as_its_arrays(user, alone):
-    memory, made = np.arange(6, dtype=np.int16), ffi.new("covey_window **")
-    check(lib.covey_window_register(handle(alone), ffi.cast("void *", memory.ctypes.data), memory.nbytes, made))
-    window = user.window_of(alone, address(made[0]), lib.COVEY_INT16, memory)
-    local, watched = window.local, weakref.ref(memory)
+def test_a_window_that_is_handed_over_is_pythons_to_free(user, alone):
+    made = ffi.new("covey_window **")
+    check(lib.covey_window_allocate(handle(alone), 8, lib.COVEY_DEVICE_HOST, made))
+    window = user.window_of(alone, address(made[0]), lib.COVEY_INT16)
+    local = window.local
     window.put(np.int16([-1]), 0, 2)
     window.free()
-    del window, memory
-    assert watched() is not None and local.tolist() == [0, 1, -1, 3, 4, 5]
-    del local
-    assert watched() is None
+    assert lib.covey_window_check(made[0]) == lib.COVEY_ERROR_STATE
+    del window
+    assert local.tolist() == [0, 0, -1, 0]
 
 
 def test_another_owners_claim_keeps_python_out(alone):

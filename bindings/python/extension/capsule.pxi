@@ -18,9 +18,9 @@ cdef extern from "covey_python.h":
         object (*exception)(covey_status, const char *, const int *, int)
         covey_comm *(*comm_handle)(object) except NULL
         object (*comm_object)(covey_comm *)
-        int (*comm_keep)(object, object) except -1
         covey_window *(*window_handle)(object, int32_t, PyObject **) except NULL
-        object (*window_object)(object, covey_window *, covey_type, PyObject *)
+        object (*window_stream)(object, void **)
+        object (*window_object)(object, covey_window *, covey_type, void *, PyObject *)
 
 cdef void *core_library = NULL
 cdef covey_python_api shared_api
@@ -58,17 +58,14 @@ cdef object comm_object(covey_comm *handle):
     return made
 
 
-cdef int comm_keep(comm, thing) except -1:
-    cdef list kept = as_communicator(comm).kept
-    if kept is not None:
-        kept.append(thing)
-    return 0
+cdef Window as_window(value):
+    if not isinstance(value, Window):
+        raise TypeError(f"expected a covey.Window, not {type(value).__name__}")
+    return <Window>value
 
 
 cdef covey_window *window_handle(value, int32_t element, PyObject **comm) except NULL:
-    if not isinstance(value, Window):
-        raise TypeError(f"expected a covey.Window, not {type(value).__name__}")
-    cdef Window window = <Window>value
+    cdef Window window = as_window(value)
     cdef covey_window *handle = window.open_handle()
     cdef int rank
     if element != COVEY_TYPE_NONE:
@@ -83,8 +80,18 @@ cdef covey_window *window_handle(value, int32_t element, PyObject **comm) except
     return handle
 
 
-cdef object window_object(value, covey_window *handle, covey_type element, PyObject *owner):
-    from covey import _window
+cdef object window_stream(value, void **stream):
+    cdef View framework = as_window(value).framework
+    stream[0] = NULL
+    if framework is None or not framework.current_stream(stream):
+        return None
+    if framework.producer.kind == CUPY:
+        return sys.modules["cupy"].cuda.get_current_stream(framework.device)
+    return framework.array  # PyTorch never frees a stream
+
+
+cdef object window_object(value, covey_window *handle, covey_type element, void *stream, PyObject *stream_owner):
+    from covey import _array, _window
     cdef Communicator comm = as_communicator(value)
     cdef Region region = Region.__new__(Region)
     if handle == NULL:
@@ -92,11 +99,15 @@ cdef object window_object(value, covey_window *handle, covey_type element, PyObj
     require_type(element)
     comm.open_handle()
     region.window = handle
-    region.owner = None if owner == NULL else <object>owner
     region.describe()
     region.open = True
     layouts = [((covey_window_bytes(handle, rank) // covey_type_size(element),), element) for rank in range(comm.size)]
-    window = _window.Window(comm, region, layouts, _frameworks.Kind.OTHER)
+    local = None
+    if region.device != COVEY_DEVICE_HOST:
+        local = _array.GpuArray(region, <uintptr_t>covey_window_local(handle), layouts[comm.rank][0], element,
+                                region.device, <uintptr_t>stream or _streams.LEGACY)
+        local._stream_owner = None if stream_owner == NULL else <object>stream_owner
+    window = _window.Window(comm, region, layouts, _frameworks.Kind.OTHER, local)
     comm.regions.append(region)
     return window
 
@@ -116,8 +127,8 @@ def make_capsule():
     shared_api.exception = exception_of
     shared_api.comm_handle = comm_handle
     shared_api.comm_object = comm_object
-    shared_api.comm_keep = comm_keep
     shared_api.window_handle = window_handle
+    shared_api.window_stream = window_stream
     shared_api.window_object = window_object
     return PyCapsule_New(&shared_api, COVEY_PYTHON_CAPSULE, NULL)
 

@@ -11,13 +11,11 @@ cdef class Communicator:
     cdef readonly int size
     cdef list regions
     cdef dict gpu_ops  # by id; across hosts their host functions run after a GPU call has returned, and in replays
-    cdef list kept  # what other extensions need until it is closed; None after that
     cdef object __weakref__
 
     def __cinit__(self):
         self.regions = []
         self.gpu_ops = {}
-        self.kept = []
 
     def __init__(self):
         raise TypeError("communicators come from covey.init, covey.connect, covey.spawn or split")
@@ -206,7 +204,6 @@ cdef class Communicator:
         finally:
             self.regions.clear()
             self.gpu_ops.clear()
-            self.kept = None
             forget_finished(True)
 
     def all_reduce(self, x, op="sum", *, out=None, scalar=None, args=None, **options):

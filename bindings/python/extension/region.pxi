@@ -43,7 +43,6 @@ cdef class Region:
     cdef covey_window *window
     cdef covey_buffer *buffer
     cdef View view  # of the caller's memory
-    cdef object owner  # of memory that another extension registered
     cdef int process
     cdef bint open  # until free(); closing the communicator ends it too
     cdef readonly int device

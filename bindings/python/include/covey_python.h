@@ -55,17 +55,18 @@ typedef struct covey_python_api {
     /* The covey.Communicator that owns an open handle. If there is none yet, a new one takes it over. */
     PyObject *(*comm_object)(covey_comm *comm);
 
-    /* Holds `thing` until the communicator has been closed, such as the owner of memory that is still registered. */
-    int (*comm_keep)(PyObject *comm, PyObject *thing);
-
     /* The handle of a covey.Window that has not been freed, and in *comm its communicator. Every rank's part must hold
      * elements of `type`, unless that is COVEY_TYPE_NONE. */
     covey_window *(*window_handle)(PyObject *window, int32_t type, PyObject **comm);
 
+    /* Stores the stream that a call on a GPU window would take by default now, and returns what keeps it valid. */
+    PyObject *(*window_stream)(PyObject *window, void **stream);
+
     /* A new covey.Window, which takes over a window of `comm` that no object owns yet. It is not collective. Each part
-     * has one axis, of `type`. If memory was registered, `owner` keeps it valid: this rank's, and that of the other
-     * ranks in this process. It is held until the window is freed and no array views it, and may be NULL. */
-    PyObject *(*window_object)(PyObject *comm, covey_window *window, covey_type type, PyObject *owner);
+     * has one axis, of `type`. Memory that was registered must have a covey_window_config.release. On a GPU, `stream`
+     * becomes the default one of its calls and its own array, which hold `stream_owner` unless that is NULL. */
+    PyObject *(*window_object)(PyObject *comm, covey_window *window, covey_type type, void *stream,
+                               PyObject *stream_owner);
 } covey_python_api;
 
 /* A function of covey.h, with its type. The search is slow, so keep the result. */

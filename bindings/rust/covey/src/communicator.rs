@@ -34,12 +34,11 @@ pub struct Communicator {
 /// Tells the peers of a panic.
 struct Sentinel {
     handle: Arc<Handle>,
-    is_ours: bool,
 }
 
 impl Drop for Sentinel {
     fn drop(&mut self) {
-        if self.is_ours && thread::panicking() {
+        if self.handle.is_ours() && thread::panicking() {
             self.handle.abandon("its thread panicked");
         }
     }
@@ -78,7 +77,7 @@ impl Communicator {
     }
 
     pub(crate) fn of(membership: Arc<Membership>) -> Self {
-        let sentinel = Sentinel { handle: membership.handle.clone(), is_ours: membership.is_ours() };
+        let sentinel = Sentinel { handle: membership.handle.clone() };
         Self { sentinel, membership, one_thread: PhantomData }
     }
 

@@ -1,20 +1,21 @@
 //! The core's communicator, and who keeps it open.
 //!
 //! A [`Handle`] keeps the pointer valid, even past a close, and is what windows, groups and abort handles hold. A
-//! [`Membership`] keeps the rank in the job, and only the communicator and its graphs hold it.
+//! [`Membership`] keeps the rank in the job, and only the communicator and its graphs hold it. One that
+//! Python owns stays open for as long as any handle holds its object.
 
 use std::any::Any;
 use std::ffi::{CString, c_int};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::Duration;
-use std::{mem, process, thread};
+use std::{process, thread};
 
 use covey_sys as sys;
 
 use crate::error::{check, refuse};
 use crate::guard::{is_in_callback, lock};
-use crate::{Keep, Result, background};
+use crate::{Result, background};
 
 /// How long a dropped communicator's calls get to finish, and then how long its close gets.
 const FINISH_GRACE: Duration = Duration::from_secs(2);
@@ -26,8 +27,8 @@ pub(crate) struct Handle {
     pub(crate) size: usize,
     process: u32,
     membership: Mutex<Weak<Membership>>,
-    /// What the core uses until it closes, such as registered memory.
-    kept: Mutex<Vec<Keep>>,
+    /// While there is none, its membership closes it.
+    pub(crate) owner: OnceLock<Owner>,
 }
 
 // SAFETY: calls that are for one thread at a time are made only under a claim.
@@ -44,8 +45,8 @@ impl Handle {
             sys::covey_comm_retain(raw.as_ptr());
             (sys::covey_comm_rank(raw.as_ptr()) as usize, sys::covey_comm_size(raw.as_ptr()) as usize)
         };
-        let (membership, kept) = Default::default();
-        Arc::new(Self { raw, rank, size, process: process::id(), membership, kept })
+        let (membership, owner) = Default::default();
+        Arc::new(Self { raw, rank, size, process: process::id(), membership, owner })
     }
 
     /// Valid while `self` is. Without a claim it serves only what any thread may call at any time.
@@ -90,24 +91,17 @@ impl Handle {
         Ok(rank as c_int)
     }
 
+    pub(crate) fn is_ours(&self) -> bool {
+        self.owner.get().is_none()
+    }
+
     pub(crate) fn membership(&self) -> Option<Arc<Membership>> {
         lock(&self.membership).upgrade()
     }
 
     fn close(&self, _: Claim<&Self>) -> Result<()> {
         // SAFETY: it is claimed, and stays retained.
-        let outcome = check(unsafe { sys::covey_comm_close(self.raw()) });
-        self.release_kept_if_closed();
-        outcome
-    }
-
-    /// A close may have been refused, and in a forked child it does nothing.
-    pub(crate) fn release_kept_if_closed(&self) {
-        // SAFETY: any thread may call it.
-        if self.process == process::id() && unsafe { sys::covey_comm_check(self.raw()) } == sys::COVEY_ERROR_STATE {
-            let kept = mem::take(&mut *lock(&self.kept));
-            drop(kept);
-        }
+        check(unsafe { sys::covey_comm_close(self.raw()) })
     }
 
     /// A close waits for calls that may have no deadline, so another thread does it.
@@ -132,8 +126,6 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // Whatever is left belongs to a communicator that was never closed here, and may still be in use.
-        mem::forget(mem::take(&mut *lock(&self.kept)));
         // SAFETY: it pairs with `retain`.
         unsafe { sys::covey_comm_release(self.raw()) }
     }
@@ -178,24 +170,14 @@ pub(crate) type Owner = Box<dyn Any + Send + Sync>;
 
 pub(crate) struct Membership {
     pub(crate) handle: Arc<Handle>,
-    /// While there is none, this crate closes it.
-    owner: OnceLock<Owner>,
     closed: bool,
 }
 
 impl Membership {
     pub(crate) fn new(handle: Arc<Handle>) -> Arc<Self> {
-        Self::with(handle, OnceLock::new())
-    }
-
-    fn with(handle: Arc<Handle>, owner: OnceLock<Owner>) -> Arc<Self> {
-        let membership = Arc::new(Self { handle, owner, closed: false });
+        let membership = Arc::new(Self { handle, closed: false });
         *lock(&membership.handle.membership) = Arc::downgrade(&membership);
         membership
-    }
-
-    pub(crate) fn is_ours(&self) -> bool {
-        self.owner.get().is_none()
     }
 
     /// Waits for this rank's calls, and closes it unless there is another owner.
@@ -203,7 +185,7 @@ impl Membership {
         let handle = self.handle.clone();
         let claim = handle.claim("close")?;
         match Arc::try_unwrap(self) {
-            Ok(mut last) if last.is_ours() => {
+            Ok(mut last) if handle.is_ours() => {
                 last.closed = true;
                 handle.close(claim)
             }
@@ -217,24 +199,9 @@ impl Membership {
     }
 }
 
-#[cfg(feature = "pyo3")]
-impl Membership {
-    pub(crate) fn foreign(handle: Arc<Handle>, owner: Owner) -> Arc<Self> {
-        Self::with(handle, owner.into())
-    }
-
-    pub(crate) fn owner(&self) -> Option<&Owner> {
-        self.owner.get()
-    }
-
-    pub(crate) fn hand_over(&self, owner: Owner) {
-        _ = self.owner.set(owner);
-    }
-}
-
 impl Drop for Membership {
     fn drop(&mut self) {
-        if self.closed || !self.is_ours() || self.handle.process != process::id() {
+        if self.closed || !self.handle.is_ours() || self.handle.process != process::id() {
             return;
         }
         let handle = self.handle.clone();

@@ -1,6 +1,6 @@
 //! Shares communicators and windows with the Python package, in an extension made with PyO3.
 //!
-//! A [`Communicator`](crate::Communicator) or a window is an ordinary argument or result of a
+//! A [`Communicator`](crate::Communicator) or a [`Window`](crate::Window) is an ordinary argument or result of a
 //! `#[pyfunction]`, and an [`Error`](crate::Error) becomes the package's exception. An extension turns off this crate's
 //! default features, so that it holds no core of its own and calls the one that Python has loaded.
 //!
@@ -20,6 +20,23 @@
 mod capsule;
 mod communicator;
 mod exception;
+mod window;
+
+use std::sync::OnceLock;
+
+use pyo3::prelude::*;
+
+use crate::handle::Owner;
 
 pub use capsule::import;
 pub(crate) use capsule::{find_core, interrupt, is_shared};
+pub use window::window_on;
+
+/// A reference that is dropped without the GIL is given up later, or never once the interpreter has ended.
+fn hold(owner: &OnceLock<Owner>, object: &Bound<'_, PyAny>) {
+    _ = owner.set(Box::new(object.clone().unbind()));
+}
+
+fn held<'py>(py: Python<'py>, owner: &OnceLock<Owner>) -> Option<Bound<'py, PyAny>> {
+    Some(owner.get()?.downcast_ref::<Py<PyAny>>()?.bind(py).clone())
+}

@@ -23,7 +23,7 @@ use crate::{AsStream, Buffer, Communicator, Element, Error, ErrorKind, Failed, O
 pub(crate) struct Retained {
     raw: NonNull<sys::covey_window>,
     /// Another binding's object for it.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
     pub(crate) owner: OnceLock<Owner>,
 }
 

@@ -34,10 +34,15 @@ pub(super) struct Api {
     pub(super) exception: unsafe extern "C" fn(sys::covey_status, *const c_char, *const c_int, c_int) -> *mut PyObject,
     pub(super) comm_handle: unsafe extern "C" fn(*mut PyObject) -> *mut sys::covey_comm,
     pub(super) comm_object: unsafe extern "C" fn(*mut sys::covey_comm) -> *mut PyObject,
-    pub(super) comm_keep: unsafe extern "C" fn(*mut PyObject, *mut PyObject) -> c_int,
     pub(super) window_handle: unsafe extern "C" fn(*mut PyObject, i32, *mut *mut PyObject) -> *mut sys::covey_window,
-    pub(super) window_object:
-        unsafe extern "C" fn(*mut PyObject, *mut sys::covey_window, sys::covey_type, *mut PyObject) -> *mut PyObject,
+    pub(super) window_stream: unsafe extern "C" fn(*mut PyObject, *mut *mut c_void) -> *mut PyObject,
+    pub(super) window_object: unsafe extern "C" fn(
+        *mut PyObject,
+        *mut sys::covey_window,
+        sys::covey_type,
+        *mut c_void,
+        *mut PyObject,
+    ) -> *mut PyObject,
 }
 
 /// Set once this crate's calls go to the package's core. No Python code runs while it is being set.
