@@ -110,6 +110,9 @@ impl<'a> Operation<'_, 'a> {
     pub(crate) fn prepare(&mut self, handle: &Arc<Handle>, options: &Options<'_>) -> Result<Prepared> {
         let mut raw = options.raw()?;
         let shape = self.verb.measure(self.name, handle, &mut self.operands)?;
+        if !self.operator.extents.is_empty() {
+            self.operator.measure(self.name, self.verb.reduced_lengths(handle, &self.operands))?;
+        }
         Passage::require_one_kind(self.name, self.regions())?;
         let (stream, is_barrier) = (options.stream.map(AsStream::lane), matches!(self.verb, Verb::Barrier));
         let passage = Passage::open(self.name, self.regions(), stream, is_barrier)?;

@@ -47,7 +47,30 @@ impl std::fmt::Display for Type {
 ///
 /// # Safety
 /// The type has the size of [`TYPE`](Self::TYPE) and no padding, and any bits are a valid value, since peers may send
-/// any. A `#[repr(C)]` struct of numbers can so pass for the unsigned integer of its size, in a custom op.
+/// any. A `#[repr(C)]` struct of numbers can so pass for the unsigned integer of its size, in a custom op:
+///
+/// ```
+/// #[derive(Clone, Copy)]
+/// #[repr(C, align(8))] // as the integer is
+/// struct Scored {
+///     score: f32,
+///     index: u32,
+/// }
+///
+/// // SAFETY: it is two numbers, of 8 bytes in all.
+/// unsafe impl covey::Element for Scored {
+///     const TYPE: covey::Type = covey::Type::Uint64;
+///     type Value = Self;
+/// }
+///
+/// let best = covey::CustomOp::<Scored>::builder("best").combine(|a, b| if b.score > a.score { b } else { a }).build()?;
+/// let winners = covey::spawn(3, |comm| {
+///     let mut x = Scored { score: [0.2, 0.7, 0.1][comm.rank()], index: comm.rank() as u32 };
+///     comm.all_reduce(&mut x, &best).map(|()| x.index)
+/// })?;
+/// assert_eq!(winners, [1; 3]);
+/// # Ok::<(), covey::Error>(())
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be an element of Covey's buffers",
     note = "elements are numbers; for `bool`, use `covey::Bool`"
@@ -55,6 +78,9 @@ impl std::fmt::Display for Type {
 pub unsafe trait Element: Copy + Send + Sync + 'static {
     /// What the core takes it for.
     const TYPE: Type;
+
+    /// What a [`CustomOp`](crate::CustomOp)'s closures see: `f32` for floats of 8 and 16 bits, and otherwise `Self`.
+    type Value: Element;
 }
 
 /// A boolean that may hold any byte, which `bool` may not. All but 0 are true.
@@ -89,26 +115,29 @@ impl std::fmt::Debug for Bool {
 }
 
 macro_rules! elements {
-    ($($rust:ty => $core:ident),+ $(,)?) => {$(
+    ($value:ty: $($rust:ty => $core:ident),+ $(,)?) => {$(
         // SAFETY: a plain number of that size; the crate builds only for 64-bit machines.
         unsafe impl Element for $rust {
             const TYPE: Type = Type::$core;
+            type Value = $value;
         }
     )+};
 }
 
 elements! {
-    Bool => Bool,
+    Self: Bool => Bool,
     i8 => Int8, u8 => Uint8, i16 => Int16, u16 => Uint16, i32 => Int32, u32 => Uint32,
     i64 => Int64, u64 => Uint64, isize => Int64, usize => Uint64,
-    half::f16 => Float16, half::bf16 => Bfloat16, f32 => Float32, f64 => Float64,
+    f32 => Float32, f64 => Float64,
 }
 
+elements!(f32: half::f16 => Float16, half::bf16 => Bfloat16);
+
 #[cfg(feature = "float8")]
-elements!(float8::F8E4M3 => Float8E4m3, float8::F8E5M2 => Float8E5m2);
+elements!(f32: float8::F8E4M3 => Float8E4m3, float8::F8E5M2 => Float8E5m2);
 
 #[cfg(feature = "num-complex")]
-elements!(num_complex::Complex<f32> => Complex64, num_complex::Complex<f64> => Complex128);
+elements!(Self: num_complex::Complex<f32> => Complex64, num_complex::Complex<f64> => Complex128);
 
 /// A vector of zeros, or an error if there is no room for it.
 pub(crate) fn zeros<T: Element>(count: usize) -> crate::Result<Vec<T>> {

@@ -23,6 +23,7 @@
 compile_error!("Covey runs on 64-bit Linux. On another system, use WSL2 or a container.");
 
 mod anchored;
+mod argument;
 mod background;
 mod buffer;
 mod call;
@@ -33,12 +34,15 @@ mod config;
 mod cudarc_operand;
 #[cfg(feature = "cudarc")]
 mod cudarc_view;
+mod custom_op;
 mod element;
 mod error;
+mod flow;
 mod graph;
 mod group;
 mod guard;
 mod handle;
+mod kernel;
 mod log;
 mod machine;
 #[cfg(doctest)]
@@ -71,11 +75,19 @@ pub use covey_sys as sys;
 pub use cudarc;
 #[cfg(feature = "cudarc")]
 pub use cudarc_view::{CudarcView, CudarcViewMut};
+pub use custom_op::{
+    CustomOp, CustomOpBuilder, OpArguments, OpSource, Parameters, PerInput, PerInputMut, PerOutput, PerOutputMut,
+    Table, WithArguments,
+};
 pub use element::{Bool, Element, Type};
 pub use error::{Error, ErrorKind, Failed, Result};
+pub use flow::{Flow, FlowConfig, Protocol};
 pub use graph::Graph;
 pub use group::{Group, Member, group};
 pub use half::{bf16, f16};
+pub use kernel::{
+    ByValue, DeviceLibrary, Dimensions, Kernel, KernelArgument, KernelArguments, KernelBuilder, LaunchConfig, Null,
+};
 pub use machine::{add_library_path, gpu_count, version};
 pub use one_sided::{AtomicElement, Signal, WindowCall};
 pub use op::{Op, PremulSum, PremulSumBy, Reduction};

@@ -41,11 +41,12 @@ pub struct PremulSum<T>(pub T);
 #[derive(Debug)]
 pub struct PremulSumBy<'a, S: ?Sized>(pub &'a S);
 
-/// What can reduce elements `I` into elements `O`: an [`Op`], a [`PremulSum`], or a custom op. It reads memory that is
-/// borrowed for `'a`. Only this crate implements it.
+/// What can reduce elements `I` into elements `O`: an [`Op`], a [`PremulSum`], a reference to a
+/// [`CustomOp`](crate::CustomOp), or one [`with`](crate::CustomOp::with) its arguments. It uses memory that is borrowed
+/// for `'a`. Only this crate implements it.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce elements of `{I}` into elements of `{O}`",
-    note = "input and output hold one type, unless a custom op converts"
+    note = "input and output hold one type, unless a custom op converts; pass such an op as `&op`, or with parameters as `op.with(..)`"
 )]
 pub trait Reduction<'a, I: Element, O: Element = I> {
     #[doc(hidden)]
@@ -62,14 +63,24 @@ pub struct Operator<'o, 'a> {
     pub(crate) arguments: &'o [sys::covey_argument],
     /// Memory that it reads or writes while the call runs.
     pub(crate) regions: &'o mut [Region<'a>],
+    /// The length that each of those must have. Any past the end of this may have any.
+    pub(crate) extents: &'o [Extent],
     /// What a graph must keep for it.
     pub(crate) keep: Option<&'o Keep>,
+}
+
+/// How long an array of an op must be.
+#[derive(Clone, Copy)]
+pub(crate) enum Extent {
+    Any,
+    Input,
+    Output,
 }
 
 impl Operator<'_, '_> {
     #[inline]
     pub(crate) fn new(code: sys::covey_op, element: Type) -> Self {
-        Self { code, element, scalar: ptr::null(), arguments: &[], regions: &mut [], keep: None }
+        Self { code, element, scalar: ptr::null(), arguments: &[], regions: &mut [], extents: &[], keep: None }
     }
 
     #[inline]
@@ -83,6 +94,25 @@ impl Operator<'_, '_> {
     #[inline]
     pub(crate) fn none(element: Type) -> Self {
         Self::new(sys::COVEY_SUM, element)
+    }
+
+    /// Checks the lengths of its arrays against those of this rank's input and output.
+    pub(crate) fn measure(&self, name: &str, [input, output]: [usize; 2]) -> Result<()> {
+        for (number, (region, extent)) in (1..).zip(self.regions.iter().zip(self.extents)) {
+            let (count, role) = match extent {
+                Extent::Any => continue,
+                Extent::Input => (input, "input"),
+                Extent::Output => (output, "output"),
+            };
+            if region.count != count {
+                let given = region.count;
+                refuse!(
+                    Argument,
+                    "{name}: array {number} of the op's arguments has {given} elements; pass {count}, as the {role} has"
+                );
+            }
+        }
+        Ok(())
     }
 }
 

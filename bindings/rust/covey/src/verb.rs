@@ -143,6 +143,16 @@ impl Verb<'_> {
         Ok(Shape { input: input.address, output: output.address, count: count as u64, other })
     }
 
+    /// The lengths of a reduction's input and output on this rank, once they are measured.
+    pub(crate) fn reduced_lengths(self, handle: &Handle, operands: &Operands<'_>) -> [usize; 2] {
+        let output = operands.output.count;
+        match self {
+            _ if !operands.in_place => [operands.input.count, output],
+            Self::ReduceScatter(_) => [output, output / handle.size],
+            _ => [output, output],
+        }
+    }
+
     #[inline(always)]
     fn measure_in_place(self, ruler: &Ruler<'_>, buffer: &Region<'_>, other: c_int) -> Result<Shape> {
         let whole = buffer.address;
