@@ -278,6 +278,95 @@ static void an_attachment_that_fails_on_one_rank_fails_the_window_on_all(void)
     check_comms(CHECK_PROCESSES, 3, NULL, fail_in_an_attachment, NULL);
 }
 
+static void count_release(void *count)
+{
+    ++*(_Atomic int *)count;
+}
+
+/* Rank 0 states nothing, rank 1 registers with a release, and rank 2 registers without one. */
+static void describe_parts(covey_comm *comm, void *are_threads)
+{
+    const int rank = covey_comm_rank(comm);
+    static int32_t memory[3][6];
+    static _Atomic int releases;
+    covey_window_config config = COVEY_WINDOW_CONFIG_INIT;
+    config.flags = COVEY_WINDOW_REGISTER;
+    config.memory = memory[rank];
+    config.bytes = sizeof memory[rank];
+    config.type = rank == 1 ? COVEY_INT32 : COVEY_FLOAT32;
+    config.label = rank == 1 ? "2,3" : NULL;
+    config.release = rank == 1 ? count_release : NULL;
+    config.context = &releases;
+    covey_window *window = NULL;
+    CHECK_OK(rank == 0 ? covey_window_allocate(comm, 8, COVEY_DEVICE_HOST, &window)
+                       : covey_window_create(comm, &config, &window));
+    const int types[] = {COVEY_TYPE_NONE, COVEY_INT32, COVEY_FLOAT32};
+    for (int peer = 0; peer < 3; peer++) {
+        CHECK_EQUAL(covey_window_type(window, peer), types[peer]);
+        CHECK(strcmp(covey_window_label(window, peer), peer == 1 ? "2,3" : "") == 0);
+        CHECK_EQUAL(covey_window_keeps(window, peer), peer != 2 && (peer == rank || *(bool *)are_threads));
+    }
+    if (rank == 0) {
+        covey_window_retain(window);
+    }
+    CHECK_OK(covey_window_check(window));
+    CHECK_OK(covey_window_free(window));
+    CHECK_OK(covey_barrier(comm, NULL));
+    if (rank == 0) {
+        CHECK_ERROR(covey_window_check(window), COVEY_ERROR_STATE, "freed");
+        CHECK_EQUAL(releases, 0);
+        covey_window_release(window);
+    }
+    CHECK_OK(covey_barrier(comm, NULL));
+    CHECK_EQUAL(releases, rank == 1 || *(bool *)are_threads);
+
+    config.release = NULL;
+    config.flags |= rank == 2 ? COVEY_WINDOW_ONE_TYPE : 0;
+    CHECK_ERROR(rank == 0 ? covey_window_allocate(comm, 8, COVEY_DEVICE_HOST, &window)
+                          : covey_window_create(comm, &config, &window),
+                COVEY_ERROR_MISMATCH, "rank 1 has elements of int32 and rank 2 of float32");
+}
+
+static void ranks_learn_what_each_part_holds_and_threads_keep_each_others_memory(void)
+{
+    check_comms(CHECK_PROCESSES, 3, NULL, describe_parts, &(bool){false});
+    check_comms(CHECK_THREADS, 3, NULL, describe_parts, &(bool){true});
+}
+
+static void pass_bad_configs(covey_comm *comm, void *context)
+{
+    (void)context;
+    char label[COVEY_WINDOW_LABEL_BYTES + 1] = {0};
+    memset(label, 'x', COVEY_WINDOW_LABEL_BYTES);
+    const char *const complaints[] = {"flag", "COVEY_WINDOW_REGISTER", "the type is 99", "label", "not on device 0"};
+    _Atomic int releases = 0;
+    for (int mistake = 0; mistake < 5; mistake++) {
+        covey_window_config config = COVEY_WINDOW_CONFIG_INIT;
+        config.memory = label;
+        config.bytes = sizeof label;
+        config.release = count_release;
+        config.context = &releases;
+        config.flags = mistake == 0 ? 64 : mistake == 1 ? 0 : COVEY_WINDOW_REGISTER;
+        config.type = mistake == 2 ? 99 : COVEY_UINT8;
+        config.label = mistake == 3 ? label : label + 1;
+        config.device = mistake == 4 ? 0 : COVEY_DEVICE_HOST;
+        covey_window *window = NULL;
+        CHECK_ERROR(covey_window_create(comm, &config, &window), COVEY_ERROR_ARGUMENT, complaints[mistake]);
+        CHECK_EQUAL(releases, mistake + 1);
+    }
+    covey_buffer *buffer = NULL;
+    CHECK_OK(covey_buffer_register(comm, label, sizeof label, &buffer));
+    covey_buffer_notify(buffer, count_release, &releases);
+    CHECK_EQUAL(releases, 5);
+    CHECK_OK(covey_buffer_deregister(buffer));
+    CHECK_EQUAL(releases, 6);
+}
+
+static void memory_is_released_after_a_refused_window_and_an_ended_registration(void)
+{
+    check_comms(CHECK_THREADS, 1, NULL, pass_bad_configs, NULL);
+}
+
 int main(void)
 {
     check_timeout(120);
@@ -288,6 +377,8 @@ int main(void)
     CHECK_RUN(one_allocation_registered_many_times_is_mapped_once);
     CHECK_RUN(a_full_table_falls_back_to_staging_until_it_has_room);
     CHECK_RUN(a_retained_window_outlives_close_on_all_ranks);
+    CHECK_RUN(ranks_learn_what_each_part_holds_and_threads_keep_each_others_memory);
+    CHECK_RUN(memory_is_released_after_a_refused_window_and_an_ended_registration);
     CHECK_RUN(freeing_different_windows_is_a_mismatch);
     CHECK_RUN(an_attachment_that_fails_on_one_rank_fails_the_window_on_all);
 }

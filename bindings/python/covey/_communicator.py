@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from covey import _array, _core, _devices, _frameworks, _lifetime
 from covey._errors import Error
-from covey._window import Registration, Window, meet
+from covey._window import Registration, Window, describe
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -127,14 +127,14 @@ class Communicator(_core.Communicator):
         extents, index, kind = _array.parse_layout(shape, dtype, place)
         if place == _frameworks.UNKNOWN_GPU:
             place = _devices.in_turn(self.local_rank) if self.device is None else self.device
-        region = _core.allocate_window(self, _array.byte_size(extents, index), place)
-        return meet(self, region, (extents, index), kind)
+        region = _core.allocate_window(self, extents, index, _array.byte_size(extents, index), place)
+        return describe(self, region, (extents, index), kind)
 
     def register_window(self, x: Any) -> Window:
         """Collective. Makes a window of each rank's own array."""
         _core.refuse_in_group("register_window")
         region = _core.register(self, x, True)
-        return meet(self, region, region.layout, _frameworks.classify(type(x)), x)
+        return describe(self, region, region.layout, _frameworks.classify(type(x)), x)
 
     def flow(
         self,

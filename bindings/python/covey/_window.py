@@ -1,8 +1,8 @@
 """Windows and registered buffers: memory that calls use where it lies."""
 
-import os
-import weakref
-from collections.abc import Iterable, Sequence
+import math
+import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from covey import _array, _core, _types
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from covey._communicator import Communicator
 
 Layout = tuple[tuple[int, ...], int]  # a shape and a covey_type
-
-_registered: "weakref.WeakValueDictionary[bytes, _core.Region]" = weakref.WeakValueDictionary()
 
 
 class Registration:
@@ -56,15 +54,12 @@ class Window(_core.Window, Registration):
         layouts: Sequence[Layout],
         kind: Kind,
         local: object = None,
-        neighbours: Iterable[_core.Region] = (),
     ) -> None:
         Registration.__init__(self, comm, region)
         self._kind = kind
         self._layouts = tuple(layouts)
         self._element = layouts[comm.rank][1]
         self._tables: dict[bool, Any] = {}
-        # Ranks of this process are reached at their own addresses, so only their arrays keep that memory valid.
-        self._owners = [region, *neighbours]
         self._local: Any = self._view(comm.rank) if local is None else local
         self._attach(comm, region, self._layouts, self._local)
 
@@ -99,7 +94,7 @@ class Window(_core.Window, Registration):
             size = _array.byte_size(shape, index)
             memory, stream = _core.Allocation(device, size), _array.Stream(device)
             _core.copy_and_wait(device, memory.address, source, size, stream.handle)
-            owners = self._owners, memory
+            owners = self._region, memory
             self._tables[of_signals] = _array.wrap(owners, memory.address, shape, index, device, self._kind)
         return self._tables[of_signals]
 
@@ -131,7 +126,7 @@ class Window(_core.Window, Registration):
                 "access, or in memory that cannot be shared (comm.window and covey.zeros give memory that can)",
                 [rank],
             )
-        return _array.wrap(self._owners, address, shape, index, self._region.device, self._kind)
+        return _array.wrap(self._region, address, shape, index, self._region.device, self._kind)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # After an exception the other ranks may never come, so the window is left to close().
@@ -139,13 +134,16 @@ class Window(_core.Window, Registration):
             self.free()
 
 
-def meet(comm: "Communicator", region: _core.Region, layout: Layout, kind: Kind, local: object = None) -> Window:
-    """Collective. The window of a new region, once the ranks know each other's layouts."""
-    key = os.urandom(16)
-    if local is not None:
-        _registered[key] = region
-    layouts, keys = zip(*comm.all_gather_object((layout, key)), strict=True)
-    neighbours = list(filter(None, map(_registered.get, keys)))
-    if local is not None:
-        comm.barrier()  # no rank may drop its window before the others have found it
-    return Window(comm, region, layouts, kind, local, neighbours)
+def _layout_of(region: _core.Region, rank: int, own_type: int) -> Layout:
+    """A rank of another language may state no shape, and a C rank no type either."""
+    size, stated, label = region.part(rank)
+    index = own_type if stated < 0 else stated
+    count = size // _types.TYPES[index].bytes
+    shape = tuple(map(int, re.findall(rb"\d+", label)))
+    return shape if re.fullmatch(rb"[\d,]+", label) and math.prod(shape) == count else (count,), index
+
+
+def describe(comm: "Communicator", region: _core.Region, own: Layout, kind: Kind, local: object = None) -> Window:
+    """The window of a new region."""
+    layouts = [own if rank == comm.rank else _layout_of(region, rank, own[1]) for rank in range(comm.size)]
+    return Window(comm, region, layouts, kind, local)

@@ -22,7 +22,8 @@ from array_abi cimport *
 from covey_abi cimport *
 
 cdef extern from "Python.h":
-    int Py_AddPendingCall(int (*)(void *) except -1, void *)
+    int Py_AddPendingCall(int (*)(void *) except -1, void *) nogil
+    void *PyGILState_GetThisThreadState() nogil
 
 cdef extern from "Python.h" nogil:
     bint Py_IsInitialized()

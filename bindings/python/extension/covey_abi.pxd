@@ -22,7 +22,7 @@ cdef extern from "covey.h" nogil:
         COVEY_TYPE_NONE, COVEY_BOOL, COVEY_INT64, COVEY_UINT64, COVEY_FLOAT64, COVEY_COMPLEX128
         COVEY_ARGUMENT_SCALAR, COVEY_ARGUMENT_ARRAY, COVEY_ARGUMENT_BYTES
         COVEY_ARGUMENT_COMM, COVEY_ARGUMENT_WINDOW, COVEY_ARGUMENT_FLOW
-        COVEY_WINDOW_SIGNALS, COVEY_SIGNAL_ADD, COVEY_SIGNAL_SET
+        COVEY_WINDOW_REGISTER, COVEY_WINDOW_LABEL_BYTES, COVEY_WINDOW_SIGNALS, COVEY_SIGNAL_ADD, COVEY_SIGNAL_SET
         COVEY_LAUNCH_OVERSUBSCRIBE, COVEY_LAUNCH_EARLY
 
     ctypedef struct covey_argument:
@@ -53,6 +53,17 @@ cdef extern from "covey.h" nogil:
         uint64_t flags
         const covey_argument *arguments
         size_t argument_count
+
+    ctypedef struct covey_window_config:
+        size_t size
+        void *memory
+        size_t bytes
+        int32_t device
+        int32_t type
+        const char *label
+        void (*release)(void *) noexcept nogil
+        void *context
+        uint64_t flags
 
     ctypedef struct covey_flow_config:
         size_t size
@@ -178,8 +189,9 @@ cdef extern from "covey.h" nogil:
 
     covey_status covey_memory_allocate(int, size_t, void **)
     covey_status covey_memory_free(void *)
-    covey_status covey_window_allocate(covey_comm *, size_t, int, covey_window **)
-    covey_status covey_window_register(covey_comm *, void *, size_t, covey_window **)
+    covey_status covey_window_create(covey_comm *, const covey_window_config *, covey_window **)
+    int covey_window_type(const covey_window *, int)
+    const char *covey_window_label(const covey_window *, int)
     void *covey_window_peer(const covey_window *, int)
     size_t covey_window_bytes(const covey_window *, int)
     void *covey_window_local(const covey_window *)

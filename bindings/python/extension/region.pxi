@@ -47,7 +47,6 @@ cdef class Region:
     cdef bint open  # until free(); closing the communicator ends it too
     cdef readonly int device
     cdef readonly bint shared
-    cdef object __weakref__
 
     def __dealloc__(self):
         if self.window == NULL or self.process != getpid():
@@ -60,6 +59,11 @@ cdef class Region:
     def layout(self):
         """The shape and type of the caller's memory."""
         return self.view.shape(), self.view.type
+
+    def part(self, int rank):
+        """That rank's size in bytes, and the type and the label that it stated."""
+        return (covey_window_bytes(self.window, rank), covey_window_type(self.window, rank),
+                <bytes>covey_window_label(self.window, rank))
 
     def is_open(self, Communicator comm not None):
         return comm.handle != NULL and self.open
@@ -102,23 +106,52 @@ cdef class Region:
         return self
 
 
-def allocate_window(Communicator comm not None, size_t size, int device):
+cdef int drop_view(void *view) except -1:
+    Py_DECREF(<object>view)
+    return 0
+
+
+cdef void release_view(void *view) noexcept nogil:
+    # Another binding may end its window after the interpreter, or on a thread that must not wait for the GIL.
+    if not Py_IsInitialized():
+        return
+    if PyGILState_GetThisThreadState() != NULL:
+        drop_owner(view)
+    else:
+        Py_AddPendingCall(drop_view, view)  # if that fails, the array stays
+
+
+cdef Region create_window(Communicator comm, View view, shape, covey_type type, size_t size, int device):
+    """Of the view's memory, or with None of new memory."""
     cdef Region region = Region.__new__(Region)
+    cdef bytes label = "".join([f"{extent}," for extent in shape] or ",").encode()[:COVEY_WINDOW_LABEL_BYTES - 1]
+    cdef covey_window_config config
+    memset(&config, 0, sizeof(config))
+    config.size, config.bytes, config.device, config.type, config.label = sizeof(config), size, device, type, label
+    region.view = view
     cdef covey_comm *handle = comm.claim(None)
+    if view is not None:
+        # Ranks of this process reach the array at its own address, so their windows hold it too.
+        Py_INCREF(view)
+        config.flags, config.memory = COVEY_WINDOW_REGISTER, view.data
+        config.release, config.context = release_view, <void *>view
     with nogil:
-        status = covey_window_allocate(handle, size, device, &region.window)
+        status = covey_window_create(handle, &config, &region.window)
     return region.opened(comm, status)
 
 
+def allocate_window(Communicator comm not None, shape, covey_type type, size_t size, int device):
+    return create_window(comm, None, shape, type, size, device)
+
+
 def register(Communicator comm not None, x, bint as_window):
-    cdef Region region = Region.__new__(Region)
     cdef View view = view_of(x, producer_of(x), "x", True, 0)
     cdef size_t size = view.count * covey_type_size(view.type)
+    if as_window:
+        return create_window(comm, view, view.shape(), view.type, size, COVEY_DEVICE_AUTO)
+    cdef Region region = Region.__new__(Region)
     region.view = view
     cdef covey_comm *handle = comm.claim(None)
     with nogil:
-        if as_window:
-            status = covey_window_register(handle, view.data, size, &region.window)
-        else:
-            status = covey_buffer_register(handle, view.data, size, &region.buffer)
+        status = covey_buffer_register(handle, view.data, size, &region.buffer)
     return region.opened(comm, status)

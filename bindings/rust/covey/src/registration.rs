@@ -1,8 +1,8 @@
 //! Buffers that calls use where they lie. The core holds their storage until it is done with them.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Weak};
 use std::{fmt, ptr};
 
 use covey_sys as sys;
@@ -32,41 +32,47 @@ use crate::{Buffer, Communicator, Element, Failed, Input, Result, Stream, graph}
 /// Dropping it leaves the memory registered, and allocated, until the communicator closes.
 pub struct Registration {
     handle: Arc<Handle>,
-    entry: Arc<Entry>,
+    raw: Arc<AtomicPtr<sys::covey_buffer>>,
+    storage: Weak<Storage>,
     is_shared: bool,
 }
 
-/// Shared with the core, until that frees its handle.
+/// The core holds it until it frees its handle.
 struct Entry {
     /// Null from then on. Claims on the communicator order its uses.
-    raw: AtomicPtr<sys::covey_buffer>,
-    storage: Arc<Storage>,
+    raw: Arc<AtomicPtr<sys::covey_buffer>>,
+    _storage: Arc<Storage>,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.raw.store(ptr::null_mut(), Ordering::Relaxed);
+    }
 }
 
 impl Communicator {
     /// Lets calls use this rank's buffer where it lies. It is not collective. Memory that cannot be shared, such as a
     /// `Vec`'s between processes, is staged as before.
     pub fn register<T: Element>(&self, buffer: &Buffer<T>) -> Result<Registration> {
-        unsafe extern "C" fn end(entry: *mut c_void) {
-            // SAFETY: it is the reference that was given away below, and the core calls once.
-            unsafe {
-                (*entry.cast::<Entry>()).raw.store(ptr::null_mut(), Ordering::Relaxed);
-                release::<Entry>(entry);
-            }
-        }
         let claim = self.handle().claim("register")?;
         let (region, mut raw) = (buffer.region(), ptr::null_mut());
         // The address of an empty range may lie in anything.
         let address = if buffer.is_empty() { ptr::null_mut() } else { region.address };
         // SAFETY: it is claimed, and the entry keeps the memory from here on.
         check(unsafe { sys::covey_buffer_register(claim.raw(), address, region.bytes(), &mut raw) })?;
-        let entry = Arc::new(Entry { raw: raw.into(), storage: buffer.storage.clone() });
-        // SAFETY: the claim keeps the handle valid.
+        let shared = Arc::new(AtomicPtr::new(raw));
+        let entry = Arc::into_raw(Arc::new(Entry { raw: shared.clone(), _storage: buffer.storage.clone() }));
+        // SAFETY: the claim keeps the handle valid, and the core calls back once.
         let is_shared = unsafe {
-            sys::covey_buffer_notify(raw, Some(end), Arc::into_raw(entry.clone()).cast_mut().cast());
+            sys::covey_buffer_notify(raw, Some(release::<Entry>), entry.cast_mut().cast());
             sys::covey_buffer_is_shared(raw) != 0
         };
-        Ok(Registration { handle: self.handle().clone(), entry, is_shared })
+        Ok(Registration {
+            handle: self.handle().clone(),
+            raw: shared,
+            storage: Arc::downgrade(&buffer.storage),
+            is_shared,
+        })
     }
 }
 
@@ -87,11 +93,9 @@ impl Registration {
 
     fn end(&self) -> Result<()> {
         let _claim = self.handle.claim("free")?;
-        let raw = self.entry.raw.load(Ordering::Relaxed);
-        if raw.is_null() {
-            return Ok(());
-        }
-        require_idle("free", &[&self.entry.storage])?;
+        let raw = self.raw.load(Ordering::Relaxed);
+        let Some(storage) = self.storage.upgrade().filter(|_| !raw.is_null()) else { return Ok(()) };
+        require_idle("free", &[&storage])?;
         // SAFETY: the core has not freed the handle, the claim keeps it from doing so, and no replay uses the memory.
         check(unsafe { sys::covey_buffer_deregister(raw) })
     }

@@ -77,6 +77,11 @@ pub fn threads(size: usize, work: impl Fn(&Communicator, &Stream) -> Result<()> 
 
 /// Runs `work` on ranks that are processes, each this test run again. They must all exit well.
 pub fn processes(size: usize, work: impl FnOnce(Communicator, &Stream) -> Result<()>) {
+    processes_with(size, &[], work);
+}
+
+/// As [`processes`], with these variables in the ranks' environment.
+pub fn processes_with(size: usize, settings: &[(&str, &str)], work: impl FnOnce(Communicator, &Stream) -> Result<()>) {
     thread_local!(static JOBS: Cell<usize> = const { Cell::new(0) });
     let job = JOBS.replace(JOBS.get() + 1).to_string();
     if env::var(JOB).is_ok_and(|wanted| wanted == job) {
@@ -89,6 +94,7 @@ pub fn processes(size: usize, work: impl FnOnce(Communicator, &Stream) -> Result
         let start = |rank| {
             let mut command = Command::new(env::current_exe().unwrap());
             command.args([&test_name(), "--exact", "--nocapture", "--include-ignored"]).env(JOB, &job);
+            command.envs(settings.iter().copied());
             id.configure(&mut command, rank, size).stdout(Stdio::piped()).spawn().unwrap()
         };
         let ranks: Vec<_> = (0..size).map(start).collect();

@@ -2,3 +2,5 @@
 
 mod custom_op;
 mod support;
+mod window;
+mod window_lifetime;
