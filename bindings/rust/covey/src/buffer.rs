@@ -152,6 +152,11 @@ impl<T: Element> Buffer<T> {
         Ok(ViewMut(self.part(range)?, PhantomData))
     }
 
+    /// The elements before `index` and the rest, to write at the same time.
+    pub fn split_at_mut(&mut self, index: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
+        Ok((ViewMut(self.part(..index)?, PhantomData), ViewMut(self.part(index..)?, PhantomData)))
+    }
+
     /// Takes the elements from `index` on into a buffer of their own, without a copy.
     pub fn split_off(&mut self, index: usize) -> Result<Self> {
         let tail = self.part(index..)?;
@@ -274,6 +279,11 @@ impl<T: Element> ViewMut<'_, T> {
     /// As [`Buffer::slice_mut`].
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         self.0.slice_mut(range)
+    }
+
+    /// As [`Buffer::split_at_mut`].
+    pub fn split_at_mut(&mut self, index: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
+        self.0.split_at_mut(index)
     }
 
     /// As [`Buffer::copy_from`].

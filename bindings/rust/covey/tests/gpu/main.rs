@@ -1,5 +1,15 @@
 //! Tests on a GPU, or on the simulator. With neither they skip, unless `RUST_TESTS_NEED_GPU` is set.
 
+#[cfg(feature = "cudarc")]
+#[path = "../host/support/allocator.rs"]
+mod allocator;
 mod buffer;
+mod collectives;
+mod driver;
+mod failure;
+mod graph;
+mod request;
 mod support;
 mod window;
+#[cfg(feature = "cudarc")]
+mod with_cudarc;

@@ -5,14 +5,14 @@
 use std::cell::Cell;
 use std::io::{self, Write};
 use std::process::{self, Command, Stdio};
-use std::sync::{Mutex, PoisonError, mpsc};
-use std::time::Duration;
-use std::{env, thread};
+use std::sync::{Mutex, OnceLock, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+use std::{env, ptr, thread};
 
-use covey::{Communicator, Config, Result, Stream, UniqueId};
+use covey::{Buffer, Communicator, Config, Error, ErrorKind, Result, Stream, UniqueId};
 
 /// It allows for compiling kernels on a busy machine.
-const TIME_LIMIT: Duration = Duration::from_secs(240);
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// In a rank's process: which of the test's calls of `processes` it is for, and its rank.
 const JOB: &str = "RUST_TEST_JOB";
@@ -39,6 +39,18 @@ fn watched(body: impl FnOnce() -> Result<()>) {
     body().unwrap();
 }
 
+/// Waits for earlier tests' memory to be freed, which would stall threads' replays. Its streams keep the contexts from
+/// being made anew for each test.
+fn settle() {
+    static STREAMS: OnceLock<[Stream; 2]> = OnceLock::new();
+    for stream in STREAMS.get_or_init(|| [0, 1].map(|rank| Stream::new(device(rank)).unwrap())) {
+        let (owner, freed) = mpsc::channel::<()>();
+        // SAFETY: it has no elements.
+        drop(unsafe { Buffer::<u8>::from_raw(stream, ptr::null_mut(), 0, owner) });
+        _ = freed.recv();
+    }
+}
+
 /// Runs `body` in the test's own process.
 pub fn alone(body: impl FnOnce() -> Result<()>) {
     static TURN: Mutex<()> = Mutex::new(());
@@ -50,7 +62,10 @@ pub fn alone(body: impl FnOnce() -> Result<()>) {
         Err(error) => error.to_string(),
         Ok(_) => {
             let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-            return watched(body);
+            return watched(|| {
+                settle();
+                body()
+            });
         }
     };
     assert!(env::var_os("RUST_TESTS_NEED_GPU").is_none(), "RUST_TESTS_NEED_GPU is set, but {why}");
@@ -64,7 +79,7 @@ pub fn device(rank: usize) -> usize {
 
 /// Its calls fail before the test's time is up, with an error that says more.
 pub fn config() -> Config {
-    Config::new().timeout(TIME_LIMIT / 2).connect_timeout(TIME_LIMIT / 2)
+    Config::new().timeout(TIME_LIMIT / 4).connect_timeout(TIME_LIMIT / 2)
 }
 
 /// Runs `work` on ranks that are threads, each with a stream of its own. On one GPU they share a context.
@@ -122,4 +137,22 @@ pub fn pattern<T: From<u8>>(rank: usize, iteration: usize, len: usize) -> Vec<T>
 pub fn total<T: From<u8> + std::ops::Add<Output = T>>(size: usize, iteration: usize, len: usize) -> Vec<T> {
     let add = |sum: Vec<T>, next: Vec<T>| sum.into_iter().zip(next).map(|(sum, next)| sum + next).collect();
     (0..size).map(|rank| pattern(rank, iteration, len)).reduce(add).unwrap()
+}
+
+/// The outcome's error, which must have this kind and these words.
+#[track_caller]
+pub fn expect_error<T>(outcome: Result<T, impl Into<Error>>, kind: ErrorKind, words: &str) -> Error {
+    let error = outcome.map(drop).map_err(Into::into).expect_err(words);
+    assert!(error.kind() == kind && error.to_string().contains(words), "wanted {kind:?} with {words:?}: {error:?}");
+    error
+}
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + TIME_LIMIT / 4;
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        thread::sleep(Duration::from_millis(2));
+    }
 }
