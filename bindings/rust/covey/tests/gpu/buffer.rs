@@ -4,7 +4,7 @@ use std::thread;
 
 use covey::{Buffer, ErrorKind, Graph, Host, Op, Stream};
 
-use crate::driver::{current_context, delay, Memory};
+use crate::driver::{Memory, current_context, delay};
 use crate::support::{alone, eventually, expect_error, pattern, threads, total};
 
 #[test]

@@ -5,7 +5,7 @@ use std::{mem, thread};
 
 use covey::{Buffer, Communicator, Error, ErrorKind, Graph, Op, Result, Stream};
 
-use crate::driver::{delay, Memory};
+use crate::driver::{Memory, delay};
 use crate::request::block_on;
 use crate::support::{alone, both, config, device, eventually, expect_error, pattern, processes, threads};
 
@@ -127,7 +127,7 @@ fn a_process_exits_cleanly_with_memory_still_to_free() {
             comm.all_reduce(&mut x, Op::Sum)?; // it still waits at the exit
             mem::forget(comm);
         } else {
-            expect_error(comm.barrier(), ErrorKind::PeerLost, "rank 0");
+            expect_error(comm.recv(&mut 0u8, 0, 0), ErrorKind::PeerLost, "rank 0");
             delay(stream);
         }
         drop((x, spare));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use covey::{Buffer, Error, ErrorKind, Graph, Op, Stream};
 
-use crate::driver::{delay, in_foreign_capture, Memory};
+use crate::driver::{Memory, delay, in_foreign_capture};
 use crate::support::{alone, both, eventually, expect_error, pattern, processes, threads, total};
 
 const LEN: usize = 256;

@@ -6,7 +6,7 @@ use std::{mem, thread};
 
 use covey::{Buffer, ErrorKind, Graph, Op, Stream};
 
-use crate::driver::{delay, Memory};
+use crate::driver::{Memory, delay};
 use crate::support::{both, eventually, expect_error, pattern, processes, threads, total};
 
 /// It polls again only when it is woken.

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::thread;
 
-use covey::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError, result, sys};
-use covey::{Buffer, Communicator, Error, ErrorKind, Graph, Op, Result, bf16, f16};
+use covey::cudarc::driver::{
+    CudaContext, CudaSlice, CudaStream, DriverError, LaunchConfig, PushKernelArg, result, sys,
+};
+use covey::cudarc::nvrtc::Ptx;
+use covey::{Buffer, Communicator, Error, ErrorKind, Graph, Kernel, Op, Result, bf16, f16};
 
 use crate::allocator::allocations;
 use crate::collectives::{compare, inexact};
-use crate::driver::{delay, in_foreign_capture};
+use crate::driver::{Memory, delay, in_foreign_capture};
 use crate::request::block_on;
 use crate::support::{alone, eventually, expect_error, pattern, processes, threads, total};
 
@@ -219,6 +222,38 @@ fn calls_and_replays_allocate_nothing() {
         });
         outcome?;
         assert_eq!((count, buffer.to_vec()?), (0, vec![2.0; LEN]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_keeps_the_buffers_of_cudarcs_kernels() {
+    let source =
+        r#"extern "C" __global__ void add(const float *x, float *sum) { sum[threadIdx.x] += x[threadIdx.x]; }"#;
+    alone(|| {
+        let context = CudaContext::new(0)?;
+        let (home, captured, (major, minor)) =
+            (context.new_stream()?, context.new_stream()?, context.compute_capability()?);
+        let cubin = Kernel::new(source, "add")?.cubin((10 * major + minor) as usize)?.to_vec();
+        let add = context.load_module(Ptx::from_binary(cubin))?.load_function("add")?;
+        let grid = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (LEN as u32, 1, 1), shared_mem_bytes: 0 };
+        let x = Buffer::from_slice(&home, &[pattern::<f32>(0, 0, LEN), pattern(1, 0, LEN)].concat())?;
+        let (mut sum, memory) = (Buffer::<f32>::zeros(&home, LEN)?, Memory::of(&x));
+        // SAFETY: both are long enough, and on that stream.
+        unsafe { home.launch_builder(&add).arg(&x).arg(&mut sum).launch(grid) }?;
+        let mut graph = Graph::capture(&captured, || {
+            // SAFETY: both are long enough, and the stream is the one that is captured.
+            unsafe { captured.launch_builder(&add).arg(&x.slice(LEN..)?).arg(&mut sum.slice_mut(..)?).launch(grid) }?;
+            Ok(())
+        })?;
+        graph.keep(add);
+        drop(x);
+        delay(&captured);
+        graph.launch()?;
+        assert_eq!(sum.to_vec()?, total::<f32>(2, 0, LEN));
+        assert!(!memory.is_freed());
+        drop(graph);
+        eventually("the buffer is freed", || memory.is_freed());
         Ok(())
     });
 }
