@@ -5,9 +5,12 @@
 mod allocator;
 mod buffer;
 mod collectives;
+mod custom_op;
 mod driver;
 mod failure;
+mod flow;
 mod graph;
+mod kernel;
 mod request;
 mod support;
 mod window;
