@@ -154,12 +154,13 @@ fn moving<'o, 'a>(name: &'static str, verb: Verb<'o>, operands: Operands<'a>, el
 /// The request of a call that owns `D`, or `D` again with the reason why there is none.
 type Started<D> = Result<Request<D>, Failed<D>>;
 
-/// Each is a group of one call.
+/// Each is a group of one call. They take `self`, since a borrowed one would last across an `await` in the same
+/// statement, and that future would not be `Send`.
 macro_rules! owning {
     ([] [$($doc:tt)+] $name:ident (x, op) ($($key:ident: $kind:ty),*) $verb:expr) => {
         $($doc)+
         pub fn $name<X: Output + Send + 'static>(
-            &self,
+            self,
             x: X,
             op: impl for<'a> Reduction<'a, X::Element>,
             $($key: $kind),*
@@ -170,7 +171,7 @@ macro_rules! owning {
     ([] [$($doc:tt)+] $name:ident (input, output, op) ($($key:ident: $kind:ty),*) $verb:expr) => {
         $($doc)+
         pub fn $name<I: Input + Send + 'static, O: Output + Send + 'static>(
-            &self,
+            self,
             input: I,
             output: O,
             op: impl for<'a> Reduction<'a, I::Element, O::Element>,
@@ -181,14 +182,14 @@ macro_rules! owning {
     };
     ([] [$($doc:tt)+] $name:ident (x) ($($key:ident: $kind:ty),*) $verb:expr) => {
         $($doc)+
-        pub fn $name<X: Output + Send + 'static>(&self, x: X, $($key: $kind),*) -> Started<X> {
+        pub fn $name<X: Output + Send + 'static>(self, x: X, $($key: $kind),*) -> Started<X> {
             self.run(x, |member, x| member.$name(x, $($key),*))
         }
     };
     ([] [$($doc:tt)+] $name:ident (input, output) ($($key:ident: $kind:ty),*) $verb:expr) => {
         $($doc)+
         pub fn $name<I: Input + Send + 'static, O: Output<Element = I::Element> + Send + 'static>(
-            &self,
+            self,
             input: I,
             output: O,
             $($key: $kind),*
@@ -198,13 +199,13 @@ macro_rules! owning {
     };
     ([] [$($doc:tt)+] $name:ident (input) ($($key:ident: $kind:ty),*) $verb:expr) => {
         $($doc)+
-        pub fn $name<I: Input + Send + 'static>(&self, input: I, $($key: $kind),*) -> Started<I> {
+        pub fn $name<I: Input + Send + 'static>(self, input: I, $($key: $kind),*) -> Started<I> {
             self.run(input, |member, input| member.$name(input, $($key),*))
         }
     };
     ([] [$($doc:tt)+] $name:ident () () $verb:expr) => {
         $($doc)+
-        pub fn $name(&self) -> Started<()> {
+        pub fn $name(self) -> Started<()> {
             self.run((), |member, ()| member.$name())
         }
     };

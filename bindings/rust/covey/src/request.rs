@@ -206,9 +206,9 @@ impl fmt::Debug for Start<'_> {
 /// ```
 /// use covey::{Communicator, Op};
 ///
+/// // With `&mut`, the future is `Send`.
 /// async fn total(comm: &mut Communicator, x: Vec<f32>) -> covey::Result<Vec<f32>> {
-///     let request = comm.start().all_reduce(x, Op::Sum)?;
-///     Ok(request.await?)
+///     Ok(comm.start().all_reduce(x, Op::Sum)?.await?)
 /// }
 ///
 /// // One thread can drive several ranks, and needs no executor.

@@ -72,14 +72,19 @@ impl Ruler<'_> {
         Ok(count / size)
     }
 
-    /// The sum of `counts`. One that overflows is the length of no buffer.
+    /// The sum of `counts`.
     #[inline]
     fn total(&self, counts: &[usize]) -> Result<usize> {
         let (name, size) = (self.name, self.handle.size);
         if counts.len() != size {
             refuse!(Argument, "{name}: there are {} counts; pass one for each of the {size} ranks", counts.len());
         }
-        Ok(counts.iter().fold(0, |total, &count| total.saturating_add(count)))
+        match counts.iter().try_fold(0, |total: usize, &count| total.checked_add(count)) {
+            Some(total) => Ok(total),
+            None => {
+                refuse!(Argument, "{name}: the counts add up to more than any buffer holds; pass counts of elements")
+            }
+        }
     }
 
     /// Checks this rank's piece, and the whole if this rank has it. Each comes with its role.

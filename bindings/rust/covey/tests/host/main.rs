@@ -1,6 +1,19 @@
 //! Tests of the crate on host memory. They share one binary, since each binary costs a link.
 
+mod collectives;
+mod creation;
 mod custom_op;
+mod departures;
+mod elements;
+mod failures;
+mod futures;
+mod groups;
+mod logging;
+mod refusals;
+mod requests;
+mod resources;
 mod support;
+mod table;
+mod values;
 mod window;
 mod window_lifetime;

@@ -1,0 +1,89 @@
+//! Where the core's log goes. A subscriber is global, so each test runs alone.
+
+use std::fmt::Debug;
+use std::sync::Mutex;
+
+use covey::{ErrorKind, Result};
+use tracing::field::Field;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Level, Metadata, Subscriber};
+
+use crate::support::{alone, config, expect_error};
+
+/// Passes the level and the text of Covey's events to a function.
+struct Listener(fn(Level, String));
+
+impl Subscriber for Listener {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target() == "covey"
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        event.record(&mut |_: &Field, text: &dyn Debug| self.0(*event.metadata().level(), format!("{text:?}")));
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+/// Makes the core say where its ranks came from, which is information, and that one has aborted, which is an error.
+fn make_the_core_speak() -> Result<()> {
+    let comm = config().init()?;
+    comm.abort();
+    expect_error(comm.barrier(), ErrorKind::Aborted, "abort");
+    Ok(())
+}
+
+#[test]
+fn lines_reach_a_subscriber_with_their_levels_and_not_stderr() {
+    static LINES: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
+    let stderr = alone(&[], || {
+        config().create_all(1)?; // a subscriber may come later than the first communicator
+        tracing::subscriber::set_global_default(Listener(|level, line| LINES.lock().unwrap().push((level, line))))
+            .unwrap();
+        make_the_core_speak()?;
+        let lines = LINES.lock().unwrap();
+        for (level, words) in [(Level::INFO, "rank 0 of 1"), (Level::ERROR, "abort")] {
+            let found: Vec<_> = lines.iter().filter(|line| line.1.contains(words)).map(|line| line.0).collect();
+            assert_eq!(found, [level], "{lines:?}");
+        }
+        Ok(())
+    });
+    assert_eq!(stderr, "");
+}
+
+#[test]
+fn without_a_subscriber_lines_go_to_stderr_as_the_setting_says() {
+    let by_default = alone(&[], make_the_core_speak);
+    assert!(by_default.contains("error: rank 0") && !by_default.contains("rank 0 of 1"), "{by_default}");
+    assert!(alone(&[("COVEY_LOG", "info")], make_the_core_speak).contains("rank 0 of 1"));
+    assert_eq!(alone(&[("COVEY_LOG", "off")], make_the_core_speak), "");
+}
+
+#[test]
+fn a_subscriber_that_panics_wedges_nothing_and_loses_no_error() {
+    let stderr = alone(&[], || {
+        tracing::subscriber::set_global_default(Listener(|_, _| panic!("on purpose"))).unwrap();
+        make_the_core_speak()?;
+        make_the_core_speak()
+    });
+    assert!(stderr.contains("on purpose") && stderr.matches("error: rank 0").count() == 2, "{stderr}");
+}
+
+#[test]
+fn a_subscriber_cannot_make_calls() {
+    static OTHER: Mutex<Option<covey::Communicator>> = Mutex::new(None);
+    let stderr = alone(&[], || {
+        *OTHER.lock().unwrap() = config().create_all(1)?.pop();
+        let call = |_, _| eprintln!("{:?}", OTHER.lock().unwrap().as_ref().unwrap().barrier());
+        tracing::subscriber::set_global_default(Listener(call)).unwrap();
+        make_the_core_speak()
+    });
+    assert!(stderr.contains("Err(State: ") && !stderr.contains("Ok"), "{stderr}");
+}
