@@ -164,6 +164,9 @@ impl Graph {
     ///
     /// Meanwhile, this thread's GPU calls go to `stream` unless they name another. They may use only memory that the
     /// graph can co-own, which a borrowed slice of cudarc's is not. Calls on host memory run at once, unrecorded.
+    ///
+    /// Another library's work on `stream` is recorded too. The graph owns the `Buffer`s that cudarc is given. Whatever
+    /// else that work uses must outlive the replays, as in that library's own graphs: see [`keep`](Self::keep).
     pub fn capture(stream: &impl AsStream, record: impl FnOnce() -> Result<()>) -> Result<Self> {
         if capturing().is_some() || is_in_group() {
             refuse!(State, "capture: this thread is in a capture or a group; end that first");

@@ -129,7 +129,10 @@ fn requests_and_groups_are_captured() {
 
         // One that is not ordered within its capture fails the capture, and then ends at once.
         let mut escaped = None;
-        let outcome = Graph::capture(stream, || Ok(escaped = Some(comm.start().all_reduce(sum, Op::Sum)?)));
+        let outcome = Graph::capture(stream, || {
+            escaped = Some(comm.start().all_reduce(sum, Op::Sum)?);
+            Ok(())
+        });
         expect_error(outcome, ErrorKind::State, "every request");
         let mut sum = escaped.unwrap().wait().unwrap_or_else(|failed| failed.buffers);
         sum.copy_from(&pattern(comm.rank(), 9, 100))?;
