@@ -111,13 +111,12 @@ impl Communicator {
     /// Memory that some rank cannot share, such as a `Vec`'s between processes, makes a window that only one-sided calls
     /// reach, and more slowly.
     pub fn register_window<T: Element>(&self, mut buffer: Buffer<T>) -> Result<Window<T>, Failed<Buffer<T>>> {
-        match self.create_over(&mut buffer) {
-            // SAFETY: the window is new, and is made of that buffer.
-            Ok(raw) => {
-                Ok(unsafe { Window::retain(self.handle().clone(), raw, buffer.stream().cloned(), Some(buffer)) })
-            }
-            Err(error) => Err(Failed { error, buffers: buffer }),
-        }
+        let raw = match self.create_over(&mut buffer) {
+            Ok(raw) => raw,
+            Err(error) => return Err(Failed { error, buffers: buffer }),
+        };
+        // SAFETY: the window is new, and is made of that buffer.
+        Ok(unsafe { Window::retain(self.handle().clone(), raw, buffer.stream().cloned(), Some(buffer)) })
     }
 
     fn create_over<T: Element>(&self, buffer: &mut Buffer<T>) -> Result<NonNull<sys::covey_window>> {
