@@ -6,7 +6,7 @@ use covey::{
     Buffer, ByValue, DeviceLibrary, ErrorKind, Graph, Kernel, KernelArgument, LaunchConfig, Null, Result, Stream,
 };
 
-use crate::support::{alone, both, config, expect_error, pattern};
+use crate::support::{alone, both, config, expect_error, pattern, say};
 
 /// An architecture that every supported compiler has.
 const ARCH: usize = 90;
@@ -150,6 +150,40 @@ fn a_graph_owns_the_kernel_and_its_arguments() {
 }
 
 #[test]
+fn a_launch_with_no_buffer_joins_the_capture() {
+    alone(|| {
+        let (kernel, stream, data) = (affine(), Stream::new(0)?, pattern::<f32>(5, 0, LEN));
+        let x = Buffer::from_slice(&stream, &data)?;
+        // SAFETY: it has `LEN` elements, is on the graph's stream, and outlives the replay.
+        let graph = Graph::capture(&stream, || unsafe {
+            kernel.launch(grid(), (x.as_ptr(), x.as_ptr(), Null, LINE, LEN, false))
+        })?;
+        assert_eq!(x.to_vec()?, data);
+        graph.launch()?;
+        assert_eq!(x.to_vec()?, on_line(&data));
+        Ok(())
+    });
+}
+
+#[test]
+#[cfg(feature = "cudarc")]
+fn a_launch_takes_cudarcs_slices_and_allocates_nothing() {
+    alone(|| {
+        let stream = covey::cudarc::driver::CudaContext::new(0)?.new_stream()?;
+        let (kernel, data) = (affine(), pattern::<f32>(6, 0, LEN));
+        let (input, mut output) = (stream.clone_htod(&data)?, stream.clone_htod(&[0.0f32; LEN])?);
+        // SAFETY: both have `LEN` elements.
+        let mut launch = || unsafe { kernel.launch(grid(), (&mut output, &input, Null, LINE, LEN, false)) };
+        launch()?;
+        assert!(matches!(crate::allocator::allocations(launch), (0, Ok(()))));
+        let result = stream.clone_dtoh(&output)?;
+        stream.synchronize()?;
+        assert_eq!(result, on_line(&data));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_kernel_is_made_of_ir_and_of_files() {
     alone(|| {
         let folder = env::temp_dir().join(format!("covey-kernel-{}", process::id()));
@@ -174,6 +208,24 @@ fn a_kernel_is_made_of_ir_and_of_files() {
         DeviceLibrary::Source.write(folder.join("library.cu"), ARCH)?;
         assert!(fs::read_to_string(folder.join("library.cu")).unwrap().contains("covey_device_barrier"));
         fs::remove_dir_all(folder).unwrap();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_kernel_is_made_of_its_own_ptx() {
+    alone(|| {
+        let ptx = match affine().ptx(80) {
+            Err(error) if error.to_string().contains("the simulator makes no PTX") => {
+                say("skipped: the simulator makes no PTX");
+                return Ok(());
+            }
+            outcome => outcome?,
+        };
+        let (stream, data) = (Stream::new(0)?, pattern::<f32>(4, 0, LEN));
+        let (input, mut output) = (Buffer::from_slice(&stream, &data)?, Buffer::zeros(&stream, LEN)?);
+        map(&Kernel::builder("affine").ptx(&ptx).build()?, grid(), &input, &mut output)?;
+        assert_eq!(output.to_vec()?, on_line(&data));
         Ok(())
     });
 }

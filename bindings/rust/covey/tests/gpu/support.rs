@@ -24,7 +24,7 @@ fn test_name() -> String {
 }
 
 /// Past the harness's capture of output.
-fn say(text: &str) {
+pub fn say(text: &str) {
     _ = writeln!(io::stderr(), "{}: {text}", test_name());
 }
 
