@@ -24,10 +24,10 @@ use crate::{Element, Keep, Op, Reduction, Result, background, log};
 /// result = epilogue(combine(...combine(prologue(x of rank 0), prologue(x of rank 1))..., prologue(x of the last)))
 /// ```
 ///
-/// It reduces elements `T`, takes the [`Parameters`] `P`, and reads and writes buffers of `I` and `O`. Each of its three
-/// parts is optional, and is a closure for host memory, [`OpSource`] for GPU memory, or both. Floats of 8 and 16 bits
-/// [appear](Element::Value) as `f32`. Clones are the same op, which works with any communicator of this process, and
-/// lives as long as a call or a graph uses it.
+/// It reduces elements `T`, takes the [`Parameters`] `P`, and reads and writes buffers of `I` and `O`. Each of its
+/// three parts is optional, and is a closure for host memory, [`OpSource`] for GPU memory, or both. Floats of 8 and 16
+/// bits [appear](Element::Value) as `f32`. Clones are the same op, which works with any communicator of this process,
+/// and lives as long as a call or a graph uses it.
 ///
 /// ```
 /// let largest = covey::CustomOp::<f32>::builder("largest");
@@ -100,7 +100,8 @@ impl<T: Element, P: Parameters, I: Element, O: Element> CustomOp<T, P, I, O> {
         WithArguments { op: self, arguments }
     }
 
-    /// Compiles its source for an architecture, such as 90, into the cache, as its first GPU call would. It needs no GPU.
+    /// Compiles its source for an architecture, such as 90, into the cache, as its first GPU call would. It needs no
+    /// GPU.
     pub fn compile(&self, arch: usize) -> Result<()> {
         let arch = c_number("the architecture", arch)?;
         // SAFETY: it has no conditions.
@@ -160,7 +161,8 @@ impl<'a, T: Element, P: Parameters, I: Element, O: Element, A: OpArguments<'a, P
 /// A [`CustomOp`]'s code for GPU memory.
 ///
 /// Each part is one C expression, or CUDA C++ that defines a function of the part's name. `value_t`, `input_t` and
-/// `output_t` are the op's types. A parameter of `f16` or `bf16` needs a part to include `cuda_fp16.h` or `cuda_bf16.h`.
+/// `output_t` are the op's types. A parameter of `f16` or `bf16` needs a part to include `cuda_fp16.h` or
+/// `cuda_bf16.h`.
 #[derive(Clone, Debug, Default)]
 #[must_use = "give it to an op's builder"]
 pub struct OpSource {
@@ -253,8 +255,8 @@ impl<T: Element, P: Parameters, I: Element, O: Element> CustomOpBuilder<T, P, I,
     /// - in the epilogue, element `i` of a [`PerOutput`] or a [`PerOutputMut`];
     /// - the first `<name>_len` elements of a [`Table`], which may be none.
     ///
-    /// It writes only those that are `Mut`. Every call checks that these elements exist. Arithmetic on `a`, `b`, `x` and
-    /// numbers touches no memory at all.
+    /// It writes only those that are `Mut`. Every call checks that these elements exist. Arithmetic on `a`, `b`, `x`
+    /// and numbers touches no memory at all.
     ///
     /// ```
     /// use covey::{Buffer, CustomOp, OpSource, Stream, Table};

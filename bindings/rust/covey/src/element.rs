@@ -63,7 +63,8 @@ impl std::fmt::Display for Type {
 ///     type Value = Self;
 /// }
 ///
-/// let best = covey::CustomOp::<Scored>::builder("best").combine(|a, b| if b.score > a.score { b } else { a }).build()?;
+/// let best = covey::CustomOp::<Scored>::builder("best");
+/// let best = best.combine(|a, b| if b.score > a.score { b } else { a }).build()?;
 /// let winners = covey::spawn(3, |comm| {
 ///     let mut x = Scored { score: [0.2, 0.7, 0.1][comm.rank()], index: comm.rank() as u32 };
 ///     comm.all_reduce(&mut x, &best).map(|()| x.index)

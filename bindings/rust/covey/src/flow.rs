@@ -59,8 +59,8 @@ impl FlowConfig {
     }
 }
 
-/// GPU memory for [kernels](crate::Kernel) that stream data to each other. Each of its channels has a ring of slots from
-/// every rank to every other.
+/// GPU memory for [kernels](crate::Kernel) that stream data to each other. Each of its channels has a ring of slots
+/// from every rank to every other.
 ///
 /// It has a stream, as a buffer does: its launches run there by default, and one after another on any stream.
 ///
@@ -77,8 +77,8 @@ impl FlowConfig {
 /// ```
 ///
 /// # Dropping
-/// Dropping it involves no other rank. The memory then lasts until the communicator closes; [`free`](Self::free) ends it
-/// sooner. After that close, its uses are refused.
+/// Dropping it involves no other rank. The memory then lasts until the communicator closes; [`free`](Self::free) ends
+/// it sooner. After that close, its uses are refused.
 pub struct Flow {
     pub(crate) handle: Arc<Handle>,
     /// Null once it is freed.
@@ -94,7 +94,8 @@ unsafe impl Send for Flow {}
 unsafe impl Sync for Flow {}
 
 impl Communicator {
-    /// Collective. A flow among ranks whose GPUs all reach each other by load and store. `stream` is on this rank's GPU.
+    /// Collective. A flow among ranks whose GPUs all reach each other by load and store. `stream` is on this rank's
+    /// GPU.
     pub fn flow(&self, stream: &impl AsStream, config: FlowConfig) -> Result<Flow> {
         let (home, rank) = (stream.to_stream(), self.rank());
         let config = sys::covey_flow_config {
@@ -137,8 +138,8 @@ impl Flow {
         self.raw
     }
 
-    /// A `covey_device_flow *`, for a kernel that is launched by other means. That kernel must have ended before the flow
-    /// is freed.
+    /// A `covey_device_flow *`, for a kernel that is launched by other means. That kernel must have ended before the
+    /// flow is freed.
     pub fn device_handle(&self) -> Result<*mut c_void> {
         let _claim = self.handle.claim("device_handle")?;
         self.handle.check()?;

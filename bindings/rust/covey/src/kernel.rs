@@ -18,8 +18,8 @@ use crate::{Result, background, log};
 
 /// A `__global__` function of the caller's, linked with the device library, `covey_device.h`.
 ///
-/// It is compiled when it is first needed, and cached by content. Any thread may use it, for any GPU, and clones are the
-/// same kernel. Launches in flight and graphs keep what they need of it.
+/// It is compiled when it is first needed, and cached by content. Any thread may use it, for any GPU, and clones are
+/// the same kernel. Launches in flight and graphs keep what they need of it.
 ///
 /// ```
 /// use covey::{Buffer, Kernel, LaunchConfig, Stream};
@@ -88,8 +88,8 @@ impl Kernel {
         self.0.raw.0
     }
 
-    /// Compiles and links for an architecture, such as 90, or finds the result in the cache. It needs no GPU. An error of
-    /// the kind [`Compile`](crate::ErrorKind::Compile) has the compiler's log.
+    /// Compiles and links for an architecture, such as 90, or finds the result in the cache. It needs no GPU. An error
+    /// of the kind [`Compile`](crate::ErrorKind::Compile) has the compiler's log.
     pub fn compile(&self, arch: usize) -> Result<()> {
         let arch = architecture(arch)?;
         // SAFETY: the kernel is valid.
@@ -119,8 +119,8 @@ impl Kernel {
         Ok(if size == 0 { &[] } else { unsafe { slice::from_raw_parts(bytes.cast(), size) } })
     }
 
-    /// Compiles and loads for a GPU, as the first launch there would. Loading waits for all kernels that run on it in this
-    /// process, so load first any kernel that another will wait for.
+    /// Compiles and loads for a GPU, as the first launch there would. Loading waits for all kernels that run on it in
+    /// this process, so load first any kernel that another will wait for.
     pub fn load(&self, device: usize) -> Result<()> {
         let device = c_number("the device", device)?;
         // SAFETY: the kernel is valid.

@@ -46,7 +46,8 @@ pub struct PremulSumBy<'a, S: ?Sized>(pub &'a S);
 /// for `'a`. Only this crate implements it.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce elements of `{I}` into elements of `{O}`",
-    note = "input and output hold one type, unless a custom op converts; pass such an op as `&op`, or with parameters as `op.with(..)`"
+    note = "input and output hold one type, unless a custom op converts",
+    note = "pass a custom op as `&op`, or with parameters as `op.with(..)`"
 )]
 pub trait Reduction<'a, I: Element, O: Element = I> {
     #[doc(hidden)]

@@ -16,7 +16,8 @@ use crate::{Bool, Communicator, Element, Flow, Input, Output, Result, Window, ar
 /// | Parameter | Argument |
 /// |---|---|
 /// | A number or `bool` | A number or `bool` that it can hold. A float never becomes an integer |
-/// | `const T *`, `T *` | `&x` or `&mut x` of any [`Input`] or [`Output`] on the GPU; a `&Window<T>`, for this rank's part; [`Null`]; a raw pointer |
+/// | `const T *`, `T *` | `&x` or `&mut x` of any [`Input`] or [`Output`] on the GPU, [`Null`], or a raw pointer |
+/// | `T *`, to this rank's part | `&Window<T>` |
 /// | A struct | [`ByValue`] |
 /// | `covey_device_comm *`, `covey_device_launch` | `&Communicator` |
 /// | `covey_device_window *` | `&Window<T>` |
@@ -197,7 +198,10 @@ macro_rules! tuple {
     ($($_parameter:ident $argument:ident $index:tt)*) => {
         impl<$($argument: KernelArgument),*> KernelArguments for ($($argument,)*) {
             #[inline]
-            fn pass(&mut self, launch: impl FnOnce(&[Described<'_>], &[sys::covey_argument]) -> Result<()>) -> Result<()> {
+            fn pass(
+                &mut self,
+                launch: impl FnOnce(&[Described<'_>], &[sys::covey_argument]) -> Result<()>,
+            ) -> Result<()> {
                 pass_all([$(self.$index.describe()),*], launch)
             }
         }

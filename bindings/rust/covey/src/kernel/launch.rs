@@ -128,14 +128,15 @@ impl Kernel {
     /// Queues the kernel, in order with all other uses of its buffers, windows and flows, which may then be dropped.
     ///
     /// The number and the types of the [arguments](crate::KernelArgument) are checked against its parameters, and if it
-    /// can wait for peers, so is that its grid fits on the GPU. The launch counts as a call of each communicator that it
-    /// is given, by itself or through a window or flow. In a capture, the graph becomes an owner of the kernel and the
-    /// arguments.
+    /// can wait for peers, so is that its grid fits on the GPU. The launch counts as a call of each communicator that
+    /// it is given, by itself or through a window or flow. In a capture, the graph becomes an owner of the kernel and
+    /// the arguments.
     ///
     /// # Safety
     /// With this grid, this block and these arguments, the kernel's code has no undefined behaviour. In particular it
     /// stays within its arrays, writes none that was passed as `&x`, and keeps the rules of `covey_device.h`. Memory
-    /// that it reaches by a raw pointer or handle stays valid until it has ended, and in a capture, until all replays have.
+    /// that it reaches by a raw pointer or handle stays valid until it has ended, and in a capture, until all replays
+    /// have.
     #[inline]
     pub unsafe fn launch(&self, config: LaunchConfig<'_>, mut arguments: impl KernelArguments) -> Result<()> {
         arguments.pass(|described, raw| {

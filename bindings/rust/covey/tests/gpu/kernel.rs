@@ -14,7 +14,8 @@ const ARCH: usize = 90;
 const AFFINE: &str = r#"
 struct Line { float slope; int offset; };
 
-extern "C" __global__ void affine(float *output, const float *input, const float *bias, Line line, int count, bool flips)
+extern "C" __global__ void affine(float *output, const float *input, const float *bias, Line line, int count,
+                                  bool flips)
 {
     const int i = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
     if (i < count) {

@@ -243,7 +243,7 @@ fn a_call_with_arguments_allocates_nothing() {
 fn a_panic_fails_the_communicator_with_its_message() {
     let _watchdog = watchdog();
     let builder = || CustomOp::<u32>::builder("fragile");
-    let fragile = |x: u32| if x == 13 { panic!("unlucky\0{x}") } else { x };
+    let fragile = |x: u32| if x == 13 { std::panic::resume_unwind(Box::new(format!("unlucky\0{x}"))) } else { x };
     for (stage, op) in [
         ("combine", builder().combine(move |_, b| fragile(b))),
         ("prologue", builder().prologue(move |x, _, ()| fragile(x))),

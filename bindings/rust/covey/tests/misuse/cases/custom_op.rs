@@ -41,7 +41,7 @@ pub fn arguments_match_the_parameters(comm: &Communicator, op: &Stateful, x: &mu
 }
 
 pub fn arguments_outlast_their_call(comm: &Communicator, op: &Stateful, x: &mut [f32], y: &mut [f32]) -> Result<()> {
-    //~ error _ = comm.start().all_reduce(vec![0f32; 4], op.with((1.0, &mut *y)));
+    //~ E0716 _ = comm.start().all_reduce(vec![0f32; 4], op.with((1.0, &mut vec![0f32; 4])));
     //~ E0716 covey::group(|group| group.on(comm).all_reduce(&mut *x, op.with((1.0, &mut vec![0f32; 4]))))?;
     covey::group(|group| group.on(comm).all_reduce(x, op.with((1.0, y))))
 }
