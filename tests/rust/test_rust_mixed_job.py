@@ -18,7 +18,7 @@ from harness import reference
 SOURCES = ROOT / "tests/rust/mixed"
 SIZE = 3
 REDUCTIONS = ["all_reduce", "reduce_scatter"]
-MOVES = ["all_gather", "all_to_all", "broadcast", "ring"]
+MOVES = ["all_gather", "all_to_all", "broadcast", "ring", "put"]
 
 Step = namedtuple("Step", "call type op input_count output_count")
 
@@ -40,7 +40,7 @@ def expected_outputs(step, inputs):
         return [result] * SIZE if step.call == "all_reduce" else np.split(result, SIZE)
     if step.call == "all_to_all":
         return [np.concatenate([np.split(each, SIZE)[rank] for each in inputs]) for rank in range(SIZE)]
-    if step.call == "ring":
+    if step.call in ("ring", "put"):
         return [inputs[rank - 1] for rank in range(SIZE)]
     return [np.concatenate(inputs) if step.call == "all_gather" else inputs[-1]] * SIZE
 

@@ -44,7 +44,18 @@ static covey_op op_named(const char *name)
     return op;
 }
 
-static covey_status call(covey_comm *comm, const step *step, const void *input, void *output)
+static covey_status put_to_next(covey_comm *comm, int device, const void *input, void *output, size_t bytes)
+{
+    int rank = covey_comm_rank(comm), next = (rank + 1) % covey_comm_size(comm);
+    covey_window *window = NULL;
+    check(covey_window_allocate(comm, bytes, device, &window));
+    check(covey_window_put_signal(window, next, 0, input, bytes, 0, 1, COVEY_SIGNAL_ADD, NULL));
+    check(covey_window_wait(window, 0, 1, NULL));
+    check(covey_window_get(window, rank, 0, output, bytes, NULL));
+    return covey_window_free(window);
+}
+
+static covey_status call(covey_comm *comm, int device, const step *step, const void *input, void *output)
 {
     covey_type type = type_named(step->type);
     covey_op op = op_named(step->op);
@@ -64,6 +75,9 @@ static covey_status call(covey_comm *comm, const step *step, const void *input, 
     }
     if (strcmp(step->call, "broadcast") == 0) {
         return covey_broadcast(comm, input, output, count, type, size - 1, NULL);
+    }
+    if (strcmp(step->call, "put") == 0) {
+        return put_to_next(comm, device, input, output, count * covey_type_size(type));
     }
     check(covey_group_begin());
     check(covey_send(comm, input, count, type, (rank + 1) % size, TAG, NULL));
@@ -92,7 +106,7 @@ static void take(covey_comm *comm, int device, const step *step)
     FILE *file = open_file("input", step->number, covey_comm_rank(comm), "rb");
     require(fread(data, 1, input_bytes, file) == input_bytes && fclose(file) == 0, "the input is short");
     check(covey_memory_copy(device, input, data, input_bytes, NULL));
-    check(call(comm, step, input, output));
+    check(call(comm, device, step, input, output));
     check(covey_memory_copy(device, data, output, output_bytes, NULL));
     file = open_file("output", step->number, covey_comm_rank(comm), "wb");
     require(fwrite(data, 1, output_bytes, file) == output_bytes && fclose(file) == 0, "the output is short");

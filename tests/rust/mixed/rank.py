@@ -11,13 +11,19 @@ import covey
 TAG = 7
 
 
-def call(comm, name, op, given, result):
+def call(comm, name, op, given, result, device):
     if name in ("all_reduce", "reduce_scatter"):
         getattr(comm, name)(given, op, out=result)
     elif name in ("all_gather", "all_to_all"):
         getattr(comm, name)(given, out=result)
     elif name == "broadcast":
         comm.broadcast(given, comm.size - 1, out=result)
+    elif name == "put":
+        with comm.window(result.shape, result.dtype, device) as window:
+            window.put(given, (comm.rank + 1) % comm.size, signal=0)
+            window.wait(0, 1)
+            window.get(result, comm.rank)
+            assert {window.shape_of(rank) for rank in range(comm.size)} == {result.shape}
     else:
         with comm.group():
             comm.send(given, (comm.rank + 1) % comm.size, TAG)
@@ -33,7 +39,7 @@ def main(device):
             if device is not None:
                 given = covey.zeros(data.size, data.dtype, device)
                 given.copy_from(data)
-            call(comm, name, op, given, result)
+            call(comm, name, op, given, result, device)
             (result if device is None else result.to_numpy()).tofile(f"output-{number}-{comm.rank}")
 
 

@@ -5,7 +5,7 @@
 use std::error::Error;
 use std::{env, fs};
 
-use covey::{Buffer, Communicator, Element, Op, Stream, bf16, f16};
+use covey::{Buffer, Communicator, Element, Op, Signal, Stream, bf16, f16};
 
 const TAG: i64 = 7;
 
@@ -27,6 +27,13 @@ impl Step<'_> {
             "all_gather" => comm.all_gather(input, output),
             "all_to_all" => comm.all_to_all(input, output),
             "broadcast" => comm.broadcast_into(input, output, size - 1),
+            "put" => {
+                let window = comm.window(self.stream, output.len())?;
+                window.put_signal(input, (rank + 1) % size, 0, Signal::add(0, 1))?;
+                window.wait(0, 1)?;
+                window.get(output, rank, 0)?;
+                Ok(window.free()?)
+            }
             _ => covey::group(|group| {
                 group.on(comm).send(input, (rank + 1) % size, TAG)?;
                 group.on(comm).recv(output, (rank + size - 1) % size, TAG)

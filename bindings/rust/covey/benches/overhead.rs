@@ -85,6 +85,12 @@ fn on_host(comm: &Communicator) -> Result<()> {
 
     // SAFETY: the communicator is open.
     compare(comm, "barrier", || unsafe { sys::covey_barrier(raw, &options) }, || comm.barrier())?;
+
+    let (window, next) = (comm.window::<f32>(Host, COUNT)?, (comm.rank() + 1) % comm.size());
+    // SAFETY: the vector and each part have `COUNT` floats.
+    let c = || unsafe { sys::covey_window_put(window.as_raw(), next as _, 0, piece.cast(), 4 * COUNT, &options) };
+    compare(comm, "put, a slice", c, || window.put(&x, next, 0))?;
+    window.free()?;
     on_buffers(comm, "all_reduce_into, host buffers", &options, || Buffer::zeros(Host, COUNT))
 }
 
