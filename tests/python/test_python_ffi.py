@@ -161,9 +161,18 @@ def windows(c, _):
             check(c.window_free(window))
             assert local[3] == 6 - rank
             c.window_release(window)
+        label, ends = ffi.new("char[]", b"rank %d" % rank), []
+        stated = {"device": lib.COVEY_DEVICE_HOST, "bytes": 64, "type": INT32, "label": label}
+        config = ffi.new("covey_window_config *", {"size": ffi.sizeof("covey_window_config"), **stated})
+        window = made(c.window_create, "covey_window", comm, config)
+        assert (c.window_type(window, 1), text(c.window_label(window, 1))) == (INT32, "rank 1")
+        assert c.window_keeps(window, 1) and c.window_check(window) == lib.COVEY_OK
         buffer = made(c.buffer_register, "covey_buffer", comm, memory, 64)
         assert c.buffer_is_shared(buffer)
+        note_end = ffi.callback("void(void *)", ends.append)
+        c.buffer_notify(buffer, note_end, NULL)
         check(c.buffer_deregister(buffer))
+        assert ends == [NULL]
         check(c.memory_free(memory))
 
     on_two_ranks(c, work)
