@@ -57,6 +57,8 @@ struct Work<D> {
 
 // SAFETY: the regions point into the buffers or static memory, and their origins are `Sync`.
 unsafe impl<D: Send> Send for Work<D> {}
+// SAFETY: a shared reference gives no way to the buffers.
+unsafe impl<D: Send> Sync for Work<D> {}
 
 impl<D> Work<D> {
     fn captured_on(&self) -> Option<Lane> {

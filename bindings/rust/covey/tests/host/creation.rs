@@ -211,3 +211,23 @@ fn a_child_outlives_its_parent() {
     let requests: Vec<_> = children.iter().map(|child| child.start().all_reduce(3, Op::Sum).unwrap()).collect();
     assert!(requests.into_iter().all(|request| request.wait().unwrap() == 6));
 }
+
+#[test]
+fn a_rank_lives_on_a_small_stack() {
+    let _watchdog = watchdog();
+    let rank = thread::Builder::new().stack_size(128 << 10).spawn(|| {
+        let comms = config().create_all(2)?;
+        let request = comms[0].start().all_reduce(vec![1; 100_000], Op::Sum)?;
+        comms[1].all_reduce(&mut vec![1; 100_000], Op::Sum)?;
+        Result::<_>::Ok(request.wait()?)
+    });
+    assert!(rank.unwrap().join().unwrap().unwrap() == vec![2; 100_000]);
+}
+
+#[test]
+fn without_a_gpu_host_memory_works_and_the_rest_says_why_not() {
+    alone(&[("CUDA_VISIBLE_DEVICES", "")], || {
+        expect_error(covey::Stream::new(0), ErrorKind::Unavailable, "GPU");
+        config().init()?.barrier()
+    });
+}

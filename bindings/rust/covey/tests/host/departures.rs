@@ -1,5 +1,6 @@
 //! Ranks that are threads, and how they end: well, by a panic, by an error, or by dropping their communicator.
 
+use std::cell::Cell;
 use std::panic::catch_unwind;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -102,6 +103,15 @@ fn a_drop_with_a_call_that_never_ends_returns_and_is_a_loss() {
         }
     };
     thread::scope(|scope| ["kept", "forgotten", "dropped"].map(|fate| _ = scope.spawn(move || case(fate))));
+}
+
+#[test]
+fn a_communicator_in_a_thread_local_leaves_with_its_thread() {
+    thread_local!(static COMM: Cell<Option<Communicator>> = const { Cell::new(None) });
+    let _watchdog = watchdog();
+    let [stayer, leaver] = endless().create_all(2).unwrap().try_into().unwrap();
+    thread::spawn(|| COMM.set(Some(leaver))).join().unwrap();
+    expect_lost(stayer.barrier(), 1, "rank 1");
 }
 
 #[test]

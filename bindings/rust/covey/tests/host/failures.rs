@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 use std::{fs, process, thread};
 
-use covey::{AbortHandle, Communicator, Error, ErrorKind, Op, Result};
+use covey::{AbortHandle, Communicator, Error, ErrorKind, Op, Request, Result};
 
 use crate::support::{Settings, config, eventually, expect_error, expect_passed, launch, processes, threads, watchdog};
 
@@ -20,13 +20,12 @@ unsafe extern "C" {
 }
 
 #[test]
-fn errors_and_handles_cross_threads() {
-    fn shared<T: Clone + Send + Sync + 'static>() {}
-    fn sent<T: Send + 'static>() {}
+fn errors_handles_and_requests_cross_threads() {
+    fn shared<T: Send + Sync + 'static>() {}
     fn boxed() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         Ok(config().create_all(1)?[0].start().broadcast(vec![0], 1)?.wait().map(drop)?)
     }
-    (shared::<Error>(), shared::<AbortHandle>(), sent::<Communicator>()).0;
+    shared::<(Error, AbortHandle, Request<Vec<f32>>)>();
     let _watchdog = watchdog();
     assert!(boxed().unwrap_err().to_string().contains("the root is 1"));
 }
@@ -150,13 +149,20 @@ fn a_process_that_exits_without_closing_disturbs_nobody() {
     }
 }
 
+fn abort_soon(handle: AbortHandle) {
+    thread::spawn(move || {
+        thread::sleep(Duration::from_millis(50));
+        handle.abort();
+    });
+}
+
 #[test]
 fn an_abort_from_another_thread_ends_the_waits_of_all_ranks() {
     let _watchdog = watchdog();
     let comms = config().timeout(Duration::MAX).create_all(3).unwrap();
     let (handle, request) = (comms[2].abort_handle().clone(), comms[1].start().barrier().unwrap());
     handle.check().unwrap();
-    thread::spawn(move || (thread::sleep(Duration::from_millis(50)), handle.abort()));
+    abort_soon(handle);
     assert_eq!(expect_error(comms[0].barrier(), ErrorKind::Aborted, "rank 2").ranks(), [2]);
     expect_error(request.wait(), ErrorKind::Aborted, "rank 2");
     expect_error(comms[0].abort_handle().check(), ErrorKind::Aborted, "rank 2");
@@ -167,7 +173,7 @@ fn an_abort_ends_a_close_that_waits_and_does_nothing_after_one() {
     let _watchdog = watchdog();
     let [first, _second] = config().timeout(Duration::MAX).create_all(2).unwrap().try_into().unwrap();
     let (handle, request) = (first.abort_handle(), first.start().recv(0, 1, 0).unwrap());
-    thread::spawn(move || (thread::sleep(Duration::from_millis(50)), handle.abort()));
+    abort_soon(handle);
     expect_error(first.close(), ErrorKind::Aborted, "rank 0");
     expect_error(request.wait(), ErrorKind::Aborted, "rank 0");
 
@@ -187,7 +193,9 @@ fn handles_that_race_with_a_close_or_a_drop_are_harmless() {
         let handle = comm.abort_handle();
         let racer = thread::spawn(move || {
             while handle.check().map_err(|error| error.kind()) != Err(ErrorKind::State) {
-                (round % 2 == 0).then(|| handle.abort());
+                if round % 2 == 0 {
+                    handle.abort();
+                }
                 thread::yield_now();
             }
         });

@@ -149,7 +149,10 @@ fn in_a_waker(action: fn(Communicator, Request<i32>) -> Result<()>) -> (Result<(
 fn a_waker_can_take_the_result_or_abort_but_not_call() {
     let _watchdog = watchdog();
     in_a_waker(|_, request| block_on(request).0.map(|got| assert_eq!(got, 5)).map_err(Into::into)).0.unwrap();
-    let (outcome, peer) = in_a_waker(|comm, _| (comm.abort(), comm.check()).1);
+    let (outcome, peer) = in_a_waker(|comm, _| {
+        comm.abort();
+        comm.check()
+    });
     [outcome, peer.check()].into_iter().for_each(|outcome| _ = expect_error(outcome, ErrorKind::Aborted, "rank 0"));
     expect_error(in_a_waker(|comm, _| comm.barrier()).0, ErrorKind::State, "waker");
     expect_error(in_a_waker(|comm, _| Ok(comm.start().barrier().map(drop)?)).0, ErrorKind::State, "waker");
@@ -175,7 +178,10 @@ fn more_ranks_than_threads_run_as_tasks_of_tokio() {
         for round in 0..30 {
             let mut request = comm.start().all_reduce(pattern::<f32>(comm.rank(), 999, round), Op::Sum)?;
             let mut polls = 0;
-            let counted = future::poll_fn(|context| (polls += 1, Pin::new(&mut request).poll(context)).1);
+            let counted = future::poll_fn(|context| {
+                polls += 1;
+                Pin::new(&mut request).poll(context)
+            });
             assert_eq!(counted.await?, pattern_sum::<f32>(4, 999, round));
             // A wake for work that ended during its first poll may come during the next request.
             assert!(polls <= 3, "{polls} polls");

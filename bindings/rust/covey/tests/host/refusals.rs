@@ -15,6 +15,10 @@ fn spoil(row: &str, good: &Case<i16>, is_root: bool) -> Vec<(Case<i16>, &'static
         change(&mut bad);
         cases.push((bad, words));
     };
+    let lengthen_both = |case: &mut Case<i16>| {
+        case.input.push(1);
+        case.output.push(1);
+    };
     let is_rooted = ["reduce", "reduce_into", "broadcast", "broadcast_into"].contains(&row)
         || row.starts_with("gather")
         || row.starts_with("scatter");
@@ -27,10 +31,10 @@ fn spoil(row: &str, good: &Case<i16>, is_root: bool) -> Vec<(Case<i16>, &'static
         add("elements; pass", &|case| case.input.truncate(case.input.len() - 1));
         add("elements; pass", &|case| case.output.clear());
     } else if row.ends_with("uneven") {
-        add("this rank's count", &|case| (case.input.push(1), case.output.push(1)).0);
+        add("this rank's count", &lengthen_both);
     }
     if row == "all_to_all" {
-        add("a multiple of the 3 ranks", &|case| (case.input.push(1), case.output.push(1)).0);
+        add("a multiple of the 3 ranks", &lengthen_both);
     }
     if row.ends_with("uneven") {
         add("4 counts; pass one for each of the 3 ranks", &|case| case.parameters.counts.push(0));

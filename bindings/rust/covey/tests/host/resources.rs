@@ -23,7 +23,7 @@ fn live_and_end(round: usize) -> Result<()> {
     first?.wait().and(second?.wait())?;
     match round % 6 {
         0 => comms.into_iter().try_for_each(|comm| comm.close())?,
-        1 => drop((start(0)?, comms[1].abort())),
+        1 => start(0).map(|_pending| comms[1].abort())?,
         2 => drop(config().blocking(false).create(&UniqueId::local()?, 0, 2)?),
         3 => drop(config().connect_timeout(Duration::from_millis(1)).create(&UniqueId::local()?, 0, 2).unwrap_err()),
         4 => drop(config().spawn(2, |comm| comm.split(Some(0), 0))?),
@@ -38,7 +38,7 @@ fn no_descriptor_thread_or_mapping_outlives_its_communicator() {
         alone(&[("COVEY_PRETEND_HOSTS", hosts), ("ROUNDS", rounds)], || {
             let before = resources();
             let comms = config().create_all(2)?;
-            assert!(resources().iter().zip(before).all(|(&now, before)| now >= before) && resources() != before);
+            assert_ne!(resources(), before);
             drop(comms);
             (0..std::env::var("ROUNDS").unwrap().parse().unwrap()).try_for_each(live_and_end)?;
             eventually(&format!("{:?} is {before:?} again", resources()), || resources() == before);

@@ -124,7 +124,7 @@ pub fn case<T: Element + From<u8> + Sum>(comm: &Communicator, row: &str, count: 
     let data = |rank, len| pattern::<T>(rank, len, seed);
     let sum = |len| pattern_sum::<T>(size, len, seed);
     let blank = |len| vec![T::from(UNTOUCHED); len];
-    let unused = |len| blank(if seed % 2 == 0 { len } else { 0 });
+    let unused = |len| blank(if seed.is_multiple_of(2) { len } else { 0 });
     let arriving = |from| data(from, piece(from, rank).end)[piece(from, rank)].to_vec();
     let gathered = || (0..size).flat_map(|from| data(from, counts[from])).collect::<Vec<_>>();
     let with_mine = |mut whole: Vec<T>, piece: &[T]| {
