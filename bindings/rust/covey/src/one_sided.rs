@@ -14,8 +14,8 @@ use crate::{AsStream, Element, Input, Output, Result, Window};
 
 /// A change to one of a peer's signals.
 ///
-/// Each rank's part of a window has [`COUNT`](Self::COUNT) signals, even if it is empty. They are counters that start at
-/// 0. A wait resets nothing, so a loop waits for 1, then 2, and so on.
+/// Each rank's part of a window has [`COUNT`](Self::COUNT) signals, even if it is empty. They are counters that start
+/// at 0. A wait resets nothing, so a loop waits for 1, then 2, and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signal {
     index: usize,
@@ -142,7 +142,7 @@ impl<'w, T: Element> WindowCall<'w, T> {
         if offset.checked_add(count).is_none_or(|end| end > len) {
             refuse!(
                 Argument,
-                "{name}: {count} elements at offset {offset} lie outside rank {rank}'s part of the window, which has {len}"
+                "{name}: {count} elements at offset {offset} lie outside rank {rank}'s part, which has {len}"
             );
         }
         let region = self.window.region(rank, offset, count, writes);
@@ -235,8 +235,8 @@ calls! {
 
     /// Copies `input` into the peer's part, from element `offset` on. The peer may be this rank.
     ///
-    /// `input` is of the window's kind, host or GPU, and may be reused once the call has ended. The data is known to have
-    /// arrived only after a [`flush`](Self::flush), or once the peer has seen a later signal.
+    /// `input` is of the window's kind, host or GPU, and may be reused once the call has ended. The data is known to
+    /// have arrived only after a [`flush`](Self::flush), or once the peer has seen a later signal.
     fn put(call, input: &(impl Input<Element = T> + ?Sized), peer: usize, offset: usize) {
         let input = input.region();
         let Target { peer, byte_offset, region } = call.target("put", peer, offset, input.count, true)?;
@@ -305,7 +305,8 @@ calls! {
         call.add("atomic_add", input.region(), None, peer, offset)
     }
 
-    /// As [`atomic_add`](Self::atomic_add), and stores what the elements held in `before`, which is of the window's kind.
+    /// As [`atomic_add`](Self::atomic_add), and stores what the elements held in `before`, which is of the window's
+    /// kind.
     ///
     /// ```
     /// let mut tickets = covey::spawn(3, |comm| {

@@ -23,7 +23,6 @@ use crate::{AsStream, Buffer, Communicator, Element, Error, ErrorKind, Failed, O
 pub(crate) struct Retained {
     raw: NonNull<sys::covey_window>,
     /// Another binding's object for it.
-    #[cfg_attr(not(feature = "pyo3"), allow(dead_code))]
     pub(crate) owner: OnceLock<Owner>,
 }
 
@@ -108,8 +107,8 @@ impl Communicator {
     /// Collective. A window of each rank's own buffer, which comes back if this fails. Otherwise it is as
     /// [`window`](Self::window). On a GPU it first waits for the buffer's stream.
     ///
-    /// Memory that some rank cannot share, such as a `Vec`'s between processes, makes a window that only one-sided calls
-    /// reach, and more slowly.
+    /// Memory that some rank cannot share, such as a `Vec`'s between processes, makes a window that only one-sided
+    /// calls reach, and more slowly.
     pub fn register_window<T: Element>(&self, mut buffer: Buffer<T>) -> Result<Window<T>, Failed<Buffer<T>>> {
         let raw = match self.create_over(&mut buffer) {
             Ok(raw) => raw,
@@ -292,21 +291,25 @@ impl<T: Element> Window<T> {
     /// Collective. Waits for the communicator's calls and requests, and ends the window. Its memory goes with the last
     /// buffer of it.
     ///
-    /// It is refused while a [`Graph`](crate::Graph) uses the window or its memory, and the window then comes back. After
-    /// a failure of the communicator it comes back freed.
+    /// It is refused while a [`Graph`](crate::Graph) uses the window or its memory, and the window then comes back.
+    /// After a failure of the communicator it comes back freed. One that Python shares is Python's to free.
     pub fn free(self) -> Result<(), Failed<Self>> {
         self.end().map_err(|error| Failed { error, buffers: self })
     }
 
     fn end(&self) -> Result<()> {
+        // Other values of this type may stand for it, and their graphs are not known here.
+        if self.retained.owner.get().is_some() {
+            refuse!(State, "free: this window is Python's; call its free() there");
+        }
         let _claim = self.handle.claim("free")?;
         require_idle("free", &[&self.storage, &self.local.storage])?;
         // SAFETY: its communicator is claimed, no replay uses it, and it stays retained.
         check(unsafe { sys::covey_window_free(self.as_raw()) })
     }
 
-    /// `count` elements of that rank's part from `offset` on, which the caller has checked. They have no address if they
-    /// are out of reach.
+    /// `count` elements of that rank's part from `offset` on, which the caller has checked. They have no address if
+    /// they are out of reach.
     #[inline]
     pub(crate) fn region(&self, rank: usize, offset: usize, count: usize, writes: bool) -> Region<'_> {
         let storage = if rank == self.handle.rank { &self.local.storage } else { &self.storage };

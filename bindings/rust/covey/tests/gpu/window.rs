@@ -21,7 +21,8 @@ fn kept_by_graph<T>(outcome: Result<(), Failed<T>>) -> T {
     buffers
 }
 
-/// The window has `LEN` zeros. No memory is freed, and no copy queued, while a stream waits: either can stall the relay.
+/// The window has `LEN` zeros. No memory is freed, and no copy queued, while a stream waits: either can stall the
+/// relay.
 fn use_every_call(comm: &Communicator, stream: &Stream, window: Window<f32>) -> Result<()> {
     let (rank, size) = (comm.rank(), comm.size());
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
