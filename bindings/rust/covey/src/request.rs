@@ -15,7 +15,7 @@ use crate::anchored::Anchored;
 use crate::call::{Options, option_setters};
 use crate::error::check;
 use crate::group::Uses;
-use crate::guard::{call_back, lock};
+use crate::guard::{call_back, contain, lock};
 use crate::passage::Passage;
 use crate::stream::Lane;
 use crate::{Communicator, Failed, Group, Member, Result, background, graph};
@@ -113,6 +113,11 @@ impl<D> Work<D> {
         self.uses.regions.iter().for_each(|(_, region)| region.adopt_thread());
         let outcome = self.wait();
         self.conclude(outcome)
+    }
+
+    /// Once it has ended. The outcome of host work is left for the communicator to report.
+    fn discard(self) {
+        drop(if self.lanes().is_empty() { self.conclude(Ok(())) } else { self.finish() });
     }
 }
 
@@ -272,7 +277,8 @@ impl<D: Send + 'static> Request<D> {
         }
         let waker = Some(waker.clone());
         if let Some(slot) = &self.waker {
-            let _earlier = mem::replace(&mut *lock(slot), waker); // dropped outside the lock
+            let earlier = mem::replace(&mut *lock(slot), waker);
+            _ = contain(|| drop(earlier)); // a panic in a request's destructor would free buffers that are in use
             return true;
         }
         let given = Arc::into_raw(self.waker.insert(Arc::new(Mutex::new(waker))).clone());
@@ -304,18 +310,21 @@ impl<D: Send + 'static> Future for Request<D> {
 
 impl<D: Send + 'static> Drop for Request<D> {
     fn drop(&mut self) {
-        if let Some(slot) = &self.waker {
-            let _cancelled = lock(slot).take(); // so that the task need not outlive its future
+        let Some(ticket) = self.work.as_ref().map(|work| work.ticket.clone()) else { return };
+        // This lets go of the task. And unlike a test, the core's callback does not count as a report of a failure.
+        let has_ended = if self.subscribe(ticket.0, Waker::noop()) {
+            self.waker.as_mut().and_then(Arc::get_mut).is_some()
+        } else {
+            ticket.is_done()
+        };
+        let work = self.take();
+        if has_ended {
+            return work.discard();
         }
-        let Some(work) = self.work.take() else { return };
-        if work.ticket.is_done() {
-            return drop(work.finish());
-        }
-        let ticket = work.ticket.clone();
         // SAFETY: the request is valid, and the core calls back once if it succeeds.
         let queued = unsafe {
             background::queue_when(
-                move || drop(work.finish()),
+                move || work.discard(),
                 |due, job| sys::covey_request_notify(ticket.0, Some(due), job),
             )
         };

@@ -4,7 +4,7 @@ use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Waker};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use covey::{Communicator, ErrorKind, Op, Request};
@@ -71,10 +71,26 @@ fn cancel(mut request: Request<Payload>) {
     assert!(Pin::new(&mut request).poll(&mut Context::from_waker(Waker::noop())).is_pending());
 }
 
+/// The request has the last reference to a task whose destructor panics.
+fn cancel_with_a_panic(mut request: Request<Payload>) {
+    struct Task;
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            unreachable!("it is cancelled before the work ends");
+        }
+    }
+    impl Drop for Task {
+        fn drop(&mut self) {
+            panic!("on purpose");
+        }
+    }
+    assert!(Pin::new(&mut request).poll(&mut Context::from_waker(&Arc::new(Task).into())).is_pending());
+}
+
 fn check_abandoned_requests() {
     let comms = config().create_all(2).unwrap();
     let forgotten = finish_after(&comms, false, mem::forget);
-    for abandon in [drop, cancel] {
+    for abandon in [drop, cancel, cancel_with_a_panic] {
         let fate = finish_after(&comms, false, abandon);
         eventually("the buffers are dropped, with the result", || fate.counts() == (1, 1));
     }
@@ -103,6 +119,21 @@ fn a_dropped_requests_buffers_are_dropped_after_a_failure_too() {
     let (_, fate) = start(&comms[0], false);
     comms[1].abort();
     eventually("the buffers are dropped", || fate.counts() == (1, 0));
+}
+
+#[test]
+fn close_reports_the_failure_of_a_dropped_request() {
+    let _watchdog = watchdog();
+    for is_dropped_first in [true, false] {
+        let [comm, peer] = config().create_all(2).unwrap().try_into().unwrap();
+        let (request, fate) = start(&comm, false);
+        let request = (!is_dropped_first).then_some(request);
+        peer.abort();
+        std::thread::sleep(Duration::from_millis(150));
+        drop(request);
+        eventually("the buffers are dropped", || fate.counts() == (1, 0));
+        expect_error(comm.close(), ErrorKind::Aborted, "rank 1");
+    }
 }
 
 #[test]
