@@ -301,13 +301,11 @@ def test_rust_can_read_but_not_use_a_window_that_python_has_ended(probe, ending)
     assert [helds[0].read(rank)[-1] for rank in range(2)] == [99_999, 100_000]
 
 
-def test_python_sees_that_rust_has_freed_its_window(probe, alone):
+def test_only_python_frees_a_window_that_it_owns(probe, alone):
     with alone.window(2, "int64") as window:
-        probe.HeldWindow(window).free()
-        for call in (window.flush, lambda: window.peer(0), lambda: probe.HeldWindow(window)):
-            with pytest.raises(covey.StateError, match="freed"):
-                call()
-    assert window.local.tolist() == [0, 0]
+        with pytest.raises(covey.StateError, match="Python owns this window"):
+            probe.HeldWindow(window).free()
+        window.flush()
 
 
 def test_a_window_whose_communicator_rust_has_dropped_is_refused(probe):
@@ -346,7 +344,7 @@ def test_nothing_that_a_communicator_holds_keeps_it_open(probe):
 
 
 GPU_PROGRAM = """
-    import covey, covey_probe as probe, gc, numpy as np
+    import covey, covey_probe as probe, gc, numpy as np, time
 
     def refused(call, kind=covey.StateError):
         try:
@@ -368,6 +366,7 @@ GPU_PROGRAM = """
         for turn in (1, 2):
             replay.launch()
             assert replay.read() == [2**turn, 2 ** (turn + 1), turn] == window.local.to_numpy().tolist()
+        time.sleep(0.2 * comm.rank)  # so that rank 0 ends it while its replay waits
         replay.launch()
         window.free() if ENDING == "free" else comm.close()
         assert refused(replay.launch)
@@ -375,14 +374,13 @@ GPU_PROGRAM = """
         gc.collect()
         return replay.read()
 
-    print(covey.spawn(work, 2, threads=THREADS, device=0, timeout=60))
+    print(covey.spawn(work, 2, device=0, timeout=60))
 """
 
 
 @pytest.mark.parametrize("ending", ["free", "close"])
 def test_a_graph_of_rusts_stops_once_python_has_ended_what_it_uses(built, ending):
-    program = GPU_PROGRAM.replace("ENDING", repr(ending)).replace("THREADS", "False")
-    output, _ = built.run(program, **simulator_environment())
+    output, _ = built.run(GPU_PROGRAM.replace("ENDING", repr(ending)), **simulator_environment())
     assert output == f"{[[8.0, 16.0, 4.0]] * 2}\n"
 
 

@@ -32,7 +32,7 @@ class Registration:
         return self._region.shared
 
     def free(self) -> None:
-        """Ends it; for a window this is collective. Arrays that were taken from it stay valid."""
+        """Ends it."""
         self._region.free(self._comm)
 
     def __enter__(self) -> "Self":

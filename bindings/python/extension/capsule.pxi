@@ -20,6 +20,7 @@ cdef extern from "covey_python.h":
         object (*comm_object)(covey_comm *)
         covey_window *(*window_handle)(object, int32_t, PyObject **) except NULL
         object (*window_stream)(object, void **)
+        int (*window_watch)(object, void *, PyObject *) except -1
         object (*window_object)(object, covey_window *, covey_type, void *, PyObject *)
 
 cdef void *core_library = NULL
@@ -87,7 +88,16 @@ cdef object window_stream(value, void **stream):
         return None
     if framework.producer.kind == CUPY:
         return sys.modules["cupy"].cuda.get_current_stream(framework.device)
-    return framework.array  # PyTorch never frees a stream
+    if framework.producer.kind == TORCH:  # which never frees a stream
+        return None
+    return getattr(framework.array, "_stream_owner", framework.array)
+
+
+cdef int window_watch(value, void *stream, PyObject *stream_owner) except -1:
+    cdef Window window = as_window(value)
+    if window.framework is not None:
+        window.streams.setdefault(<uintptr_t>stream, None if stream_owner == NULL else <object>stream_owner)
+    return 0
 
 
 cdef object window_object(value, covey_window *handle, covey_type element, void *stream, PyObject *stream_owner):
@@ -98,6 +108,8 @@ cdef object window_object(value, covey_window *handle, covey_type element, void 
         raise ValueError("the covey_window is NULL")
     require_type(element)
     comm.open_handle()
+    if not covey_window_keeps(handle, comm.rank):
+        raise ValueError("arrays could outlive this window's memory; register it with a covey_window_config.release")
     region.window = handle
     region.describe()
     region.open = True
@@ -129,6 +141,7 @@ def make_capsule():
     shared_api.comm_object = comm_object
     shared_api.window_handle = window_handle
     shared_api.window_stream = window_stream
+    shared_api.window_watch = window_watch
     shared_api.window_object = window_object
     return PyCapsule_New(&shared_api, COVEY_PYTHON_CAPSULE, NULL)
 

@@ -14,7 +14,7 @@ cdef extern from "covey.h" nogil:
     ctypedef int covey_signal_op
 
     enum:
-        COVEY_OK, COVEY_IN_PROGRESS
+        COVEY_OK, COVEY_IN_PROGRESS, COVEY_ERROR_STATE
         COVEY_SUM, COVEY_PREMUL_SUM
         COVEY_DEVICE_AUTO, COVEY_DEVICE_HOST, COVEY_COLOR_NONE, COVEY_UNIQUE_ID_BYTES
         COVEY_CONFIG_NONBLOCKING, COVEY_CONFIG_SHARE, COVEY_CONFIG_COPY_ENGINE
@@ -194,6 +194,7 @@ cdef extern from "covey.h" nogil:
     const char *covey_window_label(const covey_window *, int)
     void *covey_window_peer(const covey_window *, int)
     size_t covey_window_bytes(const covey_window *, int)
+    int covey_window_keeps(const covey_window *, int)
     void *covey_window_local(const covey_window *)
     int covey_window_device(const covey_window *)
     int covey_window_is_shared(const covey_window *)

@@ -76,10 +76,18 @@ cdef class Region:
             return <uintptr_t>covey_window_local(self.window)
         return <uintptr_t>covey_window_peer(self.window, chosen)
 
-    def free(self, Communicator comm not None):
+    def free(self, Communicator comm not None, streams=()):
+        """It first waits for the streams, under the claim, which keeps other extensions from queueing more."""
+        cdef uintptr_t stream
         if not self.is_open(comm):
             return
         comm.claim(None)
+        for stream in streams:
+            with nogil:
+                status = covey_stream_synchronize(self.device, <void *>stream)
+            if status == COVEY_ERROR_STATE:  # it is capturing. After any other error it runs no work
+                comm.unclaim()
+                check(status)
         self.open = False
         comm.regions.remove(self)
         with nogil:

@@ -31,6 +31,10 @@ cdef class Window:
     cdef Region region
     cdef Part *parts  # one for each rank
     cdef View framework  # of a GPU window's own array, whose framework gives the default stream
+    cdef dict streams  # on which other extensions use it, each with its owner
+
+    def __cinit__(self):
+        self.streams = {}
 
     def __dealloc__(self):
         free(self.parts)
@@ -225,6 +229,11 @@ cdef class Window:
         with nogil:
             status = covey_window_flush(handle, &call.options)
         self.finish(status)
+
+    def free(self):
+        """Collective. Ends it. Arrays that were taken from it stay valid."""
+        if self.region is not None:
+            self.region.free(self.comm, list(self.streams))
 
     def reaches(self, peer):
         """Whether loads and stores reach the peer's part, so that peer() gives an array of it."""

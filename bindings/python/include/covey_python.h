@@ -11,7 +11,7 @@
  *
  * Conventions
  *   - Unless its comment says otherwise, a function here needs the GIL, and fails with NULL or -1 and an exception set.
- *   - A PyObject that is returned is a new reference.
+ *   - A PyObject that is returned is a new reference. A `stream_owner` keeps its stream valid, and may be NULL.
  *   - Python may use or close a communicator whenever the module lets it run. So the module holds a reference to the
  *     object while it uses the handle, calls covey_comm_retain if it keeps the handle while Python runs, and puts its
  *     calls between covey_comm_claim and covey_comm_unclaim. Only the object closes or frees what it owns.
@@ -62,9 +62,13 @@ typedef struct covey_python_api {
     /* Stores the stream that a call on a GPU window would take by default now, and returns what keeps it valid. */
     PyObject *(*window_stream)(PyObject *window, void **stream);
 
+    /* Makes a GPU window's free() wait for `stream`, where work that is no call may use it, such as a graph's replays.
+     * The window holds `stream_owner`. */
+    int (*window_watch)(PyObject *window, void *stream, PyObject *stream_owner);
+
     /* A new covey.Window, which takes over a window of `comm` that no object owns yet. It is not collective. Each part
      * has one axis, of `type`. Memory that was registered must have a covey_window_config.release. On a GPU, `stream`
-     * becomes the default one of its calls and its own array, which hold `stream_owner` unless that is NULL. */
+     * becomes the default one of its calls and its own array, which hold `stream_owner`. */
     PyObject *(*window_object)(PyObject *comm, covey_window *window, covey_type type, void *stream,
                                PyObject *stream_owner);
 } covey_python_api;

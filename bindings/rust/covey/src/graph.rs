@@ -9,6 +9,7 @@ use std::{fmt, mem};
 use covey_sys as sys;
 
 use crate::error::{check, refuse};
+use crate::guard::lock;
 use crate::handle::{Claim, Handle, Membership, is_in_group};
 use crate::operand::Region;
 use crate::passage::Passage;
@@ -64,6 +65,8 @@ pub(crate) fn hold_region(name: &str, region: &Region<'_>) -> Result<()> {
 }
 
 pub(crate) fn hold_memory(storage: &Arc<Storage>, access: Access) {
+    let window = lock(&storage.window).upgrade();
+    window.iter().filter(|window| window.check().is_ok()).for_each(hold_window);
     with_holdings(|holdings| {
         if !holdings.memory.iter().any(|held| Arc::ptr_eq(&held.0, storage) && held.1 == access) {
             storage.captures.fetch_add(1, Ordering::SeqCst);

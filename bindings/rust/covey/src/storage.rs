@@ -6,11 +6,12 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::error::refuse;
 use crate::guard::lock;
 use crate::request::Ticket;
+use crate::window::Retained;
 use crate::{Keep, Result, Stream};
 
 /// Addresses, and whether they are written.
@@ -36,12 +37,14 @@ pub(crate) struct Storage {
     has_loans: AtomicBool,
     /// How many times graphs hold it.
     pub(crate) captures: AtomicUsize,
+    /// The window that it is part of. Captured calls reach it through that, which another binding may free.
+    pub(crate) window: Mutex<Weak<Retained>>,
 }
 
 impl Storage {
     pub(crate) fn new(home: Option<Stream>, owner: Keep) -> Arc<Self> {
-        let (loans, has_loans, captures) = Default::default();
-        Arc::new(Self { home, owner: Some(owner), loans, has_loans, captures })
+        let (loans, has_loans, captures, window) = Default::default();
+        Arc::new(Self { home, owner: Some(owner), loans, has_loans, captures, window })
     }
 
     /// It only saves taking the lock: a thread that must see a loan is ordered after it by other means.

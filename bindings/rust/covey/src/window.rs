@@ -12,6 +12,7 @@ use covey_sys as sys;
 
 use crate::buffer::byte_size;
 use crate::error::{check, refuse};
+use crate::guard::lock;
 use crate::handle::{Handle, Owner};
 use crate::operand::{Origin, Region};
 use crate::passage::Passage;
@@ -22,8 +23,6 @@ use crate::{AsStream, Buffer, Communicator, Element, Error, ErrorKind, Failed, O
 /// The core's window, whose queries answer even once it is freed.
 pub(crate) struct Retained {
     raw: NonNull<sys::covey_window>,
-    /// Another binding's object for it.
-    pub(crate) owner: OnceLock<Owner>,
 }
 
 // SAFETY: any thread may query and release it, and all else happens under a claim on its communicator.
@@ -87,6 +86,8 @@ pub struct Window<T> {
     /// A buffer that was registered keeps its own storage, where its loans are. Both have the same home.
     local: Buffer<T>,
     pub(crate) parts: Box<[Part]>,
+    /// Its buffers do not hold this, since the owner's communicator may hold them.
+    pub(crate) owner: OnceLock<Owner>,
 }
 
 impl Communicator {
@@ -154,7 +155,7 @@ unsafe fn create(comm: *mut sys::covey_comm, config: &sys::covey_window_config) 
 impl<T: Element> Window<T> {
     /// # Safety
     /// `raw` is a live window of that communicator, and `home` is on its GPU if it has one. This rank's part is
-    /// `registered`, or else is aligned for `T`, and lasts while the window is retained and has its owner.
+    /// `registered`, or else is aligned for `T`, and lasts while the window is retained.
     pub(crate) unsafe fn retain(
         handle: Arc<Handle>,
         raw: NonNull<sys::covey_window>,
@@ -170,12 +171,14 @@ impl<T: Element> Window<T> {
             };
             (0..handle.size as c_int).map(part).collect()
         };
-        let retained = Arc::new(Retained { raw, owner: OnceLock::new() });
+        let retained = Arc::new(Retained { raw });
         let storage = Storage::new(home, retained.clone());
         let own = parts[handle.rank];
         // SAFETY: as the caller promises.
         let local = registered.unwrap_or_else(|| unsafe { Buffer::within(&storage, own.start(), own.len) });
-        Self { handle, retained, storage, local, parts }
+        *lock(&local.storage.window) = Arc::downgrade(&retained);
+        *lock(&storage.window) = Arc::downgrade(&retained);
+        Self { handle, retained, storage, local, parts, owner: OnceLock::new() }
     }
 
     /// The core's handle, for [`sys`] and for C code. It stays this window's.
@@ -299,7 +302,7 @@ impl<T: Element> Window<T> {
 
     fn end(&self) -> Result<()> {
         // Other values of this type may stand for it, and their graphs are not known here.
-        if self.retained.owner.get().is_some() {
+        if self.owner.get().is_some() {
             refuse!(State, "free: this window is Python's; call its free() there");
         }
         let _claim = self.handle.claim("free")?;

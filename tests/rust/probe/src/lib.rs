@@ -242,10 +242,7 @@ mod covey_probe {
             let stream = Stream::new(0)?;
             let window = covey::python::window_on::<f32>(window, &stream)?;
             py.detach(move || {
-                let graph = Graph::capture(&stream, || {
-                    window.signal(comm.rank(), Signal::add(0, 1))?;
-                    comm.all_reduce(&mut window.local(), Op::Sum)
-                })?;
+                let graph = Graph::capture(&stream, || comm.all_reduce(&mut window.local(), Op::Sum))?;
                 Ok(Self(Mutex::new(graph), window.local()))
             })
         }

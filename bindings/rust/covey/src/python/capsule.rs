@@ -36,6 +36,7 @@ pub(super) struct Api {
     pub(super) comm_object: unsafe extern "C" fn(*mut sys::covey_comm) -> *mut PyObject,
     pub(super) window_handle: unsafe extern "C" fn(*mut PyObject, i32, *mut *mut PyObject) -> *mut sys::covey_window,
     pub(super) window_stream: unsafe extern "C" fn(*mut PyObject, *mut *mut c_void) -> *mut PyObject,
+    pub(super) window_watch: unsafe extern "C" fn(*mut PyObject, *mut c_void, *mut PyObject) -> c_int,
     pub(super) window_object: unsafe extern "C" fn(
         *mut PyObject,
         *mut sys::covey_window,

@@ -1,5 +1,6 @@
 //! Windows, which change hands without the other ranks.
 
+use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
 use covey_sys as sys;
@@ -12,12 +13,15 @@ use super::communicator::{handle_of, object_of};
 use super::{held, hold};
 use crate::{AsStream, Element, Stream, Window};
 
+const STREAM_OWNER: &CStr = c"covey.stream_owner";
+
 /// `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`. The default stream is the first, and waits for the second.
 const DEFAULT_STREAMS: [usize; 2] = [1, 2];
 
 /// Takes a `covey.Window` on a GPU as an argument does, but gives it `stream`, which the caller orders with Python's.
 ///
 /// Ranks that are threads need this for a window whose calls Python would put on the default stream, which they share.
+/// Python's window holds each stream that it is given, so reuse them.
 pub fn window_on<T: Element>(object: &Bound<'_, PyAny>, stream: &impl AsStream) -> PyResult<Window<T>> {
     take(object, Some(stream.to_stream()))
 }
@@ -47,16 +51,28 @@ fn take<T: Element>(object: &Bound<'_, PyAny>, chosen: Option<Stream>) -> PyResu
     // SAFETY: the stream is of that GPU, and its owner keeps it.
     let home =
         chosen.or_else(|| device.map(|device| unsafe { Stream::from_raw(device, stream, stream_owner.unbind()) }));
-    // SAFETY: the window is of that communicator and that type, is aligned, and gets its owner at once.
+    // SAFETY: the window is of that communicator and that type, is aligned, and keeps its part, as all of Python's do.
     let window = unsafe { Window::retain(handle_of(&comm)?, raw, home, None) };
-    hold(&window.retained.owner, object);
+    watch(object, &window)?;
+    hold(&window.owner, object);
     Ok(window)
+}
+
+/// Makes Python's `free` wait for the replays that use the window, all of which its stream follows.
+fn watch<T: Element>(object: &Bound<'_, PyAny>, window: &Window<T>) -> PyResult<()> {
+    let (py, local) = (object.py(), window.local());
+    let Some(home) = local.stream() else { return Ok(()) };
+    // Buffers of registered memory know the window only for as long as something else retains it.
+    let owner = PyCapsule::new_with_value(py, (home.clone(), window.retained.clone()), STREAM_OWNER)?;
+    // SAFETY: the thread is attached, and the owner keeps the stream.
+    let failed = unsafe { (shared(py)?.window_watch)(object.as_ptr(), home.as_raw(), owner.as_ptr()) } < 0;
+    if failed { Err(PyErr::fetch(py)) } else { Ok(()) }
 }
 
 /// Takes a `covey.Window` of which every rank's part holds `T`, in row-major order. On a GPU, its stream is the one that
 /// Python would give its calls now.
 ///
-/// If Python frees it, its calls and the graphs that use it give errors of the kind `State`, and its buffers stay valid.
+/// Only Python frees it. After that, its calls and the graphs that use it give errors of the kind `State`, and its buffers stay valid.
 impl<T: Element> FromPyObject<'_, '_> for Window<T> {
     type Error = PyErr;
 
@@ -73,22 +89,23 @@ impl<'py, T: Element> IntoPyObject<'py> for &Window<T> {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        if let Some(object) = held(py, &self.retained.owner) {
+        if let Some(object) = held(py, &self.owner) {
             return Ok(object);
         }
         let (api, comm) = (shared(py)?, object_of(py, &self.handle)?);
         self.retained.check()?;
         let home = self.local().stream().cloned();
         let stream = home.as_ref().map_or(ptr::null_mut(), Stream::as_raw);
-        let stream_owner = PyCapsule::new_with_value(py, home, c"covey.stream")?;
+        let stream_owner = PyCapsule::new_with_value(py, home, STREAM_OWNER)?;
         // SAFETY: the thread is attached, the window is of that communicator, and the result is a new reference.
         let object = unsafe {
             let made = (api.window_object)(comm.as_ptr(), self.as_raw(), T::TYPE.raw(), stream, stream_owner.as_ptr());
             Bound::from_owned_ptr_or_err(py, made)
         }?;
-        hold(&self.retained.owner, &object);
+        watch(&object, self)?;
+        hold(&self.owner, &object);
         // Another thread's may have come first. This one is then never used, and so never frees the window.
-        Ok(held(py, &self.retained.owner).unwrap_or(object))
+        Ok(held(py, &self.owner).unwrap_or(object))
     }
 }
 
