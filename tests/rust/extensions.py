@@ -13,36 +13,40 @@ from crates import ROOT, run
 PROBE = ROOT / "tests/rust/probe"
 
 
-class Extension:
-    """A wheel that has been built from `crate`, and unpacked in `folder`."""
+def build(cargo, crate, folder, *arguments, **environment):
+    """Builds a wheel, and unpacks it in `folder`."""
+    if not importlib.util.find_spec("maturin"):
+        pytest.skip("maturin is not installed")
+    cargo.target.mkdir(parents=True, exist_ok=True)
+    # Builds of one crate with different features leave their libraries in the same place.
+    maturin = ["flock", cargo.target / "maturin.lock", sys.executable, "-m", "maturin"]
+    options = ["--locked", "--interpreter", sys.executable, "--auditwheel", "skip", "--out", folder, *arguments]
+    run(*maturin, "build", *options, cwd=crate, environment=cargo.environment | environment)
+    (wheel,) = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as contents:
+        contents.extractall(folder)
+    (library,) = folder.rglob("*.so")
+    return Extension(library)
 
-    def __init__(self, cargo, crate, folder, *arguments, **environment):
-        if not importlib.util.find_spec("maturin"):
-            pytest.skip("maturin is not installed")
-        cargo.target.mkdir(parents=True, exist_ok=True)
-        # Builds of one crate with different features leave their libraries in the same place.
-        maturin = ["flock", cargo.target / "maturin.lock", sys.executable, "-m", "maturin"]
-        options = ["--locked", "--interpreter", sys.executable, "--auditwheel", "skip", "--out", folder, *arguments]
-        run(*maturin, "build", *options, cwd=crate, environment=cargo.environment | environment)
-        (wheel,) = folder.glob("*.whl")
-        with zipfile.ZipFile(wheel) as contents:
-            contents.extractall(folder)
-        (self.library,) = folder.rglob("*.so")
-        self.environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
-            "COVEY_INTERFACE": "lo",
-        }
+
+class Extension:
+    def __init__(self, library):
+        self.library = library
+
+    def environment(self, base=os.environ):
+        folders = filter(None, [str(self.library.parent), base.get("PYTHONPATH")])
+        return base | {"PYTHONPATH": os.pathsep.join(folders), "COVEY_INTERFACE": "lo"}
 
     def load(self):
         """The module, in this process."""
-        specification = importlib.util.spec_from_file_location(self.library.parent.name, self.library)
+        specification = importlib.util.spec_from_file_location(self.library.name.partition(".")[0], self.library)
         module = importlib.util.module_from_spec(specification)
         specification.loader.exec_module(module)
         return module
 
-    def run(self, program, **environment):
+    def run(self, program, base=os.environ):
         """Gives the output and the log of a program that must succeed, in a new interpreter."""
         command = [sys.executable, "-c", textwrap.dedent(program)]
-        ended = subprocess.run(command, env=self.environment | environment, capture_output=True, text=True, timeout=100)
+        ended = subprocess.run(command, env=self.environment(base), capture_output=True, text=True, timeout=100)
         assert ended.returncode == 0, ended.stdout + ended.stderr
         return ended.stdout, ended.stderr

@@ -7,7 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 from crates import BUILD_SECONDS, EXAMPLES, ROOT, run
-from extensions import Extension
+from extensions import build
 
 import covey
 
@@ -19,11 +19,11 @@ pytestmark = pytest.mark.timeout(BUILD_SECONDS)
 @pytest.fixture(scope="module")
 def built(cargo, tmp_path_factory):
     # No C compiler is needed, but for the linker.
-    return Extension(cargo, CRATE, tmp_path_factory.mktemp("extension"), HOST_CC="false")
+    return build(cargo, CRATE, tmp_path_factory.mktemp("extension"), HOST_CC="false")
 
 
 def test_the_demo_runs_on_processes_and_on_threads(built):
-    assert "agree" in run(sys.executable, CRATE / "demo.py", environment=built.environment, timeout=100)
+    assert "agree" in run(sys.executable, CRATE / "demo.py", environment=built.environment(), timeout=100)
 
 
 def test_the_module_holds_no_core_and_links_none(built):
@@ -80,4 +80,6 @@ def test_the_manuals_code_is_the_examples():
     sources = [(CRATE / name).read_text() for name in ("Cargo.toml", "src/lib.rs", "demo.py")]
     assert len(excerpts) >= 3
     for excerpt in excerpts:
-        assert any(form in source for source in sources for form in (excerpt, textwrap.indent(excerpt, "    "))), excerpt
+        assert any(form in source for source in sources for form in (excerpt, textwrap.indent(excerpt, "    "))), (
+            excerpt
+        )

@@ -2,18 +2,19 @@
 
 import contextlib
 import gc
+import os
 import pickle
 import signal
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from crates import BUILD_SECONDS
-from extensions import PROBE, Extension
-from harness.pool import simulator_environment
+from extensions import PROBE, Extension, build
 
 import covey
 
@@ -21,8 +22,12 @@ pytestmark = pytest.mark.timeout(BUILD_SECONDS)
 
 
 @pytest.fixture(scope="module")
-def built(cargo, tmp_path_factory):
-    return Extension(cargo, PROBE, tmp_path_factory.mktemp("probe"))
+def built(request, tmp_path_factory):
+    if folder := os.environ.get("RUST_PROGRAMS"):
+        library = Path(folder, "covey_probe.abi3.so").resolve()
+        assert library.exists(), f"{library} is missing: make rust-gpu-programs builds it"
+        return Extension(library)
+    return build(request.getfixturevalue("cargo"), PROBE, tmp_path_factory.mktemp("probe"))
 
 
 @pytest.fixture(scope="module")
@@ -379,8 +384,8 @@ GPU_PROGRAM = """
 
 
 @pytest.mark.parametrize("ending", ["free", "close"])
-def test_a_graph_of_rusts_stops_once_python_has_ended_what_it_uses(built, ending):
-    output, _ = built.run(GPU_PROGRAM.replace("ENDING", repr(ending)), **simulator_environment())
+def test_a_graph_of_rusts_stops_once_python_has_ended_what_it_uses(built, gpu_environment, ending):
+    output, _ = built.run(GPU_PROGRAM.replace("ENDING", repr(ending)), gpu_environment)
     assert output == f"{[[8.0, 16.0, 4.0]] * 2}\n"
 
 
@@ -437,7 +442,7 @@ def test_a_package_that_does_not_fit_is_an_import_error_until_one_does(built):
 
 def test_a_linked_core_gives_way_to_pythons_unless_it_has_been_used(cargo, libraries, tmp_path):
     settings = {"LIBCOVEY_LINK": "static", "PKG_CONFIG_PATH": str(libraries / "pkgconfig")}
-    linked = Extension(cargo, PROBE, tmp_path, "--features", "covey/link", **settings)
+    linked = build(cargo, PROBE, tmp_path, "--features", "covey/link", **settings)
     linked.run("""
         import covey, covey_probe as probe
         assert probe.sum(covey.create_all(1)[0], [3]) == [3]
@@ -497,10 +502,11 @@ def test_an_extension_with_no_subscriber_leaves_the_log_to_one_that_has(built, t
 
 def test_a_script_ends_cleanly_while_rust_holds_and_uses_everything(built):
     output, log = built.run("""
-        import covey, covey_probe as probe, time
+        import covey, covey_probe as probe, numpy as np, time
         (comm,), waiting = covey.create_all(1), covey.create_all(2)
-        held = [probe.HeldCommunicator(comm), probe.HeldCommunicator.alone(), probe.window(comm, 4), probe.create_all(2)]
-        held += [probe.HeldWindow(comm.register_window(__import__("numpy").int64([1]))), probe.register_window(comm, [1])]
+        held = [probe.HeldCommunicator(comm), probe.HeldCommunicator.alone(), probe.create_all(2)]
+        held += [probe.window(comm, 4), probe.HeldWindow(comm.register_window(np.int64([1])))]
+        held += [probe.register_window(comm, [1])]
         comm.cycle = held
         probe.subscribe(lambda line: None)
         probe.barriers_for_ever(waiting[0])
@@ -508,6 +514,18 @@ def test_a_script_ends_cleanly_while_rust_holds_and_uses_everything(built):
         print("ending")
         """)
     assert output == "ending\n" and "panic" not in log and "Traceback" not in log
+
+
+@pytest.mark.parametrize("ending", ["pass", "del comms[1]", "with suppress(KeyError), comms[1]: {}[0]"])
+def test_a_request_that_rust_dropped_holds_up_no_close_that_was_not_asked_for(built, ending):
+    _, log = built.run(f"""
+        from contextlib import suppress
+        import covey, covey_probe as probe
+        comms = covey.create_all(2)
+        probe.drop_a_receive(comms[1], 0)
+        {ending}
+        """)
+    assert "left with an extension's calls unfinished" in log
 
 
 def test_a_forked_child_harms_nothing(built):

@@ -62,7 +62,7 @@ class Communicator(_core.Communicator):
         with contextlib.suppress(Error):
             if self in _core.communicators_with_requests():
                 self.abort()
-            self.close()
+            self._close(unasked=True)
 
     def group(self, *, wait: bool = True) -> _core.Group:
         """As covey.group."""

@@ -64,6 +64,6 @@ def _close_all() -> None:
     for comm in comms:
         try:
             if not comm._in_use:
-                comm.close()
+                comm._close(unasked=True)
         except Error as error:
             print(f"covey: at exit: {error}", file=sys.stderr)

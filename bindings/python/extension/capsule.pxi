@@ -42,7 +42,8 @@ cdef int require_type(int32_t type) except -1:
 
 
 cdef covey_comm *comm_handle(comm) except NULL:
-    return as_communicator(comm).open_handle()
+    as_communicator(comm).lent = True
+    return (<Communicator>comm).open_handle()
 
 
 cdef object comm_object(covey_comm *handle):
@@ -55,6 +56,7 @@ cdef object comm_object(covey_comm *handle):
     known = owners.get(<uintptr_t>handle)
     if known is not None and (owner := known()) is not None:
         return owner
+    made.lent = True
     made.take_over(handle, reference)
     return made
 

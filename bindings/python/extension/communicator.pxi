@@ -6,6 +6,7 @@ cdef dict owners = {}  # by each open handle's address, a weak reference to its 
 cdef class Communicator:
     cdef covey_comm *handle  # NULL once closing has begun
     cdef Group group  # the open group that holds calls on it, and so holds its claim
+    cdef bint lent  # another extension has had the handle, and may have requests that Python cannot see
     cdef int process
     cdef readonly int rank
     cdef readonly int size
@@ -23,10 +24,8 @@ cdef class Communicator:
     def __del__(self):
         if self.handle == NULL or self.process != getpid():
             return
-        cdef covey_comm *handle = self.give_up()
         earlier = interruption
-        with nogil:
-            covey_comm_close(handle)
+        self.end(True)
         if interruption is not earlier:
             take_interruption()  # a destructor cannot raise it, and it is not the next call's
 
@@ -38,11 +37,19 @@ cdef class Communicator:
         self.size = covey_comm_size(handle)
         return 0
 
-    cdef covey_comm *give_up(self) except NULL:
+    cdef covey_status end(self, bint unasked) except? -1:
+        """Closes the handle, and ends any claim. Unasked, it does not wait long for another extension's requests."""
         cdef covey_comm *handle = self.handle
         owners.pop(<uintptr_t>handle, None)
         self.handle = NULL
-        return handle
+        hurry(handle if unasked and self.lent else NULL)
+        with nogil:
+            covey_comm_retain(handle)
+            status = covey_comm_close(handle)
+            covey_comm_unclaim(handle)
+            covey_comm_release(handle)
+        hurry(NULL)
+        return status
 
     cdef covey_comm *open_handle(self) except NULL:
         if self.handle == NULL:
@@ -189,16 +196,13 @@ cdef class Communicator:
 
     def close(self):
         """Waits for this rank's calls, and frees the communicator. Closing twice does nothing."""
-        cdef covey_status status
+        self._close(False)
+
+    def _close(self, bint unasked):
         if self.handle == NULL:
             return
         self.claim(None)
-        cdef covey_comm *handle = self.give_up()
-        with nogil:
-            covey_comm_retain(handle)
-            status = covey_comm_close(handle)
-            covey_comm_unclaim(handle)
-            covey_comm_release(handle)
+        cdef covey_status status = self.end(unasked)
         try:
             check(status)
         finally:

@@ -151,6 +151,7 @@ cdef extern from "covey.h" nogil:
     covey_status covey_comm_check(covey_comm *)
     covey_status covey_comm_synchronize(covey_comm *)
     covey_status covey_comm_abort(covey_comm *)
+    covey_status covey_comm_abandon(covey_comm *, const char *)
     covey_status covey_comm_close(covey_comm *)
     void covey_comm_retain(covey_comm *)
     void covey_comm_release(covey_comm *)

@@ -1,5 +1,6 @@
 # Statuses become exceptions, and Python's signal handlers run while a call waits.
 
+cdef double GRACE = 2  # seconds for another extension's requests that nobody waited for
 cdef unsigned long main_thread = 0
 cdef object interruption = None  # what a signal handler raised during the main thread's current call
 
@@ -39,7 +40,26 @@ cdef int run_signal_handlers() noexcept with gil:
     return interruption is not None
 
 
+cdef extern from *:
+    "static _Thread_local covey_comm *hurried; static _Thread_local double hurried_deadline;"
+    covey_comm *hurried  # the communicator that this thread is closing against a deadline, or NULL
+    double hurried_deadline
+
+
+cdef double monotonic_seconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + now.tv_nsec * 1e-9
+
+
+cdef void hurry(covey_comm *handle) noexcept:
+    global hurried, hurried_deadline
+    hurried, hurried_deadline = handle, monotonic_seconds() + GRACE
+
+
 cdef int poll_interrupt(void *context) noexcept nogil:
+    if hurried != NULL and monotonic_seconds() > hurried_deadline:
+        covey_comm_abandon(hurried, "it left with an extension's calls unfinished; close() waits for them")
     # Only the main thread has handlers to run, and a daemon thread that asked for the GIL at exit would be ended.
     return PyThread_get_thread_ident() == main_thread and Py_IsInitialized() and run_signal_handlers()
 

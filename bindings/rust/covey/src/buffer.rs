@@ -88,6 +88,7 @@ impl<T: Element> Buffer<T> {
     /// dropped. Until then there is no Rust reference to them while a call uses them, and on a GPU, other work on them
     /// is ordered on the place's stream.
     pub unsafe fn from_raw(place: impl Place, address: *mut T, len: usize, owner: impl Send + Sync + 'static) -> Self {
+        log::connect();
         Self { storage: Storage::new(place.into_stream(), Arc::new(owner)), address, len }
     }
 

@@ -95,6 +95,7 @@ impl Stream {
     }
 
     pub(crate) fn of(lane: Lane, owner: Option<Keep>) -> Self {
+        log::connect();
         background::note_gpu_use();
         Self(Arc::new(Shared { lane, process: process::id(), owner }))
     }

@@ -34,7 +34,9 @@ mod covey_probe {
             "unique_id" => UniqueId::new().map(drop),
             "buffer" => Buffer::<u8>::zeros(Host, 1).map(drop),
             "group" => covey::group(|_| Ok(())),
-            _ => thread::scope(|scope| scope.spawn(|| covey::spawn(2, Communicator::barrier)).join()).unwrap().map(drop),
+            _ => {
+                thread::scope(|scope| scope.spawn(|| covey::spawn(2, Communicator::barrier)).join()).unwrap().map(drop)
+            }
         })
     }
 
@@ -73,6 +75,11 @@ mod covey_probe {
     #[pyfunction]
     fn barrier_on_a_rust_thread(comm: Communicator) -> PyResult<()> {
         thread::spawn(move || Ok(comm.barrier()?)).join().unwrap()
+    }
+
+    #[pyfunction]
+    fn drop_a_receive(comm: Communicator, peer: usize) -> PyResult<()> {
+        Ok(comm.start().timeout(Duration::MAX).recv(vec![0u8], peer, 0).map(drop)?)
     }
 
     #[pyfunction]
