@@ -308,7 +308,7 @@ def test_rust_can_read_but_not_use_a_window_that_python_has_ended(probe, ending)
 
 def test_only_python_frees_a_window_that_it_owns(probe, alone):
     with alone.window(2, "int64") as window:
-        with pytest.raises(covey.StateError, match="Python owns this window"):
+        with pytest.raises(covey.StateError, match="this window is Python's"):
             probe.HeldWindow(window).free()
         window.flush()
 
