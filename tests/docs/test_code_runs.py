@@ -13,7 +13,7 @@ import pytest
 from harness.pool import simulator_environment
 from manual import FENCE, PAGES, ROOT, blocks_in, blocks_of
 
-LANGUAGES = {"python", "c", "sh", "cmake", "rust"}
+LANGUAGES = {"python", "c", "sh", "cmake", "rust", "rust,ignore"}  # tests/rust runs the source of the last
 OPTIONAL_MODULES = {"cupy", "jax", "mpi4py", "numba", "torch", "triton"}
 OPTIONAL_PROGRAMS = {"mpirun", "pkg-config", "srun", "torchrun"}
 
