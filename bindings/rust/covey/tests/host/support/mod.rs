@@ -1,7 +1,5 @@
 //! What the tests share. Each begins with [`watchdog`], or with a helper that has one.
 
-#![allow(dead_code)]
-
 mod allocator;
 mod processes;
 
@@ -13,7 +11,6 @@ use std::{io, process, thread};
 
 use covey::{Communicator, Config, Error, ErrorKind, Result};
 
-#[allow(unused_imports)]
 pub use {allocator::*, processes::*};
 
 /// Far more than any call takes on a busy machine, and less than the watchdog gives a test.
