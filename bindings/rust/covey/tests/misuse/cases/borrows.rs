@@ -40,7 +40,7 @@ fn a_group_takes_temporaries_only_to_hold(comm: &Communicator, buffer: &mut Buff
         //~ E0716 group.on(comm).send(&local.clone(), 0, 0)?;
         //~ E0597 group.hold(&local[..]);
         //~ E0597 group.on(comm).all_reduce(group.hold(1.0), PremulSumBy(&local))?;
-        //~ E0521 escaped = group.hold(vec![1.0]);
+        //~ E0521|error escaped = group.hold(vec![1.0]);
         group.on(comm).recv(group.hold(buffer.slice_mut(..)?), 0, 0)?;
         //~ E0502 buffer.to_vec()?;
         Ok(())
@@ -69,10 +69,10 @@ fn a_view_is_no_buffer_for_a_request(comm: &Communicator, mut buffer: Buffer<f32
 fn start_lends_only_what_it_owns_and_only_to_the_group(comm: &Communicator, outside: Vec<f32>) -> Result<()> {
     let mut escaped: &[f32] = &outside;
     covey::start(vec![1.0f32], |group, owned| { //~ here
-        //~ E0521 escaped = owned; return Ok(());
+        //~ E0521|error escaped = owned; return Ok(());
         //~ E0373|E0597 group.on(comm).send(&outside, 0, 0)?;
         //~ E0716 group.on(comm).send(&owned.clone(), 0, 0)?;
-        //~ E0521 std::thread::spawn(move || owned.clear()); return Ok(());
+        //~ E0521|error std::thread::spawn(move || owned.clear()); return Ok(());
         group.on(comm).recv(owned, 0, 0)?;
         //~ E0499 owned.clear();
         Ok(())

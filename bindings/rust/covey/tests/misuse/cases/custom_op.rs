@@ -7,7 +7,7 @@ use covey::{Communicator, CustomOp, OpSource, PerOutputMut, Result, Table, f16};
 pub fn closures_are_shared_among_threads(local: Rc<f32>, borrowed: &f32) -> Result<()> {
     let builder = || CustomOp::<f32>::builder("op");
     //~ E0277 builder().combine(move |a, b| a + b + *local).build()?;
-    //~ E0521 builder().combine(move |a, b| a + b + *borrowed).build()?;
+    //~ E0521|error builder().combine(move |a, b| a + b + *borrowed).build()?;
     let owned = *local + *borrowed;
     builder().combine(move |a, b| a + b + owned).build().map(drop)
 }
@@ -51,7 +51,7 @@ pub fn a_table_stays_in_its_closure() -> Result<CustomOp<f32, Table<f32>>> {
         0.0
     }
     let builder = || CustomOp::<f32, Table<f32>>::builder("op");
-    //~ E0521 _ = builder().epilogue(|_, _, table| keep(table));
+    //~ E0521|error _ = builder().epilogue(|_, _, table| keep(table));
     _ = keep;
     builder().epilogue(|x, index, table| table.get(index).unwrap_or(x)).build()
 }
