@@ -17,7 +17,7 @@ static PyObject *raise_failure(covey_status status)
     return NULL;
 }
 
-static PyObject *sum_of_ranks(PyObject *module, PyObject *object)
+static PyObject *sum_of_ranks(PyObject *Py_UNUSED(module), PyObject *object)
 {
     covey_comm *comm = api->comm_handle(object);
     if (!comm) {
@@ -35,12 +35,12 @@ static PyObject *sum_of_ranks(PyObject *module, PyObject *object)
     return status == COVEY_OK ? PyLong_FromLong(value) : raise_failure(status);
 }
 
-static PyObject *owner_of(PyObject *module, PyObject *address)
+static PyObject *owner_of(PyObject *Py_UNUSED(module), PyObject *address)
 {
     return api->comm_object(PyLong_AsVoidPtr(address));
 }
 
-static PyObject *communicator_of(PyObject *module, PyObject *arguments)
+static PyObject *communicator_of(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *window = NULL;
     PyObject *comm = NULL;
@@ -48,7 +48,7 @@ static PyObject *communicator_of(PyObject *module, PyObject *arguments)
     return PyArg_ParseTuple(arguments, "Oi", &window, &type) && api->window_handle(window, type, &comm) ? comm : NULL;
 }
 
-static PyObject *window_of(PyObject *module, PyObject *arguments)
+static PyObject *window_of(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *comm = NULL;
     PyObject *address = NULL;
@@ -59,7 +59,7 @@ static PyObject *window_of(PyObject *module, PyObject *arguments)
     return api->window_object(comm, PyLong_AsVoidPtr(address), (covey_type)type, NULL, NULL);
 }
 
-static PyObject *address_of(PyObject *module, PyObject *name)
+static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *name)
 {
     const char *text = PyUnicode_AsUTF8(name);
     return text ? PyLong_FromVoidPtr(api->lookup(text)) : NULL;
