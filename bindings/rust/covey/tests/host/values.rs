@@ -10,7 +10,7 @@ fn vectors_of_any_length_are_broadcast_and_gathered() {
             assert_eq!(comm.broadcast_vec(&of(comm.rank()), root)?, of(root));
         }
         assert_eq!(comm.all_gather_vec(&of(comm.rank()))?, [of(0), of(1), of(2)]);
-        assert_eq!(comm.all_gather_vec::<f32>(&[])?, [[]; 3]);
+        assert_eq!(comm.all_gather_vec::<f32>(&[])?, [[0f32; 0]; 3]);
         Ok(())
     });
 }
