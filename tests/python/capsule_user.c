@@ -76,6 +76,8 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "capsule_user", .m_methods = methods};
 
+PyMODINIT_FUNC PyInit_capsule_user(void);
+
 PyMODINIT_FUNC PyInit_capsule_user(void)
 {
     api = covey_python_import();
