@@ -124,7 +124,10 @@ fn requests_and_groups_are_captured() {
         for iteration in 0..3 {
             input.copy_from(&pattern(comm.rank(), iteration, 100))?;
             graph.launch()?;
-            assert_eq!([sum.to_vec()?, received.to_vec()?], [total(2, iteration, 100), pattern(peer, iteration, 100)]);
+            assert_eq!(
+                [sum.to_vec()?, received.to_vec()?],
+                [total::<f32>(2, iteration, 100), pattern(peer, iteration, 100)]
+            );
         }
 
         // One that is not ordered within its capture fails the capture, and then ends at once.
