@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from crates import EXAMPLES, Cargo, run
+from crates import EXAMPLES, ROOT, Cargo, run
 
 
 def main(folder):
@@ -12,6 +12,8 @@ def main(folder):
     # Without the feature pyo3, which would tie them to this machine's Python.
     built = cargo.build("--locked", "--workspace", "--features=covey/cudarc", "--test=gpu", "--bin=mixed-rank")
     built |= cargo.build("--locked", cwd=EXAMPLES / "decode")
+    cargo.run("build", "--locked", cwd=ROOT / "tests/rust/probe", PYO3_BUILD_EXTENSION_MODULE="1")
+    built["covey_probe.abi3.so"] = cargo.target / "debug/libcovey_probe.so"
     folder.mkdir(parents=True, exist_ok=True)
     for name, program in built.items():
         run("strip", "-o", folder / name, program)

@@ -19,6 +19,7 @@ def passed(report):
 def test_the_unit_and_integration_tests_pass(cargo):
     packages = json.loads(cargo.run("metadata", "--no-deps", "--format-version=1"))["packages"]
     names = {target["name"] for package in packages for target in package["targets"] if target["kind"] == ["test"]}
+    assert {"header", "host", "misuse"} <= names
     chosen = [f"--test={name}" for name in sorted(names - {"gpu"})]
     assert passed(cargo.run("test", *EVERYTHING, "--no-fail-fast", "--lib", *chosen)) >= len(chosen) > 0
 
@@ -27,7 +28,7 @@ def test_the_doc_tests_and_the_manuals_blocks_pass(cargo):
     simulator = simulator_environment()
     simulator["LD_LIBRARY_PATH"] += os.pathsep + cargo.environment.get("LD_LIBRARY_PATH", "")
     report = cargo.run("test", *EVERYTHING, "--no-fail-fast", "--doc", **simulator)
-    assert "README.md" in report and "- compile fail ... ok" in report
+    assert "README.md" in report and passed(report)
 
 
 def test_a_core_is_adopted_where_none_is_linked(cargo):
