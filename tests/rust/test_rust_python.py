@@ -367,6 +367,7 @@ GPU_PROGRAM = """
             assert refused(lambda: probe.Replay(comm, on_host), ValueError)
 
         window.local.copy_from(np.float32([1, 2, comm.rank]))
+        assert window.local.to_numpy()[2] == comm.rank  # which also waits, since the replays have another stream
         replay = probe.Replay(comm, window)
         for turn in (1, 2):
             replay.launch()
