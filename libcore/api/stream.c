@@ -25,11 +25,17 @@ static bool is_default(CUstream stream)
     return stream == NULL || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
 }
 
-static covey_status find_context(const char *function, CUstream stream, CUcontext *context)
+/* The driver does not tell the context of a stream whose capture is spoilt. All that is left to do with such a stream
+ * is to end the capture or to free it, for which any context of its GPU serves. */
+static covey_status find_context(covey_stream_site *site)
 {
-    const CUresult result = covey_cuda.cuStreamGetCtx(stream, context);
+    const bool is_anyones = is_default(site->stream);
+    const CUresult result = is_anyones ? CUDA_SUCCESS : covey_cuda.cuStreamGetCtx(site->stream, &site->context);
+    if (is_anyones || result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) {
+        return covey_cuda_hold_context(site->gpu, &site->context, &site->holds_primary);
+    }
     if (result == CUDA_ERROR_INVALID_HANDLE || result == CUDA_ERROR_CONTEXT_IS_DESTROYED) {
-        return COVEY_REFUSE("%s: %p is not a live CUDA stream", function, (void *)stream);
+        return COVEY_REFUSE("%s: %p is not a live CUDA stream", site->function, (void *)site->stream);
     }
     return covey_cuda_check("cuStreamGetCtx", result);
 }
@@ -41,8 +47,7 @@ covey_status covey_stream_enter(const char *function, int device, void *stream, 
         return COVEY_REFUSE("%s: the device is %d; pass a CUDA ordinal", function, device);
     }
     COVEY_TRY(covey_cuda_find_gpu(device, &site->gpu));
-    COVEY_TRY(is_default(stream) ? covey_cuda_hold_context(site->gpu, &site->context, &site->holds_primary)
-                                 : find_context(function, stream, &site->context));
+    COVEY_TRY(find_context(site));
     CUdevice owner = site->gpu;
     covey_status status = covey_cuda_enter_context_relaxed(site->context, &site->scope);
     status = status != COVEY_OK ? status : COVEY_CUDA(cuCtxGetDevice, &owner);
@@ -141,11 +146,11 @@ static covey_status destroy_stream(int device, CUstream stream)
     const covey_status status = covey_cuda_hold_context(site.gpu, &site.context, &is_primary);
     covey_cuda_forget_capture(stream);
     covey_cuda.cuStreamDestroy(stream);
-    if (is_primary) {
-        covey_cuda.cuDevicePrimaryCtxRelease(site.gpu);
-        site.holds_primary = true; /* in the stream's place */
-    }
     covey_stream_leave(&site);
+    if (is_primary) {
+        covey_cuda.cuDevicePrimaryCtxRelease(site.gpu); /* the hold above */
+        covey_cuda.cuDevicePrimaryCtxRelease(site.gpu); /* the stream's */
+    }
     return status;
 }
 

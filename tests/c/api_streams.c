@@ -244,6 +244,8 @@ static void refusals_leave_a_capture_intact(void)
     for (int keeps = 0; keeps < 2; keeps++) {
         CHECK_OK(covey_graph_begin(0, self.stream));
         CHECK(covey_cuda.cuStreamQuery(self.stream) != CUDA_SUCCESS);
+        CHECK_STATUS(covey_stream_synchronize(0, self.stream), COVEY_ERROR_STATE);
+        CHECK_STATUS(covey_stream_notify(0, self.stream, count_call, &calls), COVEY_ERROR_STATE);
         CHECK_STATUS(covey_graph_end(0, self.stream, keeps ? &graph : NULL), keeps ? COVEY_ERROR_STATE : COVEY_OK);
     }
     close_bench(&self);

@@ -102,6 +102,11 @@ void replay(const std::vector<Node> &nodes)
 
 } // namespace
 
+bool simulator::is_invalid(const Capture &capture)
+{
+    return capture.invalid;
+}
+
 void simulator::invalidate(Capture &capture, Error error)
 {
     capture.invalid = true;

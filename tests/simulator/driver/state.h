@@ -242,6 +242,7 @@ void rest(unsigned idle_rounds); /* gives the core away, for longer as the round
 void capture_action(Stream &stream, Action action);
 void capture_wait(Stream &stream, const Event &event);
 [[noreturn]] void invalidate(Capture &capture, Error error);
+bool is_invalid(const Capture &capture);
 void refuse_if_capturing(const Context &context, bool only_blocking_streams, Error error);
 void refuse_if_unsafe(); /* for the calls that the capture modes are about */
 

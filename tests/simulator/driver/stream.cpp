@@ -256,7 +256,11 @@ API cuStreamGetId(CUstream handle, unsigned long long *id)
 
 API cuStreamGetCtx(CUstream handle, CUcontext *context)
 {
-    return enter([&] { *context = reinterpret_cast<CUcontext>(stream_of(handle).context); });
+    return enter([&] {
+        const Stream &stream = stream_of(handle);
+        require(!stream.capture || !is_invalid(*stream.capture), STREAM_CAPTURE_INVALIDATED);
+        *context = reinterpret_cast<CUcontext>(stream.context);
+    });
 }
 
 API cuStreamWaitEvent(CUstream handle, CUevent event_handle, unsigned flags)

@@ -173,6 +173,7 @@ impl<'c> Call<'c> {
     }
 
     /// Out of line, so that the usual call is short and keeps its arguments in registers.
+    #[cold]
     #[inline(never)]
     fn run_through(self, mut operation: Operation<'_, '_>) -> Result<()> {
         let handle = self.comm.handle();

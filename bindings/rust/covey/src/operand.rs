@@ -75,7 +75,7 @@ impl<'a> Region<'a> {
     }
 
     /// The stream that orders its use, if it is on a GPU.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn home(&self) -> Option<Lane> {
         match &self.origin {
             Origin::Slice(_) => None,

@@ -49,12 +49,15 @@ impl Passage {
     /// regions are free, and have one home, which is the stream and is not being captured. Most calls are like that.
     #[inline(always)]
     pub(crate) fn direct(first: &Region<'_>, second: &Region<'_>, chosen: Option<Lane>) -> Option<Self> {
-        let is_unused = |region: &Region<'_>| region.count == 0 && region.home().is_none();
-        let home = first.home().or(second.home());
-        let is_at_home = |region| is_unused(region) || region.home() == home;
-        if !(first.is_free() && second.is_free() && is_at_home(first) && is_at_home(second)) {
+        if !(first.is_free() && second.is_free()) {
             return None;
         }
+        let home = match (first.home(), second.home()) {
+            (None, home) if first.count == 0 => home,
+            (home, None) if second.count == 0 => home,
+            (home, other) if home == other => home,
+            _ => return None,
+        };
         match home {
             None => chosen.is_none().then_some(Self::Host),
             Some(Lane::UNKNOWN) => None,
