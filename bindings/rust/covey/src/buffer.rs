@@ -12,7 +12,7 @@ use crate::error::{check, refuse};
 use crate::operand::{Origin, Region};
 use crate::passage::Passage;
 use crate::storage::Storage;
-use crate::{AsStream, Element, Input, Output, Place, Result, Stream, element, log};
+use crate::{AsStream, Element, Input, Output, Place, Result, Stream, element, machine};
 
 /// Elements in host or GPU memory that Covey can share with peers, and that a [`Graph`](crate::Graph) can co-own.
 ///
@@ -64,7 +64,7 @@ pub(crate) fn byte_size<T: Element>(len: usize) -> Result<usize> {
 impl<T: Element> Buffer<T> {
     /// Zeros. A GPU gives memory in steps of 2 MiB, so [split](Self::split_off) one buffer in place of many small ones.
     pub fn zeros(place: impl Place, len: usize) -> Result<Self> {
-        log::connect();
+        machine::prepare();
         let (home, mut address) = (place.into_stream(), std::ptr::null_mut());
         home.as_ref().map_or(Ok(()), |home| home.lane().require_known("zeros"))?;
         let device = home.as_ref().map_or(sys::COVEY_DEVICE_HOST, |home| home.lane().device);
@@ -88,7 +88,7 @@ impl<T: Element> Buffer<T> {
     /// dropped. Until then there is no Rust reference to them while a call uses them, and on a GPU, other work on them
     /// is ordered on the place's stream.
     pub unsafe fn from_raw(place: impl Place, address: *mut T, len: usize, owner: impl Send + Sync + 'static) -> Self {
-        log::connect();
+        machine::prepare();
         Self { storage: Storage::new(place.into_stream(), Arc::new(owner)), address, len }
     }
 

@@ -8,7 +8,7 @@ use covey_sys as sys;
 
 use crate::error::{c_number, c_text, check, refuse};
 use crate::guard::contain;
-use crate::{Communicator, Error, Result, UniqueId, log};
+use crate::{Communicator, Error, Result, UniqueId, machine};
 
 /// More ranks than a process has threads or descriptors for.
 const MOST_LOCAL_RANKS: usize = 1 << 20;
@@ -163,7 +163,7 @@ impl Config {
 
     /// Calls the core with this config.
     pub(crate) fn pass(&self, call: impl FnOnce(&sys::covey_config) -> sys::covey_status) -> Result<()> {
-        log::connect();
+        machine::prepare();
         let name = self.name.as_deref().map(|name| c_text("the name", name)).transpose()?;
         let device = match self.devices[..] {
             [] => sys::COVEY_DEVICE_AUTO,

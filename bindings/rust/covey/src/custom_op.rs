@@ -16,7 +16,7 @@ use self::parameter::{Declarations, Epilogue, Packed, Prologue, Visible};
 pub use self::parameter::{OpArguments, Parameters, PerInput, PerInputMut, PerOutput, PerOutputMut, Table};
 use crate::error::{c_number, c_text, check};
 use crate::op::Operator;
-use crate::{Element, Keep, Op, Reduction, Result, background, log};
+use crate::{Element, Keep, Op, Reduction, Result, background, machine};
 
 /// A reduction of the caller's own. A reference to it goes where an [`Op`] does. For each element,
 ///
@@ -283,7 +283,7 @@ impl<T: Element, P: Parameters, I: Element, O: Element> CustomOpBuilder<T, P, I,
 
     /// Makes the op. It is not collective, and compiles nothing.
     pub fn build(self) -> Result<CustomOp<T, P, I, O>> {
-        log::connect();
+        machine::prepare();
         let name = c_text("the op's name", self.name.as_str())?;
         let parameters = Declarations::of::<P>(&self.name, self.source.as_ref().map(|source| &source.names[..]))?;
         let (has_source, source) = (self.source.is_some(), self.source.unwrap_or_default());

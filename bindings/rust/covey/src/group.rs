@@ -13,7 +13,7 @@ use crate::error::{check, refuse};
 use crate::handle::{Claim, Handle, Membership, is_in_group};
 use crate::operand::Region;
 use crate::passage::Passage;
-use crate::{Communicator, Input, Keep, Result, graph, log};
+use crate::{Communicator, Input, Keep, Result, graph, machine};
 
 /// What a group's calls use.
 #[derive(Default)]
@@ -109,7 +109,7 @@ impl<'a> Group<'a, '_> {
     }
 
     pub(crate) fn begin(is_request: bool) -> Result<Self> {
-        log::connect();
+        machine::prepare();
         if is_in_group() {
             refuse!(State, "this thread already has a group open; make the calls through that one, or after it");
         }

@@ -14,7 +14,7 @@ use covey_sys as sys;
 pub use self::arguments::{ByValue, KernelArgument, KernelArguments, Null};
 pub use self::launch::{Dimensions, LaunchConfig};
 use crate::error::{c_number, c_text, check, refuse};
-use crate::{Result, background, log};
+use crate::{Result, background, machine};
 
 /// A `__global__` function of the caller's, linked with the device library, `covey_device.h`.
 ///
@@ -201,7 +201,7 @@ impl KernelBuilder {
 
     /// Makes the kernel, and compiles nothing yet.
     pub fn build(self) -> Result<Kernel> {
-        log::connect();
+        machine::prepare();
         let name = c_text("the kernel's name", self.name.as_str())?;
         let mut options: Vec<_> =
             self.options.into_iter().map(|text| c_text("an option", text)).collect::<Result<_>>()?;
@@ -326,7 +326,7 @@ impl DeviceLibrary {
     }
 
     fn write_with(self, path: &Path, arch: usize, flags: u64) -> Result<()> {
-        log::connect();
+        machine::prepare();
         let (arch, path) = (architecture(arch)?, c_text("the path", path.as_os_str().as_bytes())?);
         // SAFETY: the string is valid.
         check(unsafe { sys::covey_device_library_write(arch, self as sys::covey_code_kind, flags, path.as_ptr()) })

@@ -8,16 +8,6 @@ use tracing::subscriber::NoSubscriber;
 
 use crate::guard::call_back;
 
-/// Precedes whatever may be the first use of the core, which an extension has yet to find.
-pub(crate) fn connect() {
-    // Without a core the caller's own call fails, and its error says why.
-    #[cfg(feature = "pyo3")]
-    if crate::python::find_core().is_err() {
-        return;
-    }
-    redirect();
-}
-
 pub(crate) fn redirect() {
     static ONCE: Once = Once::new();
     // Python's core has one callback for all extensions, so one that has no use for it must leave it to the others.

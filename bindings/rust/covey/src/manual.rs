@@ -5,3 +5,7 @@ mod readme {}
 
 #[doc = include_str!("../docs/rust.md")]
 mod rust {}
+
+#[cfg(feature = "cudarc")]
+#[doc = include_str!("../docs/rust-gpu.md")]
+mod rust_gpu {}

@@ -8,7 +8,7 @@ use std::{fmt, mem, process, ptr, thread};
 use covey_sys as sys;
 
 use crate::error::{c_number, check, refuse};
-use crate::{Keep, Result, background, log};
+use crate::{Keep, Result, background, machine};
 
 /// How soon to ask again of a stream that is capturing.
 const CAPTURE_NAP: Duration = Duration::from_millis(5);
@@ -78,7 +78,7 @@ impl Drop for Shared {
 impl Stream {
     /// A new stream on the GPU with this CUDA ordinal.
     pub fn new(device: usize) -> Result<Self> {
-        log::connect();
+        machine::prepare();
         let mut lane = Lane { device: c_number("the device", device)?, raw: ptr::null_mut() };
         // SAFETY: the pointer is valid.
         check(unsafe { sys::covey_stream_create(lane.device, &mut lane.raw) })?;
@@ -95,7 +95,7 @@ impl Stream {
     }
 
     pub(crate) fn of(lane: Lane, owner: Option<Keep>) -> Self {
-        log::connect();
+        machine::prepare();
         background::note_gpu_use();
         Self(Arc::new(Shared { lane, process: process::id(), owner }))
     }

@@ -8,14 +8,14 @@ use std::ptr;
 use covey_sys as sys;
 
 use crate::error::{c_number, c_text, check, text};
-use crate::{Result, log};
+use crate::{Result, machine};
 
 /// The most that the core writes in a description.
 const DESCRIPTION_BYTES: usize = 64 << 10;
 
 /// The names of the built-in kernels, such as `sum_bfloat16`.
 pub fn kernel_names() -> Result<Vec<String>> {
-    log::connect();
+    machine::prepare();
     // SAFETY: any index is allowed, and the names are static.
     let names = (0..).map(|index| unsafe { text(sys::covey_kernel_name(index)) });
     Ok(names.take_while(|name| !name.is_empty()).collect())
@@ -24,7 +24,7 @@ pub fn kernel_names() -> Result<Vec<String>> {
 /// Compiles a built-in kernel for `arch` (90 for sm_90) into `folder`, or else into the writable cache, so that a
 /// container image need not compile as it starts. It needs NVRTC and nvJitLink, but no GPU.
 pub fn precompile(kernel: &str, arch: usize, folder: Option<&Path>) -> Result<()> {
-    log::connect();
+    machine::prepare();
     let (kernel, arch) = (c_text("the kernel's name", kernel)?, c_number("the architecture", arch)?);
     let folder = folder.map(|folder| c_text("the folder", folder.as_os_str().as_bytes())).transpose()?;
     let folder = folder.as_ref().map_or(ptr::null(), |folder| folder.as_ptr());
@@ -33,7 +33,7 @@ pub fn precompile(kernel: &str, arch: usize, folder: Option<&Path>) -> Result<()
 }
 
 fn describe(write: impl FnOnce(*mut c_char, usize) -> sys::covey_status) -> Result<String> {
-    log::connect();
+    machine::prepare();
     let mut description = vec![0; DESCRIPTION_BYTES];
     check(write(description.as_mut_ptr(), DESCRIPTION_BYTES))?;
     // SAFETY: the core has written a string.

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use covey_sys as sys;
 
 use crate::error::{check, refuse};
-use crate::{Error, Result, log};
+use crate::{Error, Result, machine};
 
 /// Names a communicator that is about to exist, and holds its secret. Pass it to the ranks by any private means, as
 /// bytes or as the hex digits that it displays and parses as.
@@ -31,7 +31,7 @@ impl UniqueId {
     }
 
     fn make(create: impl FnOnce(&mut sys::covey_unique_id) -> sys::covey_status) -> Result<Self> {
-        log::connect();
+        machine::prepare();
         let mut id = sys::covey_unique_id { bytes: [0; Self::BYTES] };
         check(create(&mut id)).map(|()| Self(id.bytes))
     }
