@@ -25,6 +25,7 @@ impl Tables {
         let lines = Vec::from_iter(text.lines().map(|line| line.trim().trim_end_matches(',')));
         for (index, line) in lines.iter().enumerate() {
             let Some((field, value)) = line.split_once(": ") else { continue };
+            let field = c_name(field);
             let (what, place) = (format!("{name}.{field}"), format!("(({type_name}){name}).{field}"));
             if value != "[" {
                 self.check(&what, &format!("{place} == {}", value.replace("None", "0")));
@@ -125,8 +126,9 @@ macro_rules! structs {
             tables.declare(name, &format!("sizeof({name}) == {size} && _Alignof({name}) == {alignment}"));
             $(
                 let (field, offset) = (describe::c_name(stringify!($field)), std::mem::offset_of!($name, $field));
-                let same_type = format!("SAME(typeof((({name} *)0)->{field}), {})", describe::c_type(stringify!($type)));
-                tables.declare(&format!("{name}.{field}"), &format!("offsetof({name}, {field}) == {offset} && {same_type}"));
+                let (what, spelling) = (format!("{name}.{field}"), describe::c_type(stringify!($type)));
+                tables.declare(&what, &format!("offsetof({name}, {field}) == {offset}"));
+                tables.check(&what, &format!("SAME(typeof((({name} *)0)->{field}), {spelling})"));
             )*
         )*}
     };
