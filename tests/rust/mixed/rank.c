@@ -1,6 +1,6 @@
 /* The C rank of test_rust_mixed_job.py, which describes its files. */
 #include <covey.h>
-#include <inttypes.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -116,6 +116,17 @@ static void take(covey_comm *comm, int device, const step *step)
     check(covey_memory_free(data));
 }
 
+static bool read_step(FILE *plan, step *step)
+{
+    char input_count[32], output_count[32];
+    if (fscanf(plan, "%31s %31s %31s %31s %31s", step->call, step->type, step->op, input_count, output_count) != 5) {
+        return false;
+    }
+    step->input_count = strtoull(input_count, NULL, 10);
+    step->output_count = strtoull(output_count, NULL, 10);
+    return true;
+}
+
 int main(int argc, char **argv)
 {
     int device = argc > 1 ? (int)strtol(argv[1], NULL, 10) : COVEY_DEVICE_HOST;
@@ -123,9 +134,7 @@ int main(int argc, char **argv)
     check(covey_comm_create_from_environment(NULL, &comm));
     FILE *plan = fopen("plan", "r");
     require(plan != NULL, "there is no plan");
-    for (step next = {0}; fscanf(plan, "%31s %31s %31s %" SCNu64 " %" SCNu64, next.call, next.type, next.op,
-                                 &next.input_count, &next.output_count) == 5;
-         next.number++) {
+    for (step next = {0}; read_step(plan, &next); next.number++) {
         take(comm, device, &next);
     }
     fclose(plan);
