@@ -1,7 +1,7 @@
 //! A rank's end of a communicator: what it knows, and how it ends. Its collectives come from the table in `calls`.
 
-use std::cell::Cell;
 use std::marker::PhantomData;
+use std::panic::UnwindSafe;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, thread};
@@ -19,7 +19,7 @@ use crate::{Config, Result, UniqueId};
 /// calls together, and [`timeout`](Self::timeout) and [`stream`](Self::stream) set a call's options.
 ///
 /// It can move to another thread, but only one thread uses it at a time, so it is not `Sync`. Others can hold an
-/// [`AbortHandle`].
+/// [`AbortHandle`]. For the same reason an `async fn` takes it by value or as `&mut`, if its future is to be `Send`.
 ///
 /// # Dropping
 /// Dropping it leaves the job, and ranks that still need this one get [`PeerLost`](crate::ErrorKind::PeerLost). Calls
@@ -28,8 +28,11 @@ use crate::{Config, Result, UniqueId};
 pub struct Communicator {
     sentinel: Sentinel, // before `membership`, to be dropped first
     pub(crate) membership: Arc<Membership>,
-    one_thread: PhantomData<Cell<()>>,
+    one_thread: PhantomData<dyn OneThreadAtATime>,
 }
+
+/// Takes `Sync` away. The compiler's error names it, where for a `Cell` it would advise a `RwLock`, which cannot help.
+trait OneThreadAtATime: Send + Unpin + UnwindSafe {}
 
 /// Tells the peers of a panic.
 struct Sentinel {
@@ -173,6 +176,12 @@ impl Communicator {
         self.handle().abort();
     }
 
+    /// As [`abort`](Self::abort), for a rank that cannot go on. It counts as [lost](crate::ErrorKind::PeerLost), and
+    /// every rank's error gives the reason.
+    pub fn abandon(&self, reason: impl fmt::Display) {
+        self.handle().abandon(&reason.to_string());
+    }
+
     /// A handle with which other threads abort or watch this communicator.
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(self.handle().clone())
@@ -235,6 +244,11 @@ impl AbortHandle {
     /// Fails the communicator on all ranks, and ends every wait on it. Once it is closed, this does nothing.
     pub fn abort(&self) {
         self.0.abort();
+    }
+
+    /// As [`Communicator::abandon`]. Once it is closed, this does nothing.
+    pub fn abandon(&self, reason: impl fmt::Display) {
+        self.0.abandon(&reason.to_string());
     }
 
     /// Gives the communicator's failure, or an error of the kind `State` once it is closed. It never waits.

@@ -74,7 +74,8 @@ impl std::fmt::Display for Type {
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be an element of Covey's buffers",
-    note = "elements are numbers; for `bool`, use `covey::Bool`"
+    note = "elements are numbers; for `bool`, use `covey::Bool`",
+    note = "a request owns its buffers: after `start()`, pass the `Vec` itself, and `wait` or `.await` gives it back"
 )]
 pub unsafe trait Element: Copy + Send + Sync + 'static {
     /// What the core takes it for.

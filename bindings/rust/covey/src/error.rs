@@ -166,7 +166,9 @@ impl std::error::Error for Error {
     }
 }
 
-/// The error of a request, with the buffers that the request owned.
+/// An error, with what the failed call had been given to own, such as a request's buffers.
+///
+/// `?` turns it into an [`Error`]. In a `Box<dyn Error>` or an `anyhow::Error`, that is its `source`.
 pub struct Failed<D> {
     /// What went wrong.
     pub error: Error,
@@ -192,7 +194,12 @@ impl<D> fmt::Debug for Failed<D> {
     }
 }
 
-impl<D> std::error::Error for Failed<D> {}
+/// Whoever has erased its type cannot name `D`, and so reaches the kind and the ranks only through the source.
+impl<D> std::error::Error for Failed<D> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.error)
+    }
+}
 
 /// Turns a status that the core has just returned on this thread into a result. Being in progress is no error.
 #[inline]

@@ -94,7 +94,7 @@ pub use op::{Op, PremulSum, PremulSumBy, Reduction};
 pub use operand::{Input, Output};
 pub use registration::Registration;
 pub use request::{Request, Start, start};
-pub use spawn::spawn;
+pub use spawn::{spawn, try_spawn};
 pub use stream::{AsStream, Host, Place, Stream};
 pub use unique_id::UniqueId;
 pub use window::Window;

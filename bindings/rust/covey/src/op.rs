@@ -46,6 +46,7 @@ pub struct PremulSumBy<'a, S: ?Sized>(pub &'a S);
 /// for `'a`. Only this crate implements it.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce elements of `{I}` into elements of `{O}`",
+    note = "pass a `covey::Op`, such as `Op::Sum`",
     note = "input and output hold one type, unless a custom op converts",
     note = "pass a custom op as `&op`, or with parameters as `op.with(..)`"
 )]

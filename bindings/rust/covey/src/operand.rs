@@ -14,7 +14,8 @@ use crate::{AsStream, Element, Result};
 /// implements it.
 #[diagnostic::on_unimplemented(
     message = "Covey cannot read elements from `{Self}`",
-    note = "pass numbers in a slice, a `Vec` or a `covey::Buffer`; for `bool`, use `covey::Bool`"
+    note = "pass numbers in a slice, a `Vec` or a `covey::Buffer`; for `bool`, use `covey::Bool`",
+    note = "a request owns its buffers: after `start()`, pass the `Vec` itself, and `wait` or `.await` gives it back"
 )]
 pub trait Input {
     /// What it holds.
@@ -27,7 +28,8 @@ pub trait Input {
 /// Memory that a call writes: any [`Input`] that is not shared.
 #[diagnostic::on_unimplemented(
     message = "Covey cannot write elements into `{Self}`",
-    note = "pass numbers in a mutable slice, a `Vec` or a `covey::Buffer`; for `bool`, use `covey::Bool`"
+    note = "pass numbers in a mutable slice, a `Vec` or a `covey::Buffer`; for `bool`, use `covey::Bool`",
+    note = "a request owns its buffers: after `start()`, pass the `Vec` itself, and `wait` or `.await` gives it back"
 )]
 pub trait Output: Input {
     #[doc(hidden)]
@@ -146,6 +148,7 @@ impl<T: Element> Output for [T] {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Element> Input for T {
     type Element = T;
 
@@ -155,6 +158,7 @@ impl<T: Element> Input for T {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Element> Output for T {
     #[inline]
     fn region_mut(&mut self) -> Region<'_> {

@@ -156,6 +156,10 @@ impl fmt::Debug for Stream {
 }
 
 /// A [`Stream`], or with the feature `cudarc`, an `Arc<CudaStream>`. Only this crate implements it.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a stream",
+    note = "pass a `covey::Stream`, or with Covey's feature `cudarc`, an `Arc<CudaStream>` of `covey::cudarc`'s version"
+)]
 pub trait AsStream {
     /// The same stream, as Covey's.
     fn to_stream(&self) -> Stream;
@@ -192,6 +196,10 @@ pub struct Host;
 
 /// Where new memory goes: [`Host`], or a reference to a stream, for its GPU. An `Option` of a stream chooses at run
 /// time.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a place for memory",
+    note = "pass `covey::Host`, or for a GPU a reference to a stream, such as `&covey::Stream::new(device)?`"
+)]
 pub trait Place {
     /// The stream that orders the memory's use, if it is on a GPU.
     fn into_stream(self) -> Option<Stream>;

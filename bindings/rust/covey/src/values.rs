@@ -45,7 +45,7 @@ impl Communicator {
 
     /// The peers are about to make the next call, so a rank that cannot must tell them.
     fn room_for<T: Element>(&self, count: usize) -> Result<Vec<T>> {
-        element::zeros(count).inspect_err(|error| self.handle().abandon(&error.to_string()))
+        element::zeros(count).inspect_err(|error| self.abandon(error))
     }
 }
 

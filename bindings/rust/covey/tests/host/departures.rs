@@ -53,6 +53,42 @@ fn an_error_in_spawn_is_a_loss_to_the_others_and_is_returned() {
 }
 
 #[test]
+fn try_spawn_returns_the_callers_own_error() {
+    let (_watchdog, told) = (watchdog(), AtomicUsize::new(0));
+    let outcome = endless().try_spawn(2, |comm| -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        ["0", "one"][comm.rank()].parse::<u8>()?;
+        expect_lost(comm.barrier(), 1, "its work failed: invalid digit");
+        told.fetch_add(1, Ordering::Relaxed);
+        Ok(comm.check()?)
+    });
+    assert!(outcome.unwrap_err().is::<std::num::ParseIntError>());
+    assert_eq!(told.into_inner(), 1);
+}
+
+#[test]
+fn a_rank_that_abandons_gives_all_its_reason() {
+    let _watchdog = watchdog();
+    for abandon in [
+        |comm: &Communicator| comm.abandon("no weights"),
+        |comm: &Communicator| comm.abort_handle().abandon("no weights"),
+    ] {
+        let comms = endless().create_all(2).unwrap();
+        abandon(&comms[1]);
+        comms.iter().for_each(|comm| expect_lost(comm.barrier(), 1, "no weights"));
+    }
+}
+
+#[test]
+fn a_requests_error_names_the_lost_rank_after_its_type_is_erased() {
+    let _watchdog = watchdog();
+    let [waiting, leaving] = endless().create_all(2).unwrap().try_into().unwrap();
+    let request = waiting.start().recv(vec![0u8; 4], 1, 0).unwrap();
+    drop(leaving);
+    let erased: Box<dyn std::error::Error> = request.wait().unwrap_err().into();
+    assert_eq!(erased.source().and_then(|source| source.downcast_ref()).map(Error::ranks), Some(&[1][..]));
+}
+
+#[test]
 fn a_panic_in_a_plain_thread_is_a_loss_even_to_an_idle_rank() {
     let _watchdog = watchdog();
     let [idle, doomed] = endless().create_all(2).unwrap().try_into().unwrap();

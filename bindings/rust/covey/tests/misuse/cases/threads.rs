@@ -36,3 +36,15 @@ fn a_closed_communicator_is_gone(comm: Communicator) -> Result<()> {
     //~ E0382 comm.barrier()?;
     Ok(())
 }
+
+fn a_future_moves_only_with_the_whole_communicator(comm: &mut Communicator) {
+    async fn exclusive(comm: &mut Communicator) -> Result<()> {
+        Ok(comm.start().barrier()?.await?)
+    }
+    async fn shared(comm: &Communicator) -> Result<()> {
+        Ok(comm.start().barrier()?.await?)
+    }
+    fn send(_: impl Send) {}
+    send(exclusive(comm));
+    //~ error send(shared(comm));
+}
