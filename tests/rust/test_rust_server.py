@@ -257,6 +257,21 @@ def test_the_workers_exit_when_rank_0_dies(start):
         wait_for(lambda: all(map(has_ended, server.pids)), "the workers to exit", seconds=10)
 
 
+def test_a_worker_that_dies_before_it_joins_ends_the_start(executable, model, tmp_path):
+    (tmp_path / "die.c").write_text("""
+        #include <stdlib.h>
+        __attribute__((constructor)) static void die(void)
+        {
+            if (getenv("COVEY_RANK") && atoi(getenv("COVEY_RANK")) == 2) _Exit(7);
+        }""")
+    run("cc", "-shared", "-fPIC", "-o", "die.so", "die.c", cwd=tmp_path)
+    command = [executable, model, "--ranks", "4", "--port", "0"]
+    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "die.so")}
+    # The other workers hold the pipes, so this waits for them too. The ranks' own deadline is 30 s.
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=20)
+    assert ended.returncode == 1 and "rank 2 ended before all had joined (exit status: 7)" in ended.stderr, ended
+
+
 def test_a_bad_start_says_why(executable, model, server, tmp_path):
     (tmp_path / "config.json").symlink_to(model / "config.json")
     with (model / "model.safetensors").open("rb") as weights:

@@ -40,23 +40,31 @@ fn run() -> Result<()> {
         return Ok(writeln!(io::stdout(), "{USAGE}")?);
     };
     let checkpoint = Checkpoint::open(&options.folder)?;
-    if let Some(size) = options.ranks {
-        checkpoint.dimensions.check_split(size)?;
-        launch::start_ranks(&options, size)?;
-    }
-    let comm = Config::new().timeout(options.timeout).connect_timeout(JOIN_TIMEOUT).init()?;
-    let model = Model::load(&checkpoint, comm.rank(), comm.size())?;
+    let config = Config::new().timeout(options.timeout).connect_timeout(JOIN_TIMEOUT);
+    let comm = match options.ranks {
+        Some(size) => {
+            checkpoint.dimensions.check_split(size)?;
+            launch::start_ranks(&options, size, config)?
+        }
+        None => config.init()?,
+    };
+    serve(&comm, &options, &checkpoint).inspect_err(|error| comm.abandon(error))
+}
+
+/// A rank's life in the job.
+fn serve(comm: &Communicator, options: &Options, checkpoint: &Checkpoint) -> Result<()> {
+    let model = Model::load(checkpoint, comm.rank(), comm.size())?;
     if comm.rank() != 0 {
-        wait_until_loaded(&comm)?;
-        return generation::follow(&comm, &model);
+        wait_until_loaded(comm)?;
+        return generation::follow(comm, &model);
     }
 
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port))
         .map_err(|error| format!("cannot listen on port {}: {error}. Choose another with --port", options.port))?;
     let tokenizer = checkpoint::tokenizer(&options.folder)?;
-    let pids = wait_until_loaded(&comm)?;
+    let pids = wait_until_loaded(comm)?;
     writeln!(io::stdout(), "listening on http://{}", listener.local_addr()?)?;
-    service::run(&comm, &model, tokenizer, listener, pids);
+    service::run(comm, &model, tokenizer, listener, pids);
     Ok(())
 }
 

@@ -38,9 +38,9 @@ pub fn run(comm: &Communicator, model: &Model, tokenizer: Tokenizer, listener: T
     thread::spawn(move || http::serve(listener, move |request| service.route(&request)));
     for Job { prompt, max_tokens, reply } in jobs {
         let outcome = generation::lead(comm, model, prompt, max_tokens);
-        if outcome.is_err() {
+        if let Err(error) = &outcome {
             // If the failure is this rank's alone, the workers still wait in the middle of the request.
-            comm.abort();
+            comm.abandon(error);
         }
         reply.send(outcome).ok();
     }
