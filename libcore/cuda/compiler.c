@@ -124,8 +124,8 @@ static covey_status fail_compile(const covey_compiler *compiler, const covey_com
     char advice[160] = "";
     if (log && !compiler->header_options[0] && strstr(log, "open source file \"cuda")) {
         snprintf(advice, sizeof advice,
-                 " (NVIDIA's headers were not found; run pip install 'covey[cuda%d]', or set "
-                 "CUDA_HOME)",
+                 " (NVIDIA's headers were not found; set CUDA_HOME, or for Python, run pip install "
+                 "'covey[cuda%d]')",
                  compiler->major);
     } else if (result == NVRTC_ERROR_INVALID_OPTION) {
         snprintf(advice, sizeof advice, " with these options");
