@@ -223,8 +223,8 @@ covey_status covey_compiler_find(const covey_settings *settings, int arch, int n
                               ? "NVRTC 12, the newest that this driver can use, was not found"
                               : "NVRTC 12 or 13 was not found";
     return covey_fail(COVEY_ERROR_UNAVAILABLE,
-                      "cannot compile GPU kernels for sm_%d: %s; for Python, run pip install 'covey[cuda%d]'; otherwise "
-                      "name a folder with NVRTC and nvJitLink, from the CUDA toolkit or NVIDIA's wheels, in "
+                      "cannot compile GPU kernels for sm_%d: %s; for Python, run pip install 'covey[cuda%d]'; "
+                      "otherwise name a folder with NVRTC and nvJitLink, from the CUDA toolkit or NVIDIA's wheels, in "
                       "COVEY_CUDA_LIBRARY_PATH",
                       arch, state.obstacle[0] ? state.obstacle : missing, newest_major);
 }
