@@ -148,6 +148,9 @@ static void map_block(visit *run, covey_stage stage, void *output, covey_type to
     if (run->op->has[stage]) {
         covey_scalar_map map = {.from = covey_type_widened(from), .to = covey_type_widened(to)};
         call_map(run, &map, result, present(run, from, input, count, before.bytes), first, count);
+        if (*run->has_failed) {
+            return; /* the result may never have been written */
+        }
         input = result;
     } else {
         input = present(run, from, input, count, result);

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 use covey_sys as sys;
 
 use crate::error::{c_number, c_text, check, refuse};
-use crate::guard::contain;
+use crate::guard::{contain, refuse_callback};
 use crate::{Communicator, Error, Result, UniqueId, machine};
 
 /// More ranks than a process has threads or descriptors for.
@@ -91,7 +91,8 @@ impl Config {
     }
 
     /// With `false`, creation returns at once and goes on by itself. [`is_ready`](Communicator::is_ready) tells when it
-    /// is done, a call waits for it, and an abort cancels it.
+    /// is done, a call waits for it, and an abort cancels it. Until then, [`hosts`](Communicator::hosts) and the other
+    /// queries of where ranks are may answer as if all were on one host.
     pub fn blocking(self, on: bool) -> Self {
         self.flag(sys::COVEY_CONFIG_NONBLOCKING, !on)
     }
@@ -163,6 +164,7 @@ impl Config {
 
     /// Calls the core with this config.
     pub(crate) fn pass(&self, call: impl FnOnce(&sys::covey_config) -> sys::covey_status) -> Result<()> {
+        refuse_callback()?;
         machine::prepare();
         let name = self.name.as_deref().map(|name| c_text("the name", name)).transpose()?;
         let device = match self.devices[..] {

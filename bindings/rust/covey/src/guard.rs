@@ -5,6 +5,8 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::error::refuse;
+
 /// Runs the caller's code, and gives the message of its panic in place of unwinding.
 pub(crate) fn contain<R>(work: impl FnOnce() -> R) -> Result<R, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
@@ -28,6 +30,15 @@ pub(crate) fn call_back<R>(work: impl FnOnce() -> R) -> Result<R, String> {
 #[inline]
 pub(crate) fn is_in_callback() -> bool {
     IS_IN_CALLBACK.get()
+}
+
+/// Refuses what could wait for a lock or a thread that the core is using to run this callback.
+#[inline]
+pub(crate) fn refuse_callback() -> crate::Result<()> {
+    if is_in_callback() {
+        refuse!(State, "Covey is running this code as a callback, such as a waker; make the call after it returns");
+    }
+    Ok(())
 }
 
 pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> &str {

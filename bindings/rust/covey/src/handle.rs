@@ -14,8 +14,8 @@ use std::{process, thread};
 use covey_sys as sys;
 
 use crate::error::{check, refuse};
-use crate::guard::{is_in_callback, lock};
-use crate::{Result, background};
+use crate::guard::{is_in_callback, lock, refuse_callback};
+use crate::{Result, background, log};
 
 /// How long a dropped communicator's calls get to finish, and then how long its close gets.
 const FINISH_GRACE: Duration = Duration::from_secs(2);
@@ -71,15 +71,25 @@ impl Handle {
         check(status).map(|()| status == sys::COVEY_OK)
     }
 
-    pub(crate) fn abort(&self) {
+    pub(crate) fn abort(self: &Arc<Self>) {
         // SAFETY: any thread may call it. It fails only once the communicator is closed or inherited.
-        unsafe { sys::covey_comm_abort(self.raw()) };
+        self.give_up(|comm| unsafe { sys::covey_comm_abort(comm) });
     }
 
-    pub(crate) fn abandon(&self, reason: &str) {
+    pub(crate) fn abandon(self: &Arc<Self>, reason: &str) {
         let reason = CString::new(reason.replace('\0', " ")).unwrap_or_default();
         // SAFETY: as for `abort`.
-        unsafe { sys::covey_comm_abandon(self.raw(), reason.as_ptr()) };
+        self.give_up(move |comm| unsafe { sys::covey_comm_abandon(comm, reason.as_ptr()) });
+    }
+
+    /// The core logs while it holds locks that failing a communicator takes, so a subscriber leaves that to a thread.
+    fn give_up(self: &Arc<Self>, fail: impl FnOnce(*mut sys::covey_comm) -> sys::covey_status + Send + 'static) {
+        if log::is_in_subscriber() {
+            let handle = self.clone();
+            _ = background::spawn("covey-abort", move || _ = fail(handle.raw()));
+        } else {
+            fail(self.raw());
+        }
     }
 
     /// A rank for the core. `role` is what the error calls it.
@@ -143,9 +153,7 @@ pub(crate) struct Claim<H: std::ops::Deref<Target = Handle>>(pub(crate) H);
 impl<H: std::ops::Deref<Target = Handle>> Claim<H> {
     #[inline]
     pub(crate) fn new(handle: H) -> Result<Self> {
-        if is_in_callback() {
-            refuse!(State, "Covey is running this code as a callback, such as a waker; make the call after it returns");
-        }
+        refuse_callback()?;
         // SAFETY: any thread may call it.
         check(unsafe { sys::covey_comm_claim(handle.raw()) })?;
         Ok(Self(handle))

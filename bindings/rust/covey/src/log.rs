@@ -1,5 +1,6 @@
 //! Passes the core's log to `tracing`.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Once;
 
@@ -19,12 +20,20 @@ pub(crate) fn redirect() {
     ONCE.call_once(|| unsafe { sys::covey_log_redirect(Some(forward), std::ptr::null_mut()) });
 }
 
+thread_local!(static IS_IN_SUBSCRIBER: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is handling a line of the core's.
+pub(crate) fn is_in_subscriber() -> bool {
+    IS_IN_SUBSCRIBER.get()
+}
+
 fn has_subscriber() -> bool {
     !tracing::dispatcher::get_default(|dispatcher| dispatcher.is::<NoSubscriber>())
 }
 
 /// With no subscriber the line stays the core's, so that a warning is not lost.
 unsafe extern "C" fn forward(level: sys::covey_log_level, line: *const c_char, _: *mut c_void) -> c_int {
+    let outer = IS_IN_SUBSCRIBER.replace(true);
     let taken = call_back(|| {
         if !has_subscriber() {
             return false;
@@ -39,5 +48,6 @@ unsafe extern "C" fn forward(level: sys::covey_log_level, line: *const c_char, _
         }
         true
     });
+    IS_IN_SUBSCRIBER.set(outer);
     taken.unwrap_or(false).into()
 }

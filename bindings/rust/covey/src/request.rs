@@ -15,7 +15,7 @@ use crate::anchored::Anchored;
 use crate::call::{Options, option_setters};
 use crate::error::check;
 use crate::group::Uses;
-use crate::guard::{call_back, contain, lock};
+use crate::guard::{call_back, contain, is_in_callback, lock};
 use crate::passage::Passage;
 use crate::stream::Lane;
 use crate::{Communicator, Failed, Group, Member, Result, background, graph};
@@ -242,18 +242,20 @@ impl<D: Send + 'static> Request<D> {
     /// Blocks until the work is done, on the GPU too.
     ///
     /// # Panics
-    /// If the future has already given its result.
+    /// If the future has already given its result. Also in a waker, a subscriber or an op's closure, unless the work
+    /// [is done](Self::is_done): there it could wait for this very thread, and an error would have to give the buffers
+    /// back.
     pub fn wait(mut self) -> Result<D, Failed<D>> {
-        self.take().finish()
+        self.take_to_block().finish()
     }
 
     /// Makes the streams of the calls and of their buffers wait for the GPU work, and blocks only for host work. A
     /// request that was started in a capture ends this way, within that capture.
     ///
     /// # Panics
-    /// If the future has already given its result.
+    /// As [`wait`](Self::wait).
     pub fn order(mut self) -> Result<D, Failed<D>> {
-        let work = self.take();
+        let work = self.take_to_block();
         let lanes = work.lanes();
         // A stream that is capturing cannot wait for work from outside.
         if lanes.is_empty() || (graph::capturing().is_some() && work.captured_on().is_none()) {
@@ -261,6 +263,15 @@ impl<D: Send + 'static> Request<D> {
         }
         let outcome = work.order(&lanes).inspect_err(|_| _ = work.ticket.wait());
         work.conclude(outcome)
+    }
+
+    /// It panics while the request still has the work, so that the buffers stay until that ends.
+    fn take_to_block(&mut self) -> Work<D> {
+        assert!(
+            !is_in_callback() || self.is_done(),
+            "a callback of Covey's cannot block on an unfinished request; await it, or wait on another thread"
+        );
+        self.take()
     }
 
     fn take(&mut self) -> Work<D> {

@@ -258,6 +258,17 @@ fn a_panic_fails_the_communicator_with_its_message() {
     }
 }
 
+/// Narrow floats pass through scratch memory, which the closure has then not filled.
+#[test]
+fn an_epilogue_that_panics_leaves_no_uninitialised_memory_in_the_output() -> Result<()> {
+    let _watchdog = watchdog();
+    let op = CustomOp::<f16>::builder("fragile").epilogue(|_, _, ()| std::panic::resume_unwind(Box::new("at once")));
+    let (comms, mut output) = (config().create_all(1)?, [f16::PI; 500]);
+    expect_error(comms[0].all_reduce_into(&[f16::ONE; 500], &mut output, &op.build()?), ErrorKind::Aborted, "at once");
+    assert_eq!(output, [f16::PI; 500]);
+    Ok(())
+}
+
 /// Counts its drop, and then panics.
 struct Grenade(Arc<AtomicUsize>);
 

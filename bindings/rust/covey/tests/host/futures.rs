@@ -1,5 +1,6 @@
 //! Requests as futures, which the core wakes.
 
+use std::panic::catch_unwind;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -157,6 +158,24 @@ fn a_waker_can_take_the_result_or_abort_but_not_call() {
     expect_error(in_a_waker(|comm, _| comm.barrier()).0, ErrorKind::State, "waker");
     expect_error(in_a_waker(|comm, _| Ok(comm.start().barrier().map(drop)?)).0, ErrorKind::State, "waker");
     expect_error(in_a_waker(|comm, _| comm.close()).0, ErrorKind::State, "waker");
+}
+
+#[test]
+fn a_waker_that_would_wait_for_the_thread_that_runs_it_panics_instead() -> Result<()> {
+    let _watchdog = watchdog();
+    for block in [Request::<u32>::wait, Request::order] {
+        let (comms, (report, reports)) = (config().create_all(2)?, mpsc::channel());
+        let mut first = comms[0].start().recv(0u32, 1, 0)?;
+        let second = Mutex::new(Some(comms[0].start().recv(0u32, 1, 1)?));
+        let waker = waker(move || _ = report.send(catch_unwind(|| block(second.lock().unwrap().take().unwrap()))));
+        assert!(Pin::new(&mut first).poll(&mut Context::from_waker(&waker)).is_pending());
+        comms[1].send(&5u32, 0, 0)?;
+        let panic = reports.recv().unwrap().unwrap_err();
+        assert!(panic.downcast_ref::<&str>().unwrap().contains("await it"));
+        comms[1].send(&6u32, 0, 1)?;
+        comms[0].synchronize()?;
+    }
+    Ok(())
 }
 
 /// An executor that has shut down drops a task as it is woken.

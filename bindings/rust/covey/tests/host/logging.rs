@@ -1,14 +1,14 @@
 //! Where the core's log goes. A subscriber is global, so each test runs alone.
 
 use std::fmt::Debug;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
-use covey::{ErrorKind, Result};
+use covey::{AbortHandle, ErrorKind, Result};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use crate::support::{alone, config, expect_error};
+use crate::support::{alone, config, eventually, expect_error};
 
 /// Passes the level and the text of Covey's events to a function.
 struct Listener(fn(Level, String));
@@ -74,6 +74,42 @@ fn a_subscriber_that_panics_wedges_nothing_and_loses_no_error() {
         make_the_core_speak()
     });
     assert!(stderr.contains("on purpose") && stderr.matches("error: rank 0").count() == 2, "{stderr}");
+}
+
+#[test]
+fn a_subscriber_can_abort_the_communicator_that_speaks_and_any_other() {
+    static HANDLES: OnceLock<Vec<AbortHandle>> = OnceLock::new();
+    alone(&[("COVEY_PRETEND_HOSTS", "0,1")], || {
+        let jobs = [config().create_all(2)?, config().create_all(2)?];
+        HANDLES.set(jobs.iter().map(|job| job[0].abort_handle()).collect()).unwrap();
+        let abort_all = |level, _| {
+            if level == Level::ERROR {
+                HANDLES.get().unwrap().iter().for_each(AbortHandle::abort);
+            }
+        };
+        tracing::subscriber::set_global_default(Listener(abort_all)).unwrap();
+        jobs[0][0].abort();
+        expect_error(jobs[1][1].barrier(), ErrorKind::Aborted, "rank 0");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_subscriber_cannot_create_a_communicator() {
+    static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
+    alone(&[], || {
+        let comm = config().init()?;
+        let create = |level, _| {
+            if level == Level::ERROR {
+                _ = OUTCOME.set(config().create_all(1).map(drop));
+            }
+        };
+        tracing::subscriber::set_global_default(Listener(create)).unwrap();
+        comm.abort();
+        eventually("the subscriber has run", || OUTCOME.get().is_some());
+        expect_error(OUTCOME.get().unwrap().clone(), ErrorKind::State, "callback");
+        Ok(())
+    });
 }
 
 #[test]
