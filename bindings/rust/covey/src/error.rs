@@ -210,10 +210,17 @@ pub(crate) fn check(status: sys::covey_status) -> Result<()> {
 /// Returns a refusal of the kind `Argument` or `State`, with a formatted message.
 macro_rules! refuse {
     ($kind:ident, $($message:tt)+) => {
-        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)))
+        return Err($crate::error::refusal($crate::ErrorKind::$kind, move || format!($($message)+)))
     };
 }
 pub(crate) use refuse;
+
+/// Formatting takes addresses. Done on copies and out of line, it leaves a check's values in registers.
+#[cold]
+#[inline(never)]
+pub(crate) fn refusal(kind: ErrorKind, message: impl FnOnce() -> String) -> Error {
+    Error::new(kind, message())
+}
 
 /// Copies a string of the core's.
 ///

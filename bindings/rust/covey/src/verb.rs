@@ -45,6 +45,8 @@ pub(crate) struct Shape {
     other: c_int,
 }
 
+/// It takes lengths and not regions, so that a call's operands never need an address.
+#[derive(Clone, Copy)]
 struct Ruler<'r> {
     name: &'r str,
     handle: &'r Handle,
@@ -52,17 +54,17 @@ struct Ruler<'r> {
 
 impl Ruler<'_> {
     #[inline]
-    fn expect(&self, role: &str, region: &Region<'_>, count: usize, why: &str) -> Result<()> {
-        if region.count != count {
-            refuse!(Argument, "{}: the {role} has {} elements; pass {count}, {why}", self.name, region.count);
+    fn expect(self, role: &str, given: usize, count: usize, why: &str) -> Result<()> {
+        if given != count {
+            refuse!(Argument, "{}: the {role} has {given} elements; pass {count}, {why}", self.name);
         }
         Ok(())
     }
 
     /// One rank's share of a buffer that they divide equally.
     #[inline]
-    fn share(&self, role: &str, whole: &Region<'_>) -> Result<usize> {
-        let (name, count, size) = (self.name, whole.count, self.handle.size);
+    fn share(self, role: &str, count: usize) -> Result<usize> {
+        let (name, size) = (self.name, self.handle.size);
         if count % size != 0 {
             refuse!(
                 Argument,
@@ -74,7 +76,7 @@ impl Ruler<'_> {
 
     /// The sum of `counts`.
     #[inline]
-    fn total(&self, counts: &[usize]) -> Result<usize> {
+    fn total(self, counts: &[usize]) -> Result<usize> {
         let (name, size) = (self.name, self.handle.size);
         if counts.len() != size {
             refuse!(Argument, "{name}: there are {} counts; pass one for each of the {size} ranks", counts.len());
@@ -88,17 +90,17 @@ impl Ruler<'_> {
     }
 
     /// Checks this rank's piece, and the whole if this rank has it. Each comes with its role.
-    #[inline]
-    fn pieces(&self, piece: (&str, &Region<'_>), whole: Option<(&str, &Region<'_>)>, counts: Counts<'_>) -> Result<()> {
+    #[inline(always)]
+    fn pieces(self, piece: (&str, usize), whole: Option<(&str, usize)>, counts: Counts<'_>) -> Result<()> {
         let (total, why) = match counts {
-            None => (piece.1.count.saturating_mul(self.handle.size), "one piece for each rank"),
+            None => (piece.1.saturating_mul(self.handle.size), "one piece for each rank"),
             Some(counts) => {
                 let total = self.total(counts)?;
                 self.expect(piece.0, piece.1, counts[self.handle.rank], "this rank's count")?;
                 (total, "the sum of the counts")
             }
         };
-        whole.map_or(Ok(()), |(role, region)| self.expect(role, region, total, why))
+        whole.map_or(Ok(()), |(role, given)| self.expect(role, given, total, why))
     }
 }
 
@@ -116,17 +118,17 @@ impl Verb<'_> {
         };
         let (ruler, Operands { input, output, in_place }) = (Ruler { name, handle }, operands);
         if *in_place {
-            return self.measure_in_place(&ruler, output, other);
+            return self.measure_in_place(ruler, output, other);
         }
         match self {
             Self::Reduce { .. } | Self::Gather { .. } if !is_root => drop(mem::take(output)),
             Self::Broadcast { .. } | Self::Scatter { .. } if !is_root => drop(mem::take(input)),
             _ => {}
         }
-        let (source, target) = (("input", &*input), ("output", &*output));
+        let (source, target) = (("input", input.count), ("output", output.count));
         let count = match self {
             Self::AllReduce | Self::Reduce { .. } | Self::Broadcast { .. } if is_root => {
-                ruler.expect("output", output, input.count, "as the input has").map(|()| input.count)
+                ruler.expect("output", output.count, input.count, "as the input has").map(|()| input.count)
             }
             Self::AllReduce | Self::Reduce { .. } | Self::Send { .. } | Self::Barrier => Ok(input.count),
             Self::Broadcast { .. } | Self::Recv { .. } => Ok(output.count),
@@ -137,12 +139,12 @@ impl Verb<'_> {
                 ruler.pieces(target, is_root.then_some(source), counts).map(|()| output.count)
             }
             Self::AllToAll(None) => {
-                ruler.expect("output", output, input.count, "as the input has")?;
-                ruler.share("input", input)
+                ruler.expect("output", output.count, input.count, "as the input has")?;
+                ruler.share("input", input.count)
             }
             Self::AllToAll(Some([sent, received])) => {
-                ruler.expect("input", input, ruler.total(sent)?, "the sum of send_counts")?;
-                ruler.expect("output", output, ruler.total(received)?, "the sum of recv_counts").map(|()| 0)
+                ruler.expect("input", input.count, ruler.total(sent)?, "the sum of send_counts")?;
+                ruler.expect("output", output.count, ruler.total(received)?, "the sum of recv_counts").map(|()| 0)
             }
         }?;
         Ok(Shape { input: input.address, output: output.address, count: count as u64, other })
@@ -159,11 +161,11 @@ impl Verb<'_> {
     }
 
     #[inline(always)]
-    fn measure_in_place(self, ruler: &Ruler<'_>, buffer: &Region<'_>, other: c_int) -> Result<Shape> {
+    fn measure_in_place(self, ruler: Ruler<'_>, buffer: &Region<'_>, other: c_int) -> Result<Shape> {
         let whole = buffer.address;
         let mine = |count: usize| whole.wrapping_byte_add(ruler.handle.rank * count * buffer.element_bytes);
         let count = match self {
-            Self::AllGather(_) | Self::ReduceScatter(_) | Self::AllToAll(_) => ruler.share("buffer", buffer)?,
+            Self::AllGather(_) | Self::ReduceScatter(_) | Self::AllToAll(_) => ruler.share("buffer", buffer.count)?,
             _ => buffer.count,
         };
         let (input, output) = match self {
