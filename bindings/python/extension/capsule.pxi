@@ -28,7 +28,12 @@ cdef covey_python_api shared_api
 
 
 cdef void *look_up(const char *name) noexcept nogil:
-    return dlsym(core_library, name) if name != NULL and strncmp(name, "covey_", 6) == 0 else NULL
+    global extensions_open_groups
+    if name == NULL or strncmp(name, "covey_", 6) != 0:
+        return NULL
+    if strcmp(name, "covey_group_begin") == 0:
+        extensions_open_groups = True
+    return dlsym(core_library, name)
 
 
 cdef Communicator as_communicator(value):
@@ -43,7 +48,7 @@ cdef int require_type(int32_t type) except -1:
 
 cdef covey_comm *comm_handle(comm) except NULL:
     as_communicator(comm).lent = True
-    return (<Communicator>comm).open_handle()
+    return (<Communicator>comm).share()
 
 
 cdef object comm_object(covey_comm *handle):
@@ -56,7 +61,7 @@ cdef object comm_object(covey_comm *handle):
     known = owners.get(<uintptr_t>handle)
     if known is not None and (owner := known()) is not None:
         return owner
-    made.lent = True
+    made.shared = made.lent = True
     made.take_over(handle, reference)
     return made
 

@@ -6,6 +6,8 @@ cdef dict owners = {}  # by each open handle's address, a weak reference to its 
 cdef class Communicator:
     cdef covey_comm *handle  # NULL once closing has begun
     cdef Group group  # the open group that holds calls on it, and so holds its claim
+    cdef bint claimed  # by a call or a group of Python's
+    cdef bint shared  # other code has had the handle, so Python's claims are the core's too
     cdef bint lent  # another extension has had the handle, and may have requests that Python cannot see
     cdef int process
     cdef readonly int rank
@@ -57,10 +59,7 @@ cdef class Communicator:
         return self.handle
 
     cdef covey_comm *claim(self, Group group) except NULL:
-        """The caller unclaims when it leaves the core. `group` is the one that collects its call.
-
-        The claim is the core's, so that it also keeps out other extensions that hold the handle.
-        """
+        """The caller unclaims when it leaves the core. `group` is the one that collects its call."""
         cdef covey_comm *handle = self.open_handle()
         if self.group is not None:
             if self.group.in_core or self.group is not current_group():
@@ -68,8 +67,9 @@ cdef class Communicator:
             if group is None:
                 raise _errors.StateError("only collectives and messages can be in a group")
         else:
-            if covey_comm_claim(handle) != COVEY_OK:
+            if self.claimed or self.shared and covey_comm_claim(handle) != COVEY_OK:
                 self.refuse_second_user()
+            self.claimed = True
             if group is None:
                 return handle
             self.group = group
@@ -78,10 +78,20 @@ cdef class Communicator:
         return handle
 
     cdef inline void unclaim(self) noexcept:
-        if self.group is None:
-            covey_comm_unclaim(self.handle)
-        else:
+        if self.group is not None:
             self.group.in_core = False
+            return
+        self.claimed = False
+        if self.shared:
+            covey_comm_unclaim(self.handle)
+
+    cdef covey_comm *share(self) except NULL:
+        """The handle, for other code. Until now the GIL guarded the claims, which is cheaper."""
+        cdef covey_comm *handle = self.open_handle()
+        if self.claimed and not self.shared:
+            covey_comm_claim(handle)
+        self.shared = True
+        return handle
 
     cdef int refuse_second_user(self) except -1:
         raise _errors.StateError(f"rank {self.rank}'s communicator is in use by another call; one thread at a time "
@@ -146,7 +156,7 @@ cdef class Communicator:
     @property
     def handle_address(self):
         """The covey_comm pointer as an integer, for covey.ffi and C code. The handle stays this object's."""
-        return <uintptr_t>self.open_handle()
+        return <uintptr_t>self.share()
 
     @property
     def device_handle(self):
@@ -166,7 +176,7 @@ cdef class Communicator:
     def _in_use(self):
         if self.handle == NULL:
             return False
-        if covey_comm_claim(self.handle) != COVEY_OK:
+        if self.claimed or covey_comm_claim(self.handle) != COVEY_OK:
             return True
         covey_comm_unclaim(self.handle)
         return False

@@ -1,6 +1,7 @@
 # Groups. The core collects a thread's calls; this holds their arrays and communicators until the outermost one ends.
 
 cdef dict open_groups = {}  # the outermost of each thread
+cdef bint extensions_open_groups = False  # one has looked up covey_group_begin in the capsule
 
 
 cdef inline Group current_group():
@@ -10,8 +11,11 @@ cdef inline Group current_group():
 
 
 cdef inline int refuse_foreign_group() except -1:
-    """The core would defer a call to the end of another binding's group, and nothing would keep its arrays."""
-    if covey_group_depth() != 0:
+    """The core would defer a call to the end of an extension's group, and nothing would keep its arrays.
+
+    A program that opens one itself, through covey.ffi, knows of that.
+    """
+    if extensions_open_groups and covey_group_depth() != 0:
         raise _errors.StateError("code outside Python has a group open on this thread; make the call once it has ended")
     return 0
 
