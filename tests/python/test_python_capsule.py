@@ -7,6 +7,8 @@ import subprocess
 import sys
 import sysconfig
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -114,8 +116,42 @@ def test_a_group_holds_its_claims_until_it_ends(user, alone, fails):
     assert user.sum_of_ranks(alone) == 0
 
 
-def test_python_makes_no_call_in_another_bindings_group(alone):
-    check(lib.covey_group_begin())
+def test_a_call_that_is_under_way_keeps_out_an_extension_that_is_new_to_the_communicator(user, pair):
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(pair[0].all_reduce, 1)
+        while not (pair[0]._in_use or waiting.done()):
+            time.sleep(0.001)
+        with pytest.raises(covey.StateError, match="in use"):
+            user.sum_of_ranks(pair[0])
+        assert pair[1].all_reduce(2) == waiting.result() == 3
+    assert not pair[0]._in_use
+
+
+def test_a_group_that_the_program_opens_through_the_c_abi_takes_pythons_calls():
+    program = """if True:
+        import covey, numpy as np
+        from covey.ffi import check, ffi, lib
+        comms, x = covey.create_all(2, timeout=30), np.int64([[1], [2]])
+        check(lib.covey_group_begin())
+        comms[0].all_reduce(x[0])
+        with covey.group():
+            comms[1].all_reduce(x[1])
+        check(lib.covey_group_end(ffi.NULL))
+        assert x.tolist() == [[3], [3]]
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_window_survives_a_free_that_a_group_refuses(alone):
+    window = alone.window(1)
+    with covey.group(), pytest.raises(covey.StateError, match="group"):
+        window.free()
+    window.flush()
+    window.free()
+
+
+def test_python_makes_no_call_in_an_extensions_group(user, alone):
+    check(ffi.cast("int (*)(void)", user.address_of("covey_group_begin"))())
     try:
         for call in (alone.barrier, covey.group().__enter__):
             with pytest.raises(covey.StateError, match="outside Python has a group open"):

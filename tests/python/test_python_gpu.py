@@ -284,3 +284,19 @@ def own_arrays_keep_their_stream(comm, _):
 def test_gpu_arrays_need_no_framework_and_spawn_works_after_cuda(threads):
     assert not covey.zeros(4, device=0).to_numpy().any()
     run_checks("numpy", [own_arrays, own_arrays_behind_the_protocols, own_arrays_keep_their_stream], threads)
+
+
+def test_an_export_draws_the_consumers_stream_into_a_capture(alone):
+    from covey.ffi import check, ffi, lib
+
+    own, consumer = covey.Stream(0), covey.Stream(0)
+    x = alone.all_gather(covey.zeros(2, device=0), stream=own)
+    alone.synchronize()
+    capturing, side = ffi.cast("void *", own.handle), ffi.cast("void *", consumer.handle)
+    check(lib.covey_graph_begin(0, capturing))
+    try:
+        x.__dlpack__(stream=consumer.handle)
+        check(lib.covey_stream_order(0, capturing, side))  # refused unless both are in one capture
+    finally:
+        ended = lib.covey_graph_end(0, capturing, ffi.NULL)
+    check(ended)

@@ -339,6 +339,16 @@ def test_pythons_arrays_keep_the_memory_of_a_window_that_rust_registered(probe):
     eventually(lambda: gc.collect() >= 0 and probe.live_buffers() == 0)
 
 
+def test_pythons_arrays_are_freed_however_many_a_rust_thread_drops_at_once(probe, alone):
+    windows = [alone.register_window(np.int64([index])) for index in range(100)]
+    arrays, parts = [weakref.ref(window.local) for window in windows], probe.HeldParts(windows)
+    while windows:
+        windows.pop().free()
+    assert all(array() is not None for array in arrays)
+    parts.drop_on_a_rust_thread()
+    eventually(lambda: all(array() is None for array in arrays))
+
+
 def test_nothing_that_a_communicator_holds_keeps_it_open(probe):
     (comm,) = covey.create_all(1)
     probe.register_window(comm, [1])
@@ -499,6 +509,33 @@ def test_an_extension_with_no_subscriber_leaves_the_log_to_one_that_has(built, t
         time_out("shared")
         """)
     assert "shared" in output and log == ""
+
+
+@pytest.mark.parametrize(
+    ("in_subscriber", "meanwhile"), [("gc.collect()", "pass"), ("time.sleep(0.01)", "probe.HeldCommunicator.alone()")]
+)
+def test_python_in_a_subscriber_does_not_hold_up_the_cores_thread(built, in_subscriber, meanwhile):
+    built.run(f"""
+        import covey, covey_probe as probe, gc, threading, time
+        gc.disable()
+        garbage = covey.create_all(1)
+        garbage.append(garbage)
+        del garbage
+        comms, entered, left = covey.create_all(2), threading.Event(), threading.Event()
+
+        def hear(line):
+            if line.startswith("rank 1"):  # which is idle, so a thread of the core's logs it
+                entered.set()
+                {in_subscriber}
+                left.set()
+
+        probe.subscribe(hear)
+        probe.import_package()
+        comms[0].abort()
+        assert entered.wait(30)
+        {meanwhile}
+        assert left.wait(30)
+        """)
 
 
 def test_a_script_ends_cleanly_while_rust_holds_and_uses_everything(built):

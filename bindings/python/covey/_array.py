@@ -153,7 +153,9 @@ class GpuArray:
             raise BufferError("a GpuArray is exported only where it lies; use to_numpy() for a copy")
         consumer = stream or _streams.LEGACY
         if self._stream is not None and consumer not in (-1, self._stream):
-            _core.order_streams(self._device, consumer, self._stream)
+            from covey import _driver
+
+            _driver.order(self._device, consumer, self._stream)
         versioned = max_version is not None and max_version[0] >= 1
         return _core.export_dlpack(self._owner, self._address, self._shape, self._type, self._device, versioned)
 

@@ -9,6 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 from covey._errors import CudaError, UnavailableError
 
 _POINTER_DEVICE_ORDINAL = 9
+_EVENT_DISABLE_TIMING = 2
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 
@@ -73,3 +74,15 @@ def synchronize(ordinal: int) -> None:
     """Waits for all work on the GPU. A context that has failed runs none, so that is no error here."""
     with contextlib.suppress(CudaError), _on(ordinal):
         _call("cuCtxSynchronize")
+
+
+def order(ordinal: int, later: int, earlier: int) -> None:
+    """Makes one stream wait for what another holds now. Unlike covey_stream_order, it may draw it into a capture."""
+    event = c_void_p()
+    with _on(ordinal):
+        _call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
+        try:
+            _call("cuEventRecord", event, c_void_p(earlier))
+            _call("cuStreamWaitEvent", c_void_p(later), event, 0)
+        finally:
+            _call("cuEventDestroy_v2", event)

@@ -22,11 +22,14 @@ from posix.unistd cimport close as close_descriptor, getpid, write as write_desc
 from array_abi cimport *
 from covey_abi cimport *
 
+cdef extern from "<stdatomic.h>":
+    pass
+
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*)(void *) except -1, void *) nogil
-    void *PyGILState_GetThisThreadState() nogil
 
 cdef extern from "Python.h" nogil:
+    void *PyGILState_GetThisThreadState()
     bint Py_IsInitialized()
     unsigned long PyThread_get_thread_ident()
 

@@ -242,7 +242,6 @@ cdef extern from "covey.h" nogil:
     covey_status covey_stream_create(int, void **)
     void covey_stream_free(int, void *)
     covey_status covey_stream_synchronize(int, void *)
-    covey_status covey_stream_order(int, void *, void *)
     covey_status covey_memory_copy(int, void *, const void *, size_t, const covey_options *)
 
     covey_status covey_gpu_count(int *)

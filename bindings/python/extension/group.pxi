@@ -124,5 +124,5 @@ cdef class Group:
 
 
 def refuse_in_group(str what):
-    if current_group() is not None:
+    if covey_group_depth() != 0:
         raise _errors.StateError(f"{what} needs its answer at once, so it cannot be in a group")

@@ -81,6 +81,8 @@ cdef class Region:
         cdef uintptr_t stream
         if not self.is_open(comm):
             return
+        if self.window != NULL:
+            refuse_in_group("free")
         comm.claim(None)
         for stream in streams:
             with nogil:
@@ -114,8 +116,30 @@ cdef class Region:
         return self
 
 
-cdef int drop_view(void *view) except -1:
-    Py_DECREF(<object>view)
+cdef extern from * nogil:
+    """
+    typedef struct orphan { struct orphan *next; void *view; } orphan;
+    static orphan *_Atomic orphans;
+    static orphan *take_orphans(void) { return atomic_exchange(&orphans, NULL); }
+    static void add_orphan(orphan *added)
+    {
+        added->next = orphans;
+        while (!atomic_compare_exchange_weak(&orphans, &added->next, added)) {}
+    }
+    """
+    ctypedef struct orphan:  # a reference to a view, which a thread without the GIL has given up
+        orphan *next
+        void *view
+    orphan *take_orphans()
+    void add_orphan(orphan *)
+
+
+cdef int drop_orphans(void *unused) except -1:
+    cdef orphan *remaining = take_orphans()
+    while remaining != NULL:
+        dropped, remaining = remaining, remaining.next
+        Py_DECREF(<object>dropped.view)
+        free(dropped)
     return 0
 
 
@@ -125,8 +149,12 @@ cdef void release_view(void *view) noexcept nogil:
         return
     if PyGILState_GetThisThreadState() != NULL:
         drop_owner(view)
-    else:
-        Py_AddPendingCall(drop_view, view)  # if that fails, the array stays
+        return
+    cdef orphan *added = <orphan *>calloc(1, sizeof(orphan))
+    if added != NULL:
+        added.view = view
+        add_orphan(added)
+        Py_AddPendingCall(drop_orphans, NULL)  # Python queues only a few, so any one of them drops all
 
 
 cdef Region create_window(Communicator comm, View view, shape, covey_type type, size_t size, int device):

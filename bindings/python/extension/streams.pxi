@@ -19,13 +19,6 @@ def synchronize_stream(int device, uintptr_t stream):
     check(status)
 
 
-def order_streams(int device, uintptr_t later, uintptr_t earlier):
-    """Makes one stream wait for what another holds now."""
-    with nogil:
-        status = covey_stream_order(device, <void *>later, <void *>earlier)
-    check(status)
-
-
 def copy_and_wait(int device, uintptr_t target, uintptr_t source, size_t size, uintptr_t stream):
     """Copies after the stream's work."""
     cdef covey_options options

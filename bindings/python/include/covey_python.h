@@ -16,6 +16,7 @@
  *     object while it uses the handle, calls covey_comm_retain if it keeps the handle while Python runs, and puts its
  *     calls between covey_comm_claim and covey_comm_unclaim. Only the object closes or frees what it owns.
  *   - If covey_group_depth is not 0, Python has a group open on this thread, which would defer the module's calls.
+ *     Once a module has looked up covey_group_begin, Python in turn refuses calls in any group that is not its own.
  */
 #ifndef COVEY_PYTHON_H
 #define COVEY_PYTHON_H

@@ -40,14 +40,37 @@ unsafe extern "C" fn forward(level: sys::covey_log_level, line: *const c_char, _
         }
         // SAFETY: the core passes a string.
         let line = unsafe { CStr::from_ptr(line) }.to_string_lossy();
-        match level {
-            sys::COVEY_LOG_ERROR => tracing::error!(target: "covey", "{line}"),
-            sys::COVEY_LOG_WARN => tracing::warn!(target: "covey", "{line}"),
-            sys::COVEY_LOG_INFO => tracing::info!(target: "covey", "{line}"),
-            _ => tracing::debug!(target: "covey", "{line}"),
+        #[cfg(feature = "pyo3")]
+        if crate::python::is_shared() && !crate::python::is_pythons_thread() {
+            return emit_aside(level, line.into_owned());
         }
+        emit(level, &line);
         true
     });
     IS_IN_SUBSCRIBER.set(outer);
     taken.unwrap_or(false).into()
+}
+
+fn emit(level: sys::covey_log_level, line: &str) {
+    match level {
+        sys::COVEY_LOG_ERROR => tracing::error!(target: "covey", "{line}"),
+        sys::COVEY_LOG_WARN => tracing::warn!(target: "covey", "{line}"),
+        sys::COVEY_LOG_INFO => tracing::info!(target: "covey", "{line}"),
+        _ => tracing::debug!(target: "covey", "{line}"),
+    }
+}
+
+/// The core's threads log with locks held. A subscriber may wait for the GIL, whose holder may need those locks, and
+/// Python's collector may close a communicator on its thread. So they wait only a moment, which keeps lines in order.
+#[cfg(feature = "pyo3")]
+fn emit_aside(level: sys::covey_log_level, line: String) -> bool {
+    const PATIENCE: std::time::Duration = std::time::Duration::from_millis(50);
+    let (running, ended) = std::sync::mpsc::channel::<()>();
+    let dispatcher = tracing::dispatcher::get_default(Clone::clone);
+    let emitter = crate::background::spawn("covey-log", move || {
+        _ = call_back(|| tracing::dispatcher::with_default(&dispatcher, || emit(level, &line)));
+        drop(running);
+    });
+    _ = ended.recv_timeout(PATIENCE);
+    emitter.is_ok()
 }

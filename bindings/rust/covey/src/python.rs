@@ -32,6 +32,11 @@ pub use capsule::import;
 pub(crate) use capsule::{find_core, interrupt, is_shared};
 pub use window::window_on;
 
+pub(crate) fn is_pythons_thread() -> bool {
+    // SAFETY: any thread may call it, with no interpreter too.
+    unsafe { !pyo3::ffi::PyGILState_GetThisThreadState().is_null() }
+}
+
 /// A reference that is dropped without the GIL is given up later, or never once the interpreter has ended.
 fn hold(owner: &OnceLock<Owner>, object: &Bound<'_, PyAny>) {
     _ = owner.set(Box::new(object.clone().unbind()));

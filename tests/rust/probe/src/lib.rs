@@ -150,6 +150,22 @@ mod covey_probe {
         Ok(HeldWindow(Mutex::new(Some(py.detach(move || comm.window(Host, len))?))))
     }
 
+    /// Holds the windows' own parts, and no Python object.
+    #[pyclass(frozen)]
+    struct HeldParts(Mutex<Vec<Buffer<i64>>>);
+
+    #[pymethods]
+    impl HeldParts {
+        #[new]
+        fn new(windows: Vec<Window<i64>>) -> Self {
+            Self(Mutex::new(windows.iter().map(Window::local).collect()))
+        }
+
+        fn drop_on_a_rust_thread(&self) {
+            thread::scope(|scope| drop(scope.spawn(|| self.0.lock().unwrap().clear())));
+        }
+    }
+
     #[pyfunction]
     fn window_of_a_dropped_communicator() -> covey::Result<Window<i64>> {
         Communicator::create_all(1)?[0].window(Host, 1)

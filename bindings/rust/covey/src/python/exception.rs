@@ -3,11 +3,12 @@
 use std::ffi::{CString, c_int};
 use std::fmt;
 
+use pyo3::PyErrArguments;
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
-use pyo3::{PyErrArguments, ffi};
 
 use super::capsule::package;
+use super::is_pythons_thread;
 use crate::{Error, ErrorKind, Failed};
 
 /// An exception with its text, which can so be shown without the GIL.
@@ -39,9 +40,7 @@ impl From<PyErr> for Error {
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         // A thread of Rust's must not wait for the GIL, whose holder may be waiting for that thread.
-        // SAFETY: any thread may call it, with no interpreter too.
-        let is_pythons_thread = unsafe { !ffi::PyGILState_GetThisThreadState().is_null() };
-        let made = is_pythons_thread.then(|| Python::try_attach(|py| exception(py, &error))).flatten();
+        let made = is_pythons_thread().then(|| Python::try_attach(|py| exception(py, &error))).flatten();
         made.unwrap_or_else(|| PyException::new_err(Deferred(error)))
     }
 }
