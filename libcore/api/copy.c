@@ -16,9 +16,10 @@ typedef struct copy {
     covey_pointer_kind to, from;
 } copy;
 
+/* The host may touch managed memory too, as soon as the copy returns. */
 static bool is_on_host(covey_pointer_kind kind)
 {
-    return kind == COVEY_POINTER_PAGEABLE || kind == COVEY_POINTER_PINNED;
+    return kind != COVEY_POINTER_DEVICE;
 }
 
 static covey_status check_ranges(const copy *move)

@@ -14,6 +14,7 @@
 #include "comm/health.h"
 #include "comm/lifecycle.h"
 #include "comm/request.h"
+#include "cuda/capture.h"
 
 #define MAX_DEPTH 64
 #define MAX_CALLS (1 << 24)
@@ -24,6 +25,7 @@ typedef struct entry {
     covey_operation *copy; /* what the operation points into, or NULL */
     int batch;
     covey_operation operation;
+    covey_cuda_stream_user *user; /* while the group runs */
 } entry;
 
 typedef struct batch {
@@ -137,8 +139,14 @@ static covey_status collect(group *calls, covey_comm *comm, const covey_operatio
 covey_status covey_group_submit(covey_comm *comm, const covey_operation *operation, covey_request **request)
 {
     group *calls = open_group;
-    if (!calls) {
+    if (!calls && !operation->no_capture) {
         return run_alone(comm, operation, 1, request);
+    }
+    if (!calls) {
+        covey_cuda_stream_user *user = covey_cuda_stream_use(operation->stream);
+        const covey_status status = run_alone(comm, operation, 1, request);
+        covey_cuda_stream_unuse(user);
+        return status;
     }
     if (request) {
         return covey_fail(COVEY_ERROR_STATE, "%s: a call in a group takes no request; ask covey_group_end for one",
@@ -153,6 +161,7 @@ static void drop_from(group *calls, int first)
     while (calls->count > first) {
         const entry *dropped = &calls->entries[--calls->count];
         covey_operation_free(dropped->copy, 1);
+        covey_cuda_stream_unuse(dropped->user);
         covey_comm_release(dropped->comm);
     }
 }
@@ -296,6 +305,21 @@ static covey_status run_together(const batch *batches, int count, covey_request 
     return status;
 }
 
+/* Keeps captures from beginning on the streams of the calls that refuse them. */
+static void use_streams(group *calls)
+{
+    for (entry *call = calls->entries; call < calls->entries + calls->count; call++) {
+        if (!call->operation.no_capture) {
+            continue;
+        }
+        const entry *first = calls->entries;
+        while (!first->operation.no_capture || first->operation.stream != call->operation.stream) {
+            first++;
+        }
+        call->user = first == call ? covey_cuda_stream_use(call->operation.stream) : NULL;
+    }
+}
+
 static covey_status run(group *calls, covey_request **request)
 {
     if (calls->count == 0) {
@@ -356,6 +380,7 @@ covey_status covey_group_end(covey_request **request)
         return COVEY_OK;
     }
     open_group = NULL;
+    use_streams(calls);
     const covey_status status = run(calls, request);
     destroy(calls);
     return status;

@@ -12,6 +12,7 @@
 #include "collective/gpu_side.h"
 #include "collective/gpu_team.h"
 #include "comm/call.h"
+#include "cuda/capture.h"
 
 struct covey_gpu_launcher {
     int rivals;
@@ -247,7 +248,9 @@ covey_status covey_gpu_launch_order(covey_gpu_order *order)
 {
     covey_cuda_scope scope;
     COVEY_TRY(covey_cuda_enter(order->device, &scope));
+    covey_cuda_stream_user *user = order->no_capture ? covey_cuda_stream_use(order->stream) : NULL;
     const covey_status status = launch(order);
+    covey_cuda_stream_unuse(user);
     covey_cuda_leave(&scope);
     return status;
 }

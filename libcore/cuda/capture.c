@@ -1,5 +1,6 @@
 #include "cuda/capture.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -9,6 +10,13 @@
  * for captures as a synchronization starts, and one that has lasted a while has started. */
 #define CAPTURE_PATIENCE (10 * COVEY_SECOND)
 #define SYNCHRONIZATION_PATIENCE (200 * COVEY_MILLISECOND)
+
+#define USER_BITS 10
+#define MOST_USERS (1 << USER_BITS) /* any more at one time go unguarded */
+
+struct covey_cuda_stream_user {
+    _Atomic(CUstream) stream;
+};
 
 typedef struct capture {
     struct capture *next;
@@ -25,10 +33,19 @@ static capture *captures;
 static int synchronizations;
 static uint64_t synchronized_at; /* when the latest began */
 
+/* Sequentially consistent on both sides: either a capture that is beginning sees the user, or the user sees it. */
+static covey_cuda_stream_user users[MOST_USERS];
+static _Atomic int beginnings;
+
 /* The default streams are either never captured, or one thread's own. */
+static bool is_safe_from_others(CUstream stream)
+{
+    return stream == NULL || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
 static bool is_held(CUstream stream)
 {
-    if (stream == NULL || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
+    if (is_safe_from_others(stream)) {
         return false;
     }
     for (const covey_cuda_stream_hold *hold = holds; hold; hold = hold->next) {
@@ -60,6 +77,60 @@ void covey_cuda_streams_unhold(covey_cuda_stream_hold *hold)
     *link = hold->next;
     pthread_cond_broadcast(&unheld);
     pthread_mutex_unlock(&lock);
+}
+
+covey_cuda_stream_user *covey_cuda_stream_use(CUstream stream)
+{
+    if (is_safe_from_others(stream)) {
+        return NULL;
+    }
+    /* Streams start far apart, so that their threads seldom share a cache line. */
+    const uint64_t first = (uintptr_t)stream * UINT64_C(0x9e3779b97f4a7c15) >> (64 - USER_BITS);
+    for (uint64_t index = first; index < first + MOST_USERS; index++) {
+        covey_cuda_stream_user *user = &users[index % MOST_USERS];
+        if (!atomic_compare_exchange_strong(&user->stream, &(CUstream){NULL}, stream)) {
+            continue;
+        }
+        if (atomic_load(&beginnings) != 0) { /* if one is on this stream, let it begin, for the caller to find */
+            covey_cuda_stream_hold hold;
+            covey_cuda_streams_hold(&hold, stream, NULL);
+            covey_cuda_streams_unhold(&hold);
+        }
+        return user;
+    }
+    return NULL;
+}
+
+void covey_cuda_stream_unuse(covey_cuda_stream_user *user)
+{
+    if (user) {
+        atomic_store_explicit(&user->stream, NULL, memory_order_release);
+    }
+}
+
+static bool is_used(CUstream stream)
+{
+    for (const covey_cuda_stream_user *user = users; user < users + MOST_USERS; user++) {
+        if (atomic_load(&user->stream) == stream) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static covey_status begin_unless_used(CUstream stream)
+{
+    covey_status status = COVEY_OK;
+    atomic_fetch_add(&beginnings, 1);
+    if (is_used(stream)) {
+        status = covey_fail(COVEY_ERROR_STATE, "graph_begin: another thread is making a call on this stream, which "
+                                               "the capture would record; wait for it, or capture on another stream");
+    } else {
+        /* In this mode the capture forbids no thread to allocate, free or load. */
+        status = COVEY_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+    }
+    atomic_fetch_sub(&beginnings, 1);
+    return status;
 }
 
 static void nap_unlocked(void)
@@ -112,8 +183,7 @@ covey_status covey_cuda_capture_begin(CUcontext context, CUstream stream)
     *begun = (capture){captures, context, stream, pthread_self()};
     captures = begun;
     pthread_mutex_unlock(&lock);
-    /* In this mode the capture forbids no thread to allocate, free or load. */
-    const covey_status status = COVEY_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+    const covey_status status = begin_unless_used(stream);
     if (status != COVEY_OK) {
         forget(is_on_stream, stream);
     }

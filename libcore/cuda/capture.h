@@ -14,6 +14,12 @@ typedef struct covey_cuda_stream_hold {
 void covey_cuda_streams_hold(covey_cuda_stream_hold *hold, CUstream first, CUstream second);
 void covey_cuda_streams_unhold(covey_cuda_stream_hold *hold);
 
+/* Between these no capture begins on the stream, where it would record the rest of a call that has found none. Any
+ * number of threads may use a stream, and may wait meanwhile. It takes no lock unless a capture is beginning. */
+typedef struct covey_cuda_stream_user covey_cuda_stream_user;
+covey_cuda_stream_user *covey_cuda_stream_use(CUstream stream);
+void covey_cuda_stream_unuse(covey_cuda_stream_user *user); /* NULL does nothing */
+
 /* With the stream held, and its context current. */
 covey_status covey_cuda_capture_begin(CUcontext context, CUstream stream);
 CUresult covey_cuda_capture_end(CUstream stream, CUgraph *graph);

@@ -773,8 +773,9 @@ covey_status covey_stream_order(int device, void *later, void *earlier);
 covey_status covey_stream_notify(int device, void *stream, void (*callback)(void *context), void *context);
 
 /* Copies between any two kinds of memory; the ranges may not overlap. With COVEY_DEVICE_HOST both are host memory, and
- * the options are not used. Otherwise it is ordered on the options' stream, and host memory is done with on return: a
- * target has its data, and a source may be reused. A copy within GPU memory does not block, and can be captured. */
+ * the options are not used. Otherwise it is ordered on the options' stream, and host or managed memory is done with on
+ * return: a target has its data, and a source may be reused. A copy within GPU memory does not block, and can be
+ * captured. */
 covey_status covey_memory_copy(int device, void *target, const void *source, size_t bytes,
                                const covey_options *options);
 

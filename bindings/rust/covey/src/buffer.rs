@@ -11,7 +11,7 @@ use covey_sys as sys;
 use crate::error::{check, refuse};
 use crate::operand::{Origin, Region};
 use crate::passage::Passage;
-use crate::storage::Storage;
+use crate::storage::{Storage, allocate_with_patience};
 use crate::{AsStream, Element, Input, Output, Place, Result, Stream, element, machine};
 
 /// Elements in host or GPU memory that Covey can share with peers, and that a [`Graph`](crate::Graph) can co-own.
@@ -68,8 +68,9 @@ impl<T: Element> Buffer<T> {
         let (home, mut address) = (place.into_stream(), std::ptr::null_mut());
         home.as_ref().map_or(Ok(()), |home| home.lane().require_known("zeros"))?;
         let device = home.as_ref().map_or(sys::COVEY_DEVICE_HOST, |home| home.lane().device);
+        let bytes = byte_size::<T>(len)?;
         // SAFETY: the pointer is valid.
-        check(unsafe { sys::covey_memory_allocate(device, byte_size::<T>(len)?, &mut address) })?;
+        allocate_with_patience(|| check(unsafe { sys::covey_memory_allocate(device, bytes, &mut address) }))?;
         // SAFETY: the allocation has that size, and is aligned to a page.
         Ok(unsafe { Self::from_raw(home.as_ref(), address.cast(), len, Allocation(address)) })
     }

@@ -35,19 +35,25 @@ fn is_default(stream: &CudaStream) -> bool {
 /// CUDA orders with them all.
 #[inline]
 pub(crate) fn lane_of(stream: &CudaStream) -> Lane {
-    let device = stream.context().ordinal() as _;
-    match is_default(stream) {
-        false => Lane { device, raw: stream.cu_stream().cast() },
-        true if stream.context().is_primary() => Lane { device, raw: std::ptr::null_mut() },
-        true => Lane::UNKNOWN,
+    let context = stream.context();
+    if !context.is_primary() {
+        // It has been a thread's current one, so the core may have made something in it, and cannot hold it.
+        std::mem::forget(context.clone());
+        return Lane::UNKNOWN;
     }
+    let raw = if is_default(stream) { std::ptr::null_mut() } else { stream.cu_stream().cast() };
+    Lane { device: context.ordinal() as _, raw }
+}
+
+fn bind_context(stream: &CudaStream) {
+    stream.context().record_err(stream.context().bind_to_thread());
 }
 
 /// Gives a default stream its meaning on this thread, as each of cudarc's own calls does.
 #[inline]
 fn bind(stream: &CudaStream) {
     if is_default(stream) {
-        stream.context().record_err(stream.context().bind_to_thread());
+        bind_context(stream);
     }
 }
 
@@ -138,7 +144,7 @@ impl<'a> Borrowed<'a> {
     }
 
     pub(crate) fn bind(&self) {
-        bind(self.stream());
+        bind_context(self.stream());
     }
 }
 

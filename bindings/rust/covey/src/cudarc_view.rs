@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop};
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{
+    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg, SyncOnDrop,
+};
 
 use crate::cudarc_operand::{is_capturing, lane_of};
 use crate::error::refuse;
@@ -19,9 +22,13 @@ pub struct CudarcView<'a, T: Element>(&'a Buffer<T>, &'a Arc<CudaStream>);
 pub struct CudarcViewMut<'a, T: Element>(&'a Buffer<T>, &'a Arc<CudaStream>);
 
 fn admit(name: &str, region: &Region<'_>, stream: &CudaStream) -> Result<()> {
-    let device = stream.context().ordinal();
-    if region.home().is_none_or(|home| home.device as usize != device) {
-        refuse!(Argument, "{name}: the buffer is not on the stream's GPU, {device}; make it on that stream");
+    let lane = lane_of(stream);
+    lane.require_known(name)?;
+    let Some(home) = region.home().filter(|home| home.device == lane.device) else {
+        refuse!(Argument, "{name}: the buffer is not on the stream's GPU, {}; make it on that stream", lane.device);
+    };
+    if home != lane && home.is_capturing() && !is_capturing(stream) {
+        refuse!(State, "{name}: the buffer's stream is capturing, so no other can wait for it; use the captured one");
     }
     region.admit(name)
 }
@@ -71,12 +78,14 @@ impl<T: Element> Buffer<T> {
     /// cudarc may name any stream here, and has no way to be refused.
     fn lend<'a>(&self, stream: &'a CudaStream, writes: bool) -> (u64, SyncOnDrop<'a>) {
         let (lane, home) = (lane_of(stream), self.stream().map(AsStream::lane));
-        let is_ordered = if is_capturing(stream) { self.offer_to_graph(writes) } else { home == Some(lane) };
+        let is_captured = graph::capturing() == Some(lane) || is_capturing(stream);
+        let is_ordered = if is_captured { self.offer_to_graph(writes) } else { home == Some(lane) };
         if is_ordered {
             return (self.address as u64, SyncOnDrop::Sync(None));
         }
-        if let Some(home) = home.filter(|&home| lane.follow(home).is_err()) {
-            _ = home.synchronize(); // it fails only if no work can run there, or in a capture
+        if home.is_some_and(|home| lane.follow(home).or_else(|_| home.synchronize()).is_err()) {
+            // The home has begun a capture, or can run nothing any more. cudarc's next call reports this.
+            stream.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION)));
         }
         // In a capture that would not keep the buffer, this wait fails the capture.
         (self.address as u64, SyncOnDrop::sync_stream(stream))

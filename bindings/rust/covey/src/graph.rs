@@ -175,8 +175,9 @@ impl Graph {
             refuse!(State, "capture: this thread is in a capture or a group; end that first");
         }
         let (stream, lane) = (stream.to_stream(), stream.lane());
+        lane.require_known("capture")?;
         // SAFETY: the stream lives, and `Capture` ends what this begins.
-        check(unsafe { sys::covey_graph_begin(lane.device, lane.raw) })?;
+        lane.when_reserved(|| check(unsafe { sys::covey_graph_begin(lane.device, lane.raw) }))?;
         let capture = Capture(lane);
         CAPTURING.set(Some(lane));
         record()?;

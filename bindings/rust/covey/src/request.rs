@@ -17,7 +17,7 @@ use crate::error::check;
 use crate::group::Uses;
 use crate::guard::{call_back, contain, is_in_callback, lock};
 use crate::passage::Passage;
-use crate::stream::Lane;
+use crate::stream::{self, Lane};
 use crate::{Communicator, Failed, Group, Member, Result, background, graph};
 
 /// The core's request.
@@ -116,8 +116,20 @@ impl<D> Work<D> {
     }
 
     /// Once it has ended. The outcome of host work is left for the communicator to report.
-    fn discard(self) {
-        drop(if self.lanes().is_empty() { self.conclude(Ok(())) } else { self.finish() });
+    fn discard(self)
+    where
+        D: Send + 'static,
+    {
+        let lanes = self.lanes();
+        if lanes.is_empty() {
+            return drop(self.conclude(Ok(())));
+        }
+        // SAFETY: the request is valid.
+        if unsafe { sys::covey_request_test(self.ticket.0) } == sys::COVEY_ERROR_STATE {
+            return drop(self.finish()); // it is part of a capture, or of the process that forked this one
+        }
+        // A slice of cudarc's is freed on its stream, which would spoil a capture there.
+        stream::between_captures(lanes, || drop(self.finish()));
     }
 }
 

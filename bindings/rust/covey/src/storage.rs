@@ -7,12 +7,14 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::error::refuse;
 use crate::guard::lock;
 use crate::request::Ticket;
 use crate::window::Retained;
-use crate::{Keep, Result, Stream};
+use crate::{ErrorKind, Keep, Result, Stream};
 
 /// Addresses, and whether they are written.
 #[derive(Clone, PartialEq, Eq)]
@@ -83,7 +85,43 @@ impl Storage {
 impl Drop for Storage {
     fn drop(&mut self) {
         if let Some(home) = self.home.take() {
-            home.drop_after_work(self.owner.take());
+            DROPPED.fetch_add(1, Ordering::SeqCst);
+            home.drop_after_work((self.owner.take(), Freeing));
+        }
+    }
+}
+
+/// How many storages on GPUs have been dropped, and how many of those have been freed.
+static DROPPED: AtomicUsize = AtomicUsize::new(0);
+static FREED: AtomicUsize = AtomicUsize::new(0);
+
+struct Freeing;
+
+impl Drop for Freeing {
+    fn drop(&mut self) {
+        FREED.fetch_add(1, Ordering::SeqCst);
+    }
+}
+
+/// Runs `allocate`, and if there is no room, again whenever a dropped buffer has been freed. The work that one waits for
+/// may be waiting for this thread, so they get only a while.
+pub(crate) fn allocate_with_patience(mut allocate: impl FnMut() -> Result<()>) -> Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(5);
+    let start = Instant::now();
+    loop {
+        let freed = FREED.load(Ordering::SeqCst);
+        let outcome = allocate();
+        if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+            return outcome;
+        }
+        loop {
+            if DROPPED.load(Ordering::SeqCst) == freed || start.elapsed() > PATIENCE {
+                return outcome;
+            }
+            if FREED.load(Ordering::SeqCst) != freed {
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
         }
     }
 }

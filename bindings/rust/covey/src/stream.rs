@@ -1,17 +1,59 @@
 //! CUDA streams.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 use std::{fmt, mem, process, ptr, thread};
 
 use covey_sys as sys;
 
 use crate::error::{c_number, check, refuse};
+use crate::guard::lock;
 use crate::{Keep, Result, background, machine};
 
-/// How soon to ask again of a stream that is capturing.
-const CAPTURE_NAP: Duration = Duration::from_millis(5);
+/// How soon to ask again of a stream that is capturing or reserved.
+const NAP: Duration = Duration::from_millis(5);
+
+/// Streams on which only the thread that reserved them may begin a capture.
+static RESERVED: Mutex<Vec<Lane>> = Mutex::new(Vec::new());
+
+struct Reservation<'l>(&'l [Lane]);
+
+impl<'l> Reservation<'l> {
+    fn new(lanes: &'l [Lane]) -> Option<Self> {
+        let mut reserved = lock(&RESERVED);
+        lanes.iter().all(|lane| !reserved.contains(lane)).then(|| {
+            reserved.extend(lanes);
+            Self(lanes)
+        })
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        lock(&RESERVED).retain(|lane| !self.0.contains(lane));
+    }
+}
+
+/// Runs `job` while none of the streams is capturing: now if it can, or else in the background. The job keeps them.
+pub(crate) fn between_captures(lanes: Vec<Lane>, job: impl FnOnce() + Send + 'static) {
+    fn attempt(lanes: Vec<Lane>, job: Box<dyn FnOnce() + Send>) {
+        if let Some(_reservation) = Reservation::new(&lanes).filter(|_| !lanes.iter().any(|lane| lane.is_capturing())) {
+            return job();
+        }
+        queue_after_nap(|| attempt(lanes, job));
+    }
+    attempt(lanes, Box::new(job));
+}
+
+/// Jobs that are queued together share one nap.
+fn queue_after_nap(job: impl FnOnce() + Send + 'static) {
+    let queued = Instant::now();
+    background::queue(move || {
+        thread::sleep(NAP.saturating_sub(queued.elapsed()));
+        job();
+    });
+}
 
 /// A stream and its GPU, as the core takes them. Whoever has one sees that the stream lives while it is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,14 +68,14 @@ unsafe impl Send for Lane {}
 unsafe impl Sync for Lane {}
 
 impl Lane {
-    /// The default stream of a context other than the primary one. Its handle means another stream on other threads, so
-    /// it gets a device that the core refuses.
+    /// A stream of a context other than the primary one, where the core's kernels may not be loaded. It gets a device
+    /// that the core refuses.
     pub(crate) const UNKNOWN: Self = Self { device: c_int::MIN, raw: ptr::null_mut() };
 
     #[inline]
     pub(crate) fn require_known(self, name: &str) -> Result<()> {
         if self.device == Self::UNKNOWN.device {
-            refuse!(Argument, "{name}: this is a default stream of a non-primary context; use one from new_stream()");
+            refuse!(Argument, "{name}: the stream is not of its GPU's primary context; use CudaContext::new");
         }
         Ok(())
     }
@@ -41,6 +83,22 @@ impl Lane {
     pub(crate) fn synchronize(self) -> Result<()> {
         // SAFETY: the stream lives.
         check(unsafe { sys::covey_stream_synchronize(self.device, self.raw) })
+    }
+
+    /// Whether anyone is capturing it. Asking leaves the capture intact.
+    pub(crate) fn is_capturing(self) -> bool {
+        // SAFETY: the stream lives. To follow itself is to do nothing, which only a capture refuses.
+        unsafe { sys::covey_stream_order(self.device, self.raw, self.raw) == sys::COVEY_ERROR_STATE }
+    }
+
+    /// Begins a capture, once no job of [`between_captures`] is running.
+    pub(crate) fn when_reserved<R>(self, begin: impl FnOnce() -> R) -> R {
+        loop {
+            if let Some(_reservation) = Reservation::new(&[self]) {
+                return begin();
+            }
+            thread::sleep(NAP);
+        }
     }
 
     /// Makes this stream wait for what the other holds now.
@@ -130,10 +188,9 @@ impl Stream {
                 background::queue_when(job, |due, job| sys::covey_stream_notify(device, raw, Some(due), job))
             } {
                 Ok(()) => {}
-                Err((sys::COVEY_ERROR_STATE, job)) if stream.0.process == process::id() => background::queue(|| {
-                    thread::sleep(CAPTURE_NAP);
-                    attempt(stream, job);
-                }),
+                Err((sys::COVEY_ERROR_STATE, job)) if stream.0.process == process::id() => {
+                    queue_after_nap(|| attempt(stream, job));
+                }
                 Err((_, job)) => mem::forget(job),
             }
         }

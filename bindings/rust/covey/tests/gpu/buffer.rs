@@ -4,8 +4,8 @@ use std::thread;
 
 use covey::{Buffer, ErrorKind, Graph, Host, Op, Stream};
 
-use crate::driver::{Memory, current_context, delay};
-use crate::support::{alone, eventually, expect_error, pattern, threads, total};
+use crate::driver::{Memory, current_context, delay, free_bytes, managed};
+use crate::support::{alone, eventually, expect_error, pattern, processes_with, say, threads, total};
 
 #[test]
 fn copies_reach_every_kind_of_memory() {
@@ -112,6 +112,39 @@ fn a_thread_needs_no_context_and_is_left_with_none() {
             Ok::<_, covey::Error>(current_context())
         };
         assert_eq!((thread::spawn(elsewhere).join().unwrap()?, current_context()), (0, 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_copy_is_done_with_a_slice_of_managed_memory_when_it_returns() {
+    alone(|| {
+        let (stream, data) = (Stream::new(0)?, pattern::<f32>(0, 1, 1000));
+        let (mut buffer, slice) = (Buffer::zeros(&stream, 1000)?, managed(&stream, 1000));
+        slice.copy_from_slice(&data);
+        delay(&stream);
+        buffer.copy_from(slice)?;
+        slice.fill(-1.0);
+        delay(&stream);
+        buffer.copy_to(slice)?;
+        assert!(slice == data);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_has_the_room_of_one_that_was_just_dropped() {
+    processes_with(1, &[("SIMULATOR_MEMORY_MIB", "128")], |_comm, stream| {
+        let most = free_bytes(stream) / 4 * 3;
+        if most > 128 << 20 {
+            say("skipped: filling a real GPU would starve its other users");
+            return Ok(());
+        }
+        for _ in 0..3 {
+            let _buffer = Buffer::<u8>::zeros(stream, most)?;
+            expect_error(Buffer::<u8>::zeros(stream, most), ErrorKind::OutOfMemory, "no room");
+            delay(stream);
+        }
         Ok(())
     });
 }

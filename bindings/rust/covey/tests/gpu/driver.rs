@@ -20,12 +20,18 @@ macro_rules! call {
     };
 }
 
-fn find(name: &CStr) -> Pointer {
+/// A function of a library, if there is one.
+pub fn look_up(library: &CStr, name: &CStr) -> Option<Pointer> {
     const LAZY: c_int = 1;
-    // SAFETY: both are C strings.
-    let function = unsafe { dlsym(dlopen(c"libcuda.so.1".as_ptr(), LAZY), name.as_ptr()) };
-    assert!(!function.is_null(), "the driver lacks {name:?}");
-    function
+    // SAFETY: both are C strings, and the library is open.
+    unsafe {
+        let library = Some(dlopen(library.as_ptr(), LAZY)).filter(|library| !library.is_null())?;
+        Some(dlsym(library, name.as_ptr())).filter(|function| !function.is_null())
+    }
+}
+
+fn find(name: &CStr) -> Pointer {
+    look_up(c"libcuda.so.1", name).unwrap_or_else(|| panic!("the driver lacks {name:?}"))
 }
 
 /// This thread's context, or 0.
@@ -61,6 +67,38 @@ pub fn delay(stream: &impl AsStream) {
         call!(c"cuLaunchHostFunc"(stream.as_raw() => Pointer, sleep => extern "C" fn(Pointer), ptr::null_mut() => Pointer))
     });
     assert_eq!(status, 0);
+}
+
+/// How many bytes the stream's GPU has left.
+pub fn free_bytes(stream: &Stream) -> usize {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: the pointers are valid.
+    let ask = || unsafe { call!(c"cuMemGetInfo_v2"(&mut free => *mut usize, &mut total => *mut usize)) };
+    assert_eq!(in_context(stream, ask), 0);
+    free
+}
+
+/// Managed memory, which is a slice to the host and GPU memory to the driver. It is never freed.
+pub fn managed(stream: &Stream, len: usize) -> &'static mut [f32] {
+    const ANY_STREAM: u32 = 1;
+    let mut address = ptr::null_mut::<f32>();
+    // SAFETY: the memory is new, and is given values before it is a slice.
+    unsafe {
+        let allocate =
+            || call!(c"cuMemAllocManaged"(&mut address => *mut *mut f32, 4 * len => usize, ANY_STREAM => u32));
+        assert_eq!(in_context(stream, allocate), 0);
+        address.write_bytes(0, len);
+        std::slice::from_raw_parts_mut(address, len)
+    }
+}
+
+/// Makes a context other than the primary one, and leaves it current.
+#[cfg(feature = "cudarc")]
+pub fn new_context(device: c_int) -> Pointer {
+    let mut context = ptr::null_mut();
+    // SAFETY: the pointer is valid.
+    assert_eq!(unsafe { call!(c"cuCtxCreate_v2"(&mut context => *mut Pointer, 0 => u32, device => c_int)) }, 0);
+    context
 }
 
 /// Watches a buffer's memory, without keeping it.

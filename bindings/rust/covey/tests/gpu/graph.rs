@@ -2,11 +2,13 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 
-use covey::{Buffer, Error, ErrorKind, Graph, Op, Stream};
+use covey::{Buffer, Communicator, Error, ErrorKind, Graph, Op, Stream};
 
 use crate::driver::{Memory, delay, in_foreign_capture};
-use crate::support::{alone, both, eventually, expect_error, pattern, processes, threads, total};
+use crate::support::{alone, both, config, eventually, expect_error, pattern, processes, threads, total};
 
 const LEN: usize = 256;
 
@@ -156,4 +158,36 @@ fn another_librarys_capture_is_refused_since_it_would_not_keep_the_buffers() {
         assert_eq!(x.to_vec()?, total::<f32>(2, 0, LEN));
         Ok(())
     });
+}
+
+#[test]
+fn a_capture_cannot_begin_under_another_threads_call() {
+    for in_group in [false, true] {
+        let refused = AtomicBool::new(false);
+        let rank = |comm: &Communicator| {
+            let stream = Stream::new(0)?;
+            let mut x = Buffer::from_slice(&stream, &pattern::<f32>(comm.rank(), 0, LEN))?;
+            let mut call = || match in_group {
+                false => comm.all_reduce(&mut x, Op::Sum),
+                true => covey::group(|group| group.on(comm).all_reduce(&mut x, Op::Sum)),
+            };
+            let is_refusal = |error: Error| error.to_string().contains("another thread");
+            thread::scope(|scope| {
+                if comm.rank() == 0 {
+                    scope.spawn(|| {
+                        eventually("it is refused", || Graph::capture(&stream, || Ok(())).is_err_and(is_refusal));
+                        refused.store(true, Ordering::SeqCst);
+                    });
+                } else {
+                    eventually("the capture is refused", || refused.load(Ordering::SeqCst));
+                }
+                // It is refused itself if it meets one of those captures.
+                eventually("the call is made", || call().is_ok());
+            });
+            assert_eq!(x.to_vec()?, total::<f32>(2, 0, LEN));
+            Graph::capture(&stream, || Ok(())).map(drop)
+        };
+        // Ranks that share a GPU wait for each other within the call.
+        alone(|| config().device(0).spawn(2, rank).map(drop));
+    }
 }

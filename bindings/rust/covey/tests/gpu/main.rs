@@ -15,4 +15,6 @@ mod request;
 mod support;
 mod window;
 #[cfg(feature = "cudarc")]
+mod with_cublas;
+#[cfg(feature = "cudarc")]
 mod with_cudarc;

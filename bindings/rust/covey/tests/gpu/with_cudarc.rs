@@ -1,17 +1,18 @@
 //! cudarc's streams, slices and events in Covey's calls, and Covey's buffers in cudarc's.
 
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::thread;
+use std::time::Duration;
 
 use covey::cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, DriverError, LaunchConfig, PushKernelArg, result, sys,
 };
 use covey::cudarc::nvrtc::Ptx;
-use covey::{Buffer, Communicator, Error, ErrorKind, Graph, Kernel, Op, Result, bf16, f16};
+use covey::{Buffer, Communicator, Error, ErrorKind, Graph, Kernel, Op, Result, Stream, bf16, f16};
 
 use crate::allocator::allocations;
 use crate::collectives::{compare, inexact};
-use crate::driver::{Memory, delay, in_foreign_capture};
+use crate::driver::{Memory, delay, in_foreign_capture, new_context};
 use crate::request::block_on;
 use crate::support::{alone, eventually, expect_error, pattern, processes, threads, total};
 
@@ -110,17 +111,73 @@ fn default_streams_work_from_threads_that_have_no_context() {
 }
 
 #[test]
-fn the_default_stream_of_a_context_that_may_not_be_primary_is_refused() {
-    threads(1, |comm, _| {
-        let primary = CudaContext::new(0)?;
-        // SAFETY: the context lives, and is never dropped as this one.
-        let context = unsafe { CudaContext::from_raw_context(0, primary.cu_device(), primary.cu_ctx()) }?;
-        std::mem::forget(context.clone());
-        let mut x = context.default_stream().clone_htod(&[1.0f32; LEN])?;
-        expect_error(comm.all_reduce(&mut x, Op::Sum), ErrorKind::Argument, "new_stream");
-        expect_error(Buffer::<f32>::zeros(x.stream(), 1), ErrorKind::Argument, "new_stream");
-        expect_error(Buffer::try_from(x), ErrorKind::Argument, "new_stream");
-        comm.all_reduce(&mut context.new_stream()?.clone_htod(&[1.0f32; LEN])?, Op::Sum)
+fn a_context_that_is_not_primary_is_refused_and_outlives_what_covey_made_in_it() {
+    processes(1, |comm, stream| {
+        let device = result::device::get(stream.device() as _)?;
+        // SAFETY: the context is new, and so is cudarc's to destroy.
+        let context = unsafe { CudaContext::from_raw_context(stream.device(), device, new_context(device).cast()) }?;
+        let (made_there, data) = (Stream::new(stream.device())?, pattern::<f32>(0, 0, LEN));
+        let mut buffer = Buffer::from_slice(stream, &data)?;
+        for stream in [context.default_stream(), context.new_stream()?] {
+            let mut x = stream.clone_htod(&data)?;
+            expect_error(comm.all_reduce(&mut x, Op::Sum), ErrorKind::Argument, "primary");
+            expect_error(comm.stream(&stream).all_reduce(&mut buffer, Op::Sum), ErrorKind::Argument, "primary");
+            expect_error(Buffer::<f32>::zeros(&stream, 1), ErrorKind::Argument, "primary");
+            expect_error(buffer.as_cudarc(&stream), ErrorKind::Argument, "primary");
+            expect_error(Graph::capture(&stream, || Ok(())), ErrorKind::Argument, "primary");
+            expect_error(Buffer::try_from(x), ErrorKind::Argument, "primary");
+        }
+        drop(context);
+        made_there.synchronize()?;
+        comm.all_reduce(&mut buffer, Op::Sum)?;
+        assert_eq!(buffer.to_vec()?, data);
+        comm.close()
+    });
+}
+
+#[test]
+fn the_slice_of_a_dropped_request_is_not_freed_in_a_capture() {
+    let capturing = Barrier::new(2);
+    threads(2, |comm, _| {
+        let [stream] = streams(comm)?;
+        let (x, mut y) = (Buffer::from_slice(&stream, &[1u8; LEN])?, Buffer::zeros(&stream, LEN)?);
+        let (mut slice, token) = (stream.alloc_zeros::<f32>(LEN)?, Arc::new(()));
+        comm.all_reduce(&mut slice, Op::Sum)?;
+        comm.synchronize()?;
+        if comm.rank() == 1 {
+            capturing.wait();
+            comm.all_reduce(&mut slice, Op::Sum)?;
+            comm.synchronize()?;
+            capturing.wait();
+            return Ok(());
+        }
+        drop(covey::start((slice, token.clone()), |group, (slice, _)| group.on(comm).all_reduce(slice, Op::Sum))?);
+        let graph = Graph::capture(&stream, || {
+            capturing.wait();
+            capturing.wait();
+            thread::sleep(Duration::from_millis(200)); // for the request's end to be seen
+            y.copy_from(&x)
+        })?;
+        eventually("the slice is freed", || Arc::strong_count(&token) == 1);
+        graph.launch()?;
+        assert_eq!(y.to_vec()?, [1; LEN]);
+        Ok(stream.context().check_err()?)
+    });
+}
+
+#[test]
+fn a_buffer_whose_stream_is_capturing_is_not_lent_to_a_stream_that_cannot_wait_for_it() {
+    alone(|| {
+        let context = CudaContext::new(0)?;
+        let (home, other) = (context.new_stream()?, context.new_stream()?);
+        let buffer = Buffer::<f32>::zeros(&home, LEN)?;
+        let earlier = buffer.as_cudarc(&other)?;
+        Graph::capture(&home, || {
+            expect_error(buffer.as_cudarc(&other), ErrorKind::State, "captur");
+            assert!(other.clone_dtoh(&earlier).and_then(|_| other.synchronize()).is_err());
+            Ok(())
+        })
+        .map(drop)
     });
 }
 
