@@ -42,7 +42,7 @@ struct Sentinel {
 impl Drop for Sentinel {
     fn drop(&mut self) {
         if self.handle.is_ours() && thread::panicking() {
-            self.handle.abandon("its thread panicked");
+            self.handle.abandon_in_time("its thread panicked");
         }
     }
 }

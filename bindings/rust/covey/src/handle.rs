@@ -8,7 +8,7 @@ use std::any::Any;
 use std::ffi::{CString, c_int};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use covey_sys as sys;
@@ -82,6 +82,19 @@ impl Handle {
         self.give_up(move |comm| unsafe { sys::covey_comm_abandon(comm, reason.as_ptr()) });
     }
 
+    /// For `Drop`. Abandoning logs, and so may wait for a subscriber, which may be waiting for this thread.
+    pub(crate) fn abandon_in_time(self: &Arc<Self>, reason: &'static str) {
+        let (handle, (running, ended)) = (self.clone(), mpsc::channel::<()>());
+        let abandon = move || {
+            handle.abandon(reason);
+            drop((handle, running));
+        };
+        match background::spawn("covey-abort", abandon) {
+            Ok(()) => _ = ended.recv_timeout(CLOSE_GRACE),
+            Err(_) => self.abandon(reason),
+        }
+    }
+
     /// The core logs while it holds locks that failing a communicator takes, so a subscriber leaves that to a thread.
     fn give_up(self: &Arc<Self>, fail: impl FnOnce(*mut sys::covey_comm) -> sys::covey_status + Send + 'static) {
         if log::is_in_subscriber() {
@@ -128,8 +141,9 @@ impl Handle {
             drop((handle, running));
         });
         if closer.is_err() || ended.recv_timeout(FINISH_GRACE) == Err(mpsc::RecvTimeoutError::Timeout) {
-            self.abandon("it dropped its communicator with calls unfinished; close() waits for them");
-            _ = ended.recv_timeout(CLOSE_GRACE);
+            let since = Instant::now();
+            self.abandon_in_time("it dropped its communicator with calls unfinished; close() waits for them");
+            _ = ended.recv_timeout(CLOSE_GRACE.saturating_sub(since.elapsed()));
         }
     }
 }

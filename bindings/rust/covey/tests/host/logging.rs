@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::sync::{Mutex, OnceLock};
+use std::thread;
 
 use covey::{AbortHandle, ErrorKind, Result};
 use tracing::field::Field;
@@ -90,6 +91,30 @@ fn a_subscriber_can_abort_the_communicator_that_speaks_and_any_other() {
         tracing::subscriber::set_global_default(Listener(abort_all)).unwrap();
         jobs[0][0].abort();
         expect_error(jobs[1][1].barrier(), ErrorKind::Aborted, "rank 0");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_drop_returns_while_the_subscriber_waits_for_the_dropping_thread() {
+    static OUTPUT: Mutex<()> = Mutex::new(()); // as a locked stdout is to a subscriber that prints
+    alone(&[], || {
+        let [first, second] = [config().create_all(2)?, config().create_all(2)?].map(|mut job| (job.remove(0), job));
+        drop(first.0.start().barrier()?);
+        tracing::subscriber::set_global_default(Listener(|_, _| drop(OUTPUT.lock()))).unwrap();
+        thread::scope(|scope| {
+            let _output = OUTPUT.lock();
+            let panicking = scope.spawn(move || {
+                let _comm = second.0;
+                std::panic::resume_unwind(Box::new("on purpose"))
+            });
+            drop(first.0);
+            panicking.join().unwrap_err();
+        });
+        for (peer, words) in [(&first.1[0], "unfinished"), (&second.1[0], "panicked")] {
+            eventually("the peer knows", || peer.check().is_err());
+            expect_error(peer.check(), ErrorKind::PeerLost, words);
+        }
         Ok(())
     });
 }
