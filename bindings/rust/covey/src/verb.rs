@@ -65,7 +65,7 @@ impl Ruler<'_> {
     #[inline]
     fn share(self, role: &str, count: usize) -> Result<usize> {
         let (name, size) = (self.name, self.handle.size);
-        if count % size != 0 {
+        if !count.is_multiple_of(size) {
             refuse!(
                 Argument,
                 "{name}: the {role} has {count} elements; pass a multiple of the {size} ranks, or counts"
