@@ -3,10 +3,10 @@
 use std::{env, fs, process};
 
 use covey::{
-    Buffer, ByValue, DeviceLibrary, ErrorKind, Graph, Kernel, KernelArgument, LaunchConfig, Null, Result, Stream,
+    Buffer, ByValue, DeviceLibrary, ErrorKind, Graph, Kernel, KernelArgument, LaunchConfig, Null, Op, Result, Stream,
 };
 
-use crate::support::{alone, both, config, expect_error, pattern, say};
+use crate::support::{alone, both, config, expect_error, pattern, processes, say};
 
 /// An architecture that every supported compiler has.
 const ARCH: usize = 90;
@@ -304,5 +304,62 @@ fn a_graph_keeps_a_window_and_the_checked_library_reports_a_bad_offset() {
         graph.launch()?;
         expect_error(graph.synchronize(), ErrorKind::Argument, "covey_device_put");
         Ok(())
+    });
+}
+
+#[test]
+fn a_kernel_that_is_a_call_runs_in_turn_with_collectives() {
+    let source = r#"
+        #include "covey_device.h"
+        __global__ void add_up(const __grid_constant__ covey_device_launch launch, int value, int *sum)
+        {
+            __shared__ covey_device_call call;
+            if (covey_device_call_begin(&call, &launch, 0) == COVEY_DEVICE_OK) {
+                if (threadIdx.x < 2) {
+                    covey_device_greet(&call, threadIdx.x, 0, value);
+                }
+                if (covey_device_await_greetings(&call, 1) == COVEY_DEVICE_OK && threadIdx.x == 0) {
+                    *sum += covey_device_greeting(&call, 0, 0) + covey_device_greeting(&call, 1, 0);
+                }
+            }
+            covey_device_call_leave(&call);
+            covey_device_call_end(&call, 0);
+        }"#;
+    processes(2, |comm, stream| {
+        let (kernel, mut sum) = (Kernel::new(source, "add_up")?, Buffer::<i32>::zeros(stream, 1)?);
+        let mut step = |value: usize| {
+            // SAFETY: one thread writes the one element.
+            unsafe { kernel.launch(LaunchConfig::new(1, 32), (&comm, value + comm.rank(), &mut sum)) }?;
+            comm.all_reduce(&mut sum, Op::Sum)
+        };
+        step(10)?;
+        let graph = Graph::capture(stream, || step(100))?;
+        graph.launch()?;
+        assert_eq!(sum.to_vec()?, [2 * (2 * 21 + 201)]);
+        graph.synchronize()
+    });
+}
+
+#[test]
+fn a_grid_that_is_not_resident_runs_if_it_may_oversubscribe() {
+    const BLOCKS: usize = 1000;
+    let source = r#"
+        #include "covey_device.h"
+        __global__ void number(covey_device_window *window, unsigned *out)
+        {
+            covey_device_signal_wait(window, 0, 0, COVEY_DEVICE_THREAD);
+            out[blockIdx.x] = blockIdx.x;
+        }"#;
+    alone(|| {
+        let (kernel, stream) = (Kernel::new(source, "number")?, Stream::new(0)?);
+        let comm = config().device(0).create_all(1)?.remove(0);
+        let (window, mut out) = (comm.window::<u8>(&stream, 1)?, Buffer::<u32>::zeros(&stream, BLOCKS)?);
+        let grid = LaunchConfig::new(BLOCKS, 1).shared(64 << 10);
+        // SAFETY: each block writes one element, and waits for no other.
+        let mut launch = |grid| unsafe { kernel.launch(grid, (&window, &mut out)) };
+        expect_error(launch(grid), ErrorKind::Argument, "must be resident");
+        launch(grid.oversubscribe(true))?;
+        assert!(out.to_vec()?.into_iter().eq(0..BLOCKS as u32));
+        comm.synchronize()
     });
 }
