@@ -69,10 +69,11 @@ fn watch<T: Element>(object: &Bound<'_, PyAny>, window: &Window<T>) -> PyResult<
     if failed { Err(PyErr::fetch(py)) } else { Ok(()) }
 }
 
-/// Takes a `covey.Window` of which every rank's part holds `T`, in row-major order. On a GPU, its stream is the one that
-/// Python would give its calls now.
+/// Takes a `covey.Window` of which every rank's part holds `T`, in row-major order. On a GPU, its stream is the one
+/// that Python would give its calls now.
 ///
-/// Only Python frees it. After that, its calls and the graphs that use it give errors of the kind `State`, and its buffers stay valid.
+/// Only Python frees it. After that, its calls and the graphs that use it give errors of the kind `State`, and its
+/// buffers stay valid.
 impl<T: Element> FromPyObject<'_, '_> for Window<T> {
     type Error = PyErr;
 
