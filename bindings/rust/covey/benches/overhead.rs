@@ -118,23 +118,27 @@ fn on_gpu(comm: &Communicator) -> Result<()> {
     Ok(())
 }
 
-/// Once a context has a second stream, cudarc waits for and records events around each use of a slice. C does not.
+/// Once a context has a second stream, cudarc waits for and records events around each use of a slice. So the C call
+/// borrows its slice as any user of cudarc must.
 #[cfg(feature = "cudarc")]
 fn on_cudarc(comm: &Communicator) -> Result<()> {
-    use covey::cudarc::driver::{CudaContext, DevicePtr};
+    use covey::cudarc::driver::{CudaContext, DevicePtrMut};
 
     for (name, tracks) in [("all_reduce, a cudarc slice", false), ("The same, with cudarc's events", true)] {
         let context = CudaContext::new(0)?;
         if !tracks {
-            // SAFETY: the slice is used on one stream, which outlives it.
+            // SAFETY: the slices are used on one stream, which outlives them.
             unsafe { context.disable_event_tracking() };
         }
         let stream = context.new_stream()?;
-        let mut x = stream.alloc_zeros::<f32>(COUNT)?;
-        let (address, stream) = (x.device_ptr(&stream).0 as *mut f32, stream.cu_stream().cast());
-        let options = sys::covey_options { memory: sys::COVEY_MEMORY_GPU, stream, ..sys::COVEY_OPTIONS_INIT };
-        // SAFETY: the slice has `COUNT` floats.
-        let c = || unsafe { all_reduce(comm, address, address, &options) };
+        let (mut x, mut twin) = (stream.alloc_zeros::<f32>(COUNT)?, stream.alloc_zeros::<f32>(COUNT)?);
+        let raw = stream.cu_stream().cast();
+        let options = sys::covey_options { memory: sys::COVEY_MEMORY_GPU, stream: raw, ..sys::COVEY_OPTIONS_INIT };
+        let c = || {
+            let (address, _record) = twin.device_ptr_mut(&stream);
+            // SAFETY: the slice has `COUNT` floats.
+            unsafe { all_reduce(comm, address as *mut f32, address as *mut f32, &options) }
+        };
         compare(comm, name, c, || comm.all_reduce(&mut x, Op::Sum))?;
     }
     Ok(())
