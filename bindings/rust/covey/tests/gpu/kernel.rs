@@ -345,9 +345,9 @@ fn a_grid_that_is_not_resident_runs_if_it_may_oversubscribe() {
     const BLOCKS: usize = 1000;
     let source = r#"
         #include "covey_device.h"
-        __global__ void number(covey_device_window *window, unsigned *out)
+        __global__ void number(covey_device_window *window, unsigned *out, unsigned count)
         {
-            covey_device_signal_wait(window, 0, 0, COVEY_DEVICE_THREAD);
+            covey_device_signal_wait(window, 0, count, COVEY_DEVICE_THREAD);
             out[blockIdx.x] = blockIdx.x;
         }"#;
     alone(|| {
@@ -355,8 +355,9 @@ fn a_grid_that_is_not_resident_runs_if_it_may_oversubscribe() {
         let comm = config().device(0).create_all(1)?.remove(0);
         let (window, mut out) = (comm.window::<u8>(&stream, 1)?, Buffer::<u32>::zeros(&stream, BLOCKS)?);
         let grid = LaunchConfig::new(BLOCKS, 1).shared(64 << 10);
+        // The count is an argument, since the compiler removes a wait for a constant 0.
         // SAFETY: each block writes one element, and waits for no other.
-        let mut launch = |grid| unsafe { kernel.launch(grid, (&window, &mut out)) };
+        let mut launch = |grid| unsafe { kernel.launch(grid, (&window, &mut out, 0u32)) };
         expect_error(launch(grid), ErrorKind::Argument, "must be resident");
         launch(grid.oversubscribe(true))?;
         assert!(out.to_vec()?.into_iter().eq(0..BLOCKS as u32));
