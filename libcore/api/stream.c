@@ -253,16 +253,19 @@ static covey_status set_alarm(int device, void *stream, alarm_clock *clock)
     covey_cuda_streams_hold(&hold, stream, NULL);
     status = status != COVEY_OK ? status : covey_stream_refuse_capture(&site);
     status = status != COVEY_OK ? status : mark_end(stream, &clock->event, &outcome);
-    /* After a kernel's fault every call gives that error, and the work has ended. */
-    if (status == COVEY_ERROR_CUDA && covey_cuda.cuStreamQuery(stream) != CUDA_ERROR_NOT_READY) {
-        status = COVEY_OK;
-    }
     covey_cuda_streams_unhold(&hold);
     covey_stream_leave(&site);
     if (status != COVEY_OK && clock->holds_primary) {
+        clock->holds_primary = false;
         covey_cuda.cuDevicePrimaryCtxRelease(clock->gpu);
     }
     return status;
+}
+
+static bool has_faulted(CUstream stream)
+{
+    const CUresult result = covey_cuda.cuStreamQuery(stream);
+    return result != CUDA_ERROR_NOT_READY && result != CUDA_ERROR_INVALID_CONTEXT;
 }
 
 covey_status covey_stream_notify(int device, void *stream, void (*callback)(void *context), void *context)
@@ -275,7 +278,11 @@ covey_status covey_stream_notify(int device, void *stream, void (*callback)(void
         return covey_fail_memory();
     }
     *clock = (alarm_clock){.callback = callback, .callback_context = context};
-    const covey_status status = set_alarm(device, stream, clock);
+    covey_status status = set_alarm(device, stream, clock);
+    /* After a kernel's fault every call gives that error, and the work has ended. */
+    if (status == COVEY_ERROR_CUDA && covey_cuda_is_present() && has_faulted(stream)) {
+        status = COVEY_OK;
+    }
     if (status != COVEY_OK) {
         free(clock);
     } else if (clock->event) {

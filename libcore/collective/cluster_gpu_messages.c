@@ -274,7 +274,7 @@ static covey_status submit_branch(covey_proxy *proxy, const covey_operation *bat
         covey_cuda.cuEventDestroy(event);
         return covey_proxy_fail(proxy, status);
     }
-    covey_part_launched(part, proxy->gpu->device, event, true);
+    covey_part_launched(part, COVEY_OK, proxy->gpu->device, event, true);
     return COVEY_OK;
 }
 

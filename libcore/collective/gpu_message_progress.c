@@ -81,6 +81,21 @@ static void destroy_events(batch *work)
     }
 }
 
+/* After a failure, a launch that other kernels keep off the GPU is given up on, and may yet write the buffers. The part
+ * then gets an event behind it, on which their streams can be ordered. */
+static void end_part(const covey_gpu *gpu, covey_part *part, covey_status status)
+{
+    CUstream stream = gpu->messages->progress->stream;
+    CUevent event = NULL;
+    if (status == COVEY_OK || covey_cuda.cuStreamQuery(stream) != CUDA_ERROR_NOT_READY ||
+        covey_cuda.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS) {
+        covey_part_finish(part, status);
+        return;
+    }
+    covey_cuda.cuEventRecord(event, stream); /* if that fails, the event counts as fired */
+    covey_part_launched(part, status, gpu->device, event, false);
+}
+
 /* Ends the finished messages. With a failure, which is the thread's error, it ends all. */
 static void retire(covey_gpu *gpu, covey_status status)
 {
@@ -103,7 +118,7 @@ static void retire(covey_gpu *gpu, covey_status status)
             destroy_events(work);
             free(work);
             atomic_fetch_sub(&self->batches, 1);
-            covey_part_finish(part, status);
+            end_part(gpu, part, status);
         }
     }
 }

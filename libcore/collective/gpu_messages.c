@@ -185,7 +185,7 @@ static covey_status fork_request(covey_gpu *gpu, const covey_operation *messages
         covey_cuda.cuEventDestroy(event);
         return status;
     }
-    covey_part_launched(part, gpu->device, event, true);
+    covey_part_launched(part, COVEY_OK, gpu->device, event, true);
     return COVEY_OK;
 }
 

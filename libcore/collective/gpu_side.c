@@ -72,14 +72,20 @@ static void destroy(job *work)
     free(work);
 }
 
-static covey_status queue(job *work)
+/* A call that fails half-way has launched kernels, which still write its buffers, so its end is marked too. */
+static covey_status queue(job *work, bool *is_marked)
 {
     COVEY_TRY(covey_health_check(work->gpu->comm));
     for (int i = 0; i < work->event_count; i++) {
         COVEY_TRY(COVEY_CUDA(cuStreamWaitEvent, work->start.stream, work->events[i], 0));
     }
-    COVEY_TRY(work->queue(work->comm, work->batch, work->count, &work->start));
-    return COVEY_CUDA(cuEventRecord, work->events[0], work->start.stream);
+    const covey_status status = work->queue(work->comm, work->batch, work->count, &work->start);
+    if (status != COVEY_OK && work->start.captured) {
+        return status;
+    }
+    const CUresult result = covey_cuda.cuEventRecord(work->events[0], work->start.stream);
+    *is_marked = result == CUDA_SUCCESS;
+    return status != COVEY_OK ? status : covey_cuda_check("cuEventRecord", result);
 }
 
 static void run(void *argument)
@@ -88,9 +94,10 @@ static void run(void *argument)
     covey_gpu *gpu = work->gpu;
     covey_cuda_scope scope;
     const covey_status entered = covey_cuda_enter(gpu->device, &scope);
-    const covey_status status = covey_gpu_fail(gpu, entered != COVEY_OK ? entered : queue(work));
-    if (status == COVEY_OK) {
-        covey_part_launched(work->part, gpu->device, work->events[0], work->start.captured);
+    bool is_marked = false;
+    const covey_status status = covey_gpu_fail(gpu, entered != COVEY_OK ? entered : queue(work, &is_marked));
+    if (is_marked) {
+        covey_part_launched(work->part, status, gpu->device, work->events[0], work->start.captured);
         work->events[0] = NULL;
     } else {
         covey_part_finish(work->part, status);

@@ -112,13 +112,19 @@ covey_status covey_request_add(covey_request *request, covey_comm *comm, covey_p
 }
 
 /* With the lock held. `failure` may be NULL. */
-static void complete(covey_part *part, const covey_error *failure)
+static void note_failure(covey_part *part, const covey_error *failure)
 {
-    part->state = PART_DONE;
     if (failure && !part->request->failed_comm) {
         part->request->failed_comm = part->comm;
         part->request->failure = *failure;
     }
+}
+
+/* Likewise. */
+static void complete(covey_part *part, const covey_error *failure)
+{
+    part->state = PART_DONE;
+    note_failure(part, failure);
 }
 
 /* With the lock held. */
@@ -235,10 +241,11 @@ void covey_part_finish(covey_part *part, covey_status status)
     settle_and_unlock(part->request);
 }
 
-void covey_part_launched(covey_part *part, covey_cuda_device *device, CUevent event, bool captured)
+void covey_part_launched(covey_part *part, covey_status status, covey_cuda_device *device, CUevent event, bool captured)
 {
     covey_cuda_device_retain(device);
     pthread_mutex_lock(&part->request->lock);
+    note_failure(part, status == COVEY_OK ? NULL : covey_error_current());
     part->state = PART_LAUNCHED;
     part->device = device;
     part->event = event;

@@ -16,9 +16,11 @@ covey_status covey_request_add(covey_request *request, covey_comm *comm, covey_p
 /* The work is done. A failure is taken from the calling thread's error. */
 void covey_part_finish(covey_part *part, covey_status status);
 
-/* The work is on the GPU, and is done when `event` fires; its outcome is then the communicator's health. The part takes
- * over the event. If `captured`, the event belongs to a graph capture: it can be ordered on, but not waited for. */
-void covey_part_launched(covey_part *part, covey_cuda_device *device, CUevent event, bool captured);
+/* The work is on the GPU, and is done when `event` fires. Its outcome is `status`, with the calling thread's error, or
+ * if that is COVEY_OK, the communicator's health by then. The part takes over the event. If `captured`, the event
+ * belongs to a graph capture: it can be ordered on, but not waited for. */
+void covey_part_launched(covey_part *part, covey_status status, covey_cuda_device *device, CUevent event,
+                         bool captured);
 
 /* As covey_request_order, but `stream` waits only for the parts on `comm`. */
 covey_status covey_request_order_comm(covey_request *request, const covey_comm *comm, void *stream);

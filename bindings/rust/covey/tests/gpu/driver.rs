@@ -56,10 +56,12 @@ fn in_context<R>(stream: &Stream, work: impl FnOnce() -> R) -> R {
     result
 }
 
+pub const DELAY: Duration = Duration::from_millis(50);
+
 /// Holds the stream up for a moment, so that work which fails to wait for it runs too soon.
 pub fn delay(stream: &impl AsStream) {
     extern "C" fn sleep(_: Pointer) {
-        thread::sleep(Duration::from_millis(50));
+        thread::sleep(DELAY);
     }
     let stream = stream.to_stream();
     // SAFETY: the stream lives.

@@ -5,7 +5,7 @@ use std::{mem, thread};
 
 use covey::{Buffer, Communicator, Error, ErrorKind, Graph, Op, Result, Stream};
 
-use crate::driver::{Memory, delay};
+use crate::driver::{DELAY, Memory, delay};
 use crate::request::block_on;
 use crate::support::{alone, both, config, device, eventually, expect_error, pattern, processes, threads};
 
@@ -67,6 +67,38 @@ fn a_future_that_times_out_names_the_late_rank_and_gives_its_buffer_back() {
         }
         assert_eq!(await_failure(comm, ErrorKind::Timeout, "rank 1").ranks(), [1]);
         Ok(())
+    });
+}
+
+/// Threads meet on the host between a call's launches, and the last launch still marks the output if that fails.
+#[test]
+fn a_failed_request_keeps_its_buffer_until_its_last_kernel_has_run() {
+    alone(|| {
+        let work = |comm: &Communicator| {
+            let stream = Stream::new(0)?;
+            let x = warm_up(comm, &stream)?;
+            comm.barrier()?;
+            if comm.rank() == 1 {
+                comm.recv(&mut 0u8, 0, 0)?;
+                thread::sleep(Duration::from_millis(100));
+                comm.abort();
+                await_failure(comm, ErrorKind::Aborted, "rank 1");
+                return Ok(());
+            }
+            let start = Instant::now();
+            (0..8).for_each(|_| delay(&stream));
+            let request = comm.start().all_reduce(x, Op::Sum)?;
+            comm.send(&0u8, 1, 0)?;
+            let failed = request.wait().unwrap_err();
+            assert_eq!(failed.error.kind(), ErrorKind::Aborted);
+            // On a busy machine the abort may come before anything is launched.
+            let has_waited = start.elapsed() >= 8 * DELAY;
+            stream.synchronize()?;
+            thread::sleep(DELAY);
+            assert!(has_waited || !failed.buffers.to_vec()?[0].is_nan(), "a kernel wrote the buffer after the wait");
+            Ok(())
+        };
+        config().device(0).spawn(2, work).map(drop)
     });
 }
 

@@ -48,6 +48,7 @@ fn settle() {
         // SAFETY: it has no elements.
         drop(unsafe { Buffer::<u8>::from_raw(stream, ptr::null_mut(), 0, owner) });
         _ = freed.recv();
+        stream.synchronize().expect("an earlier test's kernel has faulted");
     }
 }
 
