@@ -166,10 +166,15 @@ impl<'c> Call<'c> {
         let Some(passage) = direct.filter(|_| operator.regions.is_empty()) else { return self.run_through(operation) };
         let claim = self.comm.handle().claim(name)?;
         let (shape, mut options) = (verb.measure(name, claim.0, operands)?, self.options.raw()?);
+        operands.input.admit(name)?;
+        operands.output.admit(name)?;
         passage.describe(&mut options);
         operator.describe(&mut options);
         // SAFETY: no group is open and no request is asked for, so host work is done on return. GPU work is on its home.
-        check(unsafe { verb.issue(claim.raw(), shape, operator, &options) })
+        let outcome = check(unsafe { verb.issue(claim.raw(), shape, operator, &options) });
+        operands.input.announce();
+        operands.output.announce();
+        outcome
     }
 
     /// Out of line, so that the usual call is short and keeps its arguments in registers.

@@ -58,6 +58,7 @@ fn bind(stream: &CudaStream) {
 }
 
 /// Whether anyone is capturing it. Asking leaves the capture intact.
+#[inline]
 pub(crate) fn is_capturing(stream: &CudaStream) -> bool {
     // SAFETY: the stream lives.
     let status = unsafe { result::stream::is_capturing(stream.cu_stream()) };
@@ -118,21 +119,18 @@ impl<'a> Borrowed<'a> {
     }
 
     #[inline]
-    pub(crate) fn is_untracked(&self) -> bool {
-        matches!(self, Self::Ready(stream, _) if !stream.context().is_managing_stream_synchronization())
-    }
-
-    #[inline]
     pub(crate) fn home(&self) -> Lane {
         lane_of(self.stream())
     }
 
+    #[inline]
     pub(crate) fn admit(&self, name: &str) -> Result<()> {
         let Self::Ready(stream, _) = self else { return refuse_capture(name) };
         // cudarc leaves a failure to wait for the events there.
         Ok(stream.context().check_err()?)
     }
 
+    #[inline]
     pub(crate) fn announce(&self) {
         if let Self::Ready(stream, Some(event)) = self
             && stream.context().is_managing_stream_synchronization()

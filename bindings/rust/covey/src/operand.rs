@@ -92,19 +92,8 @@ impl<'a> Region<'a> {
         if let Origin::Storage(storage) = self.origin { Some(storage) } else { None }
     }
 
-    /// Whether work on its home can use it with nothing to admit or announce.
-    #[inline(always)]
-    pub(crate) fn is_free(&self) -> bool {
-        match &self.origin {
-            Origin::Slice(_) => true,
-            Origin::Storage(storage) => !storage.has_loans(),
-            #[cfg(feature = "cudarc")]
-            Origin::Cudarc(borrowed) => borrowed.is_untracked(),
-        }
-    }
-
     /// Refuses memory that cannot be used now, such as what an unfinished request is using.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, name: &str) -> Result<()> {
         match &self.origin {
             Origin::Slice(_) => Ok(()),
@@ -115,7 +104,7 @@ impl<'a> Region<'a> {
     }
 
     /// Tells its owner of the work, once its home waits for that.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn announce(&self) {
         #[cfg(feature = "cudarc")]
         if let Origin::Cudarc(borrowed) = &self.origin {

@@ -45,13 +45,11 @@ impl Passage {
         Self::join(name, lane, regions.filter_map(Region::home))
     }
 
-    /// What `open` would give, where that is plain at a glance and there is nothing to check, join, hold or close: both
-    /// regions are free, and have one home, which is the stream and is not being captured. Most calls are like that.
+    /// What `open` would give, where that is plain at a glance and there is nothing to join or hold: both regions have
+    /// one home, which is the stream and is not being captured. Most calls are like that. The caller admits the regions,
+    /// and announces them in place of `close`.
     #[inline(always)]
     pub(crate) fn direct(first: &Region<'_>, second: &Region<'_>, chosen: Option<Lane>) -> Option<Self> {
-        if !(first.is_free() && second.is_free()) {
-            return None;
-        }
         let home = match (first.home(), second.home()) {
             (None, home) if first.count == 0 => home,
             (home, None) if second.count == 0 => home,

@@ -49,16 +49,11 @@ impl Storage {
         Arc::new(Self { home, owner: Some(owner), loans, has_loans, captures, window })
     }
 
-    /// It only saves taking the lock: a thread that must see a loan is ordered after it by other means.
-    #[inline]
-    pub(crate) fn has_loans(&self) -> bool {
-        self.has_loans.load(Ordering::Relaxed)
-    }
-
     /// Refuses an access that would race with an unfinished request.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, name: &str, access: impl FnOnce() -> Access) -> Result<()> {
-        if self.has_loans() { self.admit_beside_loans(name, &access()) } else { Ok(()) }
+        // It only saves taking the lock: a thread that must see a loan is ordered after it by other means.
+        if self.has_loans.load(Ordering::Relaxed) { self.admit_beside_loans(name, &access()) } else { Ok(()) }
     }
 
     #[cold]
