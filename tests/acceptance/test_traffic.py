@@ -35,7 +35,8 @@ def test_no_byte_crosses_between_gpus_more_often_than_it_must(run, size):
                 each.check()
                 crossed = (counted["peer_read"] + counted["peer_written"]) / (4 * COUNT)
                 assert least * (1 - FLAGS) <= crossed <= least * (1 + FLAGS), f"{verb} on {kind} memory"
-                assert counted["host_read"] + counted["host_written"] < FLAGS * COUNT
+                # A kernel that waits reports to the host, so on a busy machine this grows without any data in it.
+                assert (counted["host_read"] + counted["host_written"]) / (4 * COUNT) < 0.1
 
     run(size, work, {"COVEY_GPU_SMALL_LIMIT": "64K"})
 
