@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 from harness.cases import LARGE, SMALL, TIGHT, trial
-from harness.observe import failure_of, raised, within
+from harness.observe import failure_of, raised, wait_for_failure, within
 from harness.placements import anywhere, placed
 
 import covey
@@ -44,6 +44,8 @@ def test_a_deadline_names_the_absent_rank_and_the_failure_is_marked_and_sticky(r
                 assert not queued or is_undefined or is_all_nan(me, late.out), path
                 assert queued or not placement.is_gpu or placement.per_process > 1 or path == "copies", path
             me.meet()
+            with contextlib.suppress(covey.TimeoutError):
+                wait_for_failure(comm)  # between hosts, the news may come after the meeting
             for again in (comm.check, comm.synchronize, late.call, comm.barrier):
                 with pytest.raises(covey.TimeoutError) as caught:
                     again()
@@ -64,7 +66,7 @@ def test_the_communicators_own_deadline_holds_from_the_first_call(run):
             with within(5):
                 assert failure_of(me, covey.TimeoutError, first.call, comm).ranks == [1]
         me.meet()
-        raised(covey.TimeoutError, comm.check)
+        raised(covey.TimeoutError, lambda: wait_for_failure(comm))
 
     run(2, work)
 
@@ -86,7 +88,7 @@ def test_a_replay_times_out_and_every_later_one_fails_too(run):
                     assert failure_of(me, covey.TimeoutError, graph.replay, comm).ranks == [1]
                 assert is_all_nan(me, replayed.out), path
             me.meet()
-            raised(covey.TimeoutError, comm.check)
+            raised(covey.TimeoutError, lambda comm=comm: wait_for_failure(comm))
             for _ in range(3):
                 me.write(replayed.out, np.zeros_like(replayed.expected))
                 with within(2):
@@ -110,7 +112,7 @@ def test_calls_queued_behind_a_failed_one_fail_at_once(run):
                 failure_of(me, covey.TimeoutError, me.comm.synchronize)
             assert len(queued) > 1 and all(is_all_nan(me, out) for out in queued)
         me.meet()
-        raised(covey.TimeoutError, me.comm.check)
+        raised(covey.TimeoutError, lambda: wait_for_failure(me.comm))
 
     run(2, work, TIGHT)
 
