@@ -10,12 +10,20 @@ CTEST_FLAGS ?=
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
 RUST_PROGRAMS ?=
+UV ?=
+# PyTorch takes gigabytes, so only the targets that test with it bring it.
+FRAMEWORKS ?= $(if $(filter test test-cluster test-gpu,$(MAKECMDGOALS)),1)
 
 # NVIDIA's compiler wheels follow the driver. The tests compile kernels without a GPU too, so they always take one.
 driver_major := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 CUDA ?= $(if $(filter 12,$(driver_major)),cuda12,$(if $(driver_major)$(filter test test-rust,$(MAKECMDGOALS)),cuda13))
 
 comma := ,
+space := $() $()
+frameworks := $(if $(filter 1,$(FRAMEWORKS)),test-frameworks)
+extras := $(strip test $(CUDA) $(frameworks))
+venv_package := $(VENV)/package-$(subst $(space),-,$(extras)).stamp
+jax_for_gpu := $(if $(and $(frameworks),$(driver_major),$(CUDA)),"jax[$(CUDA)]; python_version >= '3.11'")
 core := $(BUILD)/core
 package_sources := pyproject.toml CMakeLists.txt \
 	$(shell find cmake libcore kernels bindings/ir bindings/python bench -name __pycache__ -prune -o -type f -print)
@@ -30,7 +38,7 @@ export PATH := $(site)/bin:$(PATH)
 export PYTHONPATH := $(site)$(if $(PYTHONPATH),:$(PYTHONPATH))
 else
 python := $(abspath $(VENV))/bin/python
-package := $(VENV)/package-$(CUDA).stamp
+package := $(venv_package)
 linters := $(VENV)/linters.stamp
 cmake_wheel := $(if $(shell command -v cmake),,$(VENV)/bin/cmake)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -116,8 +124,12 @@ $(VENV)/bin/pip:
 $(VENV)/bin/cmake: | $(VENV)/bin/pip
 	$(pip_install) cmake
 
-$(VENV)/package-$(CUDA).stamp: $(package_sources) | $(VENV)/bin/pip
-	$(build_package) '.[test$(if $(CUDA),$(comma)$(CUDA))]'
+$(venv_package): $(package_sources) | $(VENV)/bin/pip
+ifeq ($(UV),1)
+	$(pip_install) uv
+	$(python) -m uv pip install --quiet -r pyproject.toml $(addprefix --extra=,$(extras)) $(jax_for_gpu)
+endif
+	$(build_package) '.[$(subst $(space),$(comma),$(extras))]' $(jax_for_gpu)
 	touch $@
 
 $(VENV)/linters.stamp: .ci/linters.txt | $(VENV)/bin/pip
