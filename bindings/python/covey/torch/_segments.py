@@ -1,0 +1,141 @@
+"""The pool's segments, and their registration with the communicators that are handed tensors from them.
+
+Registering is not collective, and calls stage unless every rank's buffer is registered. So ranks need not allocate
+alike. Deregistering waits for the communicator's calls, one of which may be a receive that this rank has yet to cause.
+So only `release`, which the user asks for, does that.
+"""
+
+import bisect
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from covey import _array, _core, _driver, _types
+from covey._communicator import Communicator
+from covey._errors import Error
+from covey._frameworks import HOST, Kind
+from covey._window import Registration
+
+_ATTEMPTS = 3  # a peer may have been stopped, or have had no GPU yet
+
+in_use = False  # until then, calls skip `cover`
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    address: int
+    size: int
+    device: int
+    owner: object = None  # of host memory. That of a GPU is freed by `release`
+
+    def as_array(self) -> Any:
+        return _array.wrap(self.owner, self.address, (self.size,), _types.parse("uint8"), self.device, Kind.OTHER)
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # a finalizer may make a collective
+        self.starts: list[int] = []
+        self.live: dict[int, Segment] = {}
+        self.retired: list[Segment] = []
+        self.sharings: weakref.WeakSet[Sharing] = weakref.WeakSet()
+
+    def add(self, segment: Segment) -> None:
+        self.live[segment.address] = segment
+        bisect.insort(self.starts, segment.address)
+
+    def retire(self, address: int) -> None:
+        self.starts.remove(address)
+        self.retired.append(self.live.pop(address))
+
+    def read_notes(self) -> None:
+        for address, size, device in _core.take_segment_notes():
+            if size:
+                self.add(Segment(address, size, device))
+            else:
+                self.retire(address)
+
+    def find(self, address: int) -> Segment | None:
+        index = bisect.bisect(self.starts, address)
+        segment = self.live[self.starts[index - 1]] if index else None
+        return segment if segment and address < segment.address + segment.size else None
+
+
+_table = _Table()
+
+
+def _forget_in_child() -> None:
+    global _table
+    _core.take_segment_notes()
+    _table = _Table()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def add(segment: Segment) -> None:
+    with _table.lock:
+        _table.add(segment)
+
+
+def retire(segment: Segment) -> None:
+    """No tensor lies in it any more."""
+    with _table.lock:
+        _table.retire(segment.address)
+
+
+def release() -> None:
+    """Deregisters the retired segments, and frees them."""
+    with _table.lock:
+        _table.read_notes()
+        retired, _table.retired = _table.retired, []
+        sharings = list(_table.sharings)
+    for sharing in sharings:
+        sharing.forget(retired)
+    for device in {segment.device for segment in retired} - {HOST}:
+        _driver.synchronize(device)  # unmapping does not wait for kernels, as cudaFree does
+    for segment in retired:
+        if segment.device != HOST:
+            _core.free_segment(segment.address)
+
+
+class Sharing:
+    """One communicator's registrations. `lock` makes a thread its one user. Closing it ends them all."""
+
+    def __init__(self, comm: Communicator, lock: AbstractContextManager[Any]) -> None:
+        self._comm = comm
+        self._lock = lock
+        self._registrations: dict[Segment, Registration] = {}
+        self._refusals: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
+        with _table.lock:
+            _table.sharings.add(self)
+
+    def cover(self, *tensors: Any) -> None:
+        """Registers the segments that hold the tensors. The caller holds the lock, and is in no group."""
+        with _table.lock:
+            _table.read_notes()
+            segments = {_table.find(tensor.data_ptr()) for tensor in tensors}
+        for segment in segments:
+            if segment is not None and segment not in self._registrations:
+                self._register(segment)
+
+    def _register(self, segment: Segment) -> None:
+        registration = self._comm.register(segment.as_array())
+        if not registration.shared:
+            self._refusals[segment] = self._refusals.get(segment, 0) + 1
+            if self._refusals[segment] < _ATTEMPTS:
+                registration.free()  # no call has used it, so this does not wait
+                return
+        self._registrations[segment] = registration
+
+    def forget(self, segments: Collection[Segment]) -> None:
+        for segment in segments:
+            if segment in self._registrations:
+                # A failed communicator deregisters all the same, and its group reports the failure.
+                with self._lock, contextlib.suppress(Error):
+                    self._registrations.pop(segment).free()
