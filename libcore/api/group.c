@@ -61,7 +61,6 @@ covey_status covey_group_forbid(const char *function)
 static covey_status run_engine(covey_comm *comm, const covey_operation *operations, int count, covey_request *request)
 {
     if (covey_comm_is_cluster(comm)) {
-        COVEY_TRY(covey_health_check(covey_cluster_local(comm))); /* see covey_health_catch_up */
         return operations->on_gpu ? covey_cluster_gpu_run(comm, operations, count, request)
                                   : covey_cluster_run(comm, operations, count, request);
     }

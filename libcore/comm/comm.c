@@ -273,7 +273,9 @@ covey_status covey_comm_enter(covey_comm *comm)
         }
         COVEY_TRY(covey_comm_check_birth(comm));
     }
-    return covey_health_check(comm);
+    COVEY_TRY(covey_health_check(comm));
+    /* As covey_health_catch_up, but for the price of a load, since no close overlaps the start of a call. */
+    return comm->cluster ? covey_health_check(comm->cluster->local) : COVEY_OK;
 }
 
 const covey_module_ops *covey_comm_module(const covey_comm *comm, int module)
