@@ -22,6 +22,7 @@
 #include "collective/gpu_stamps.h"
 #include "comm/health.h"
 #include "comm/request.h"
+#include "comm/stance.h"
 
 #define ENTRIES_ON_STACK 32
 
@@ -63,14 +64,19 @@ static covey_status connect_link(covey_gpu *gpu, const covey_operation *message)
 {
     const int link = covey_gpu_link_of(message);
     covey_status status = covey_gpu_link_connect(gpu, link);
-    for (const uint64_t start = status == COVEY_IN_PROGRESS ? covey_now() : 0; status == COVEY_IN_PROGRESS;) {
-        COVEY_TRY(covey_health_poll(gpu->comm));
-        status = covey_gpu_message_await_peer(gpu, message, covey_now() - start);
+    if (status != COVEY_IN_PROGRESS) {
+        return status;
+    }
+    covey_stance_count_blocked(gpu->comm, 1);
+    for (const uint64_t start = covey_now(); status == COVEY_IN_PROGRESS;) {
+        status = covey_health_poll(gpu->comm);
+        status = status != COVEY_OK ? status : covey_gpu_message_await_peer(gpu, message, covey_now() - start);
         if (status == COVEY_IN_PROGRESS) {
             covey_gpu_pause(start);
             status = covey_gpu_link_connect(gpu, link);
         }
     }
+    covey_stance_count_blocked(gpu->comm, -1);
     return status;
 }
 

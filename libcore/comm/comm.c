@@ -312,8 +312,9 @@ covey_status covey_comm_drain(covey_comm *comm)
 {
     const uint32_t interrupt_count = comm->interrupt_count;
     covey_comm_await(comm);
+    covey_stance_count_blocked(comm, 1);
     const covey_status outcome = covey_comm_drain_modules(comm);
-    covey_stance_note_unblocked(comm);
+    covey_stance_count_blocked(comm, -1);
     /* A module goes on waiting after an interrupt, until its calls have ended, and then sees only the abort. */
     if (comm->interrupt_count != interrupt_count) {
         return covey_health_fail_interrupted(comm);

@@ -315,11 +315,7 @@ bool covey_health_is_in_callback(const covey_comm *comm)
 covey_status covey_health_poll_interrupt(covey_comm *comm)
 {
     const covey_blueprint *blueprint = &comm->blueprint;
-    if (covey_thread_is_ours() || comm->phase == COVEY_PHASE_CLOSED) {
-        return COVEY_OK;
-    }
-    covey_stance_note_blocked(comm); /* only a wait polls */
-    if (!blueprint->interrupt) {
+    if (!blueprint->interrupt || covey_thread_is_ours() || comm->phase == COVEY_PHASE_CLOSED) {
         return COVEY_OK;
     }
     const covey_comm *previous = covey_health_swap_callback(comm);

@@ -54,7 +54,8 @@ typedef struct covey_search {
 
 /* In the communicator's struct. It starts as zeroes. A local communicator has only `hushes` and `ticked_at`. */
 typedef struct covey_inquest {
-    _Atomic uint64_t progress, blocked_at;
+    _Atomic uint64_t progress, blocked_since;
+    _Atomic int blocked;              /* the waits for requests that are under way */
     _Atomic uint64_t asked_at, depth; /* of the latest question that this rank has heard */
     _Atomic uint64_t failed_at;       /* 0 if it failed in creation */
     _Atomic uint64_t listed_at;       /* when the monitor took it on */

@@ -351,13 +351,10 @@ static covey_status poll_interrupts(covey_request *request)
     return covey_error_restore(&cause);
 }
 
-/* Ends a wait that has polled, and so has told that this rank is blocked. */
-static void note_unblocked(const covey_request *request)
+static void count_blocked(const covey_request *request, int change)
 {
     for (const covey_part *part = request->parts; part; part = part->next) {
-        if (!covey_comm_is_closed(part->comm)) {
-            covey_stance_note_unblocked(part->comm);
-        }
+        covey_stance_count_blocked(part->comm, change);
     }
 }
 
@@ -365,17 +362,14 @@ static void note_unblocked(const covey_request *request)
 static covey_status wait_for_engines(covey_request *request)
 {
     covey_status status = COVEY_OK;
-    bool has_polled = false;
+    count_blocked(request, 1);
     for (uint32_t pending = request->pending; pending != 0; pending = request->pending) {
         covey_futex_wait(&request->pending, pending, COVEY_POLL_INTERVAL);
         if (status == COVEY_OK && request->pending != 0) {
             status = poll_interrupts(request);
-            has_polled = true;
         }
     }
-    if (has_polled) {
-        note_unblocked(request);
-    }
+    count_blocked(request, -1);
     return status;
 }
 
@@ -392,9 +386,8 @@ covey_status covey_request_test(covey_request *request)
     return outcome(request);
 }
 
-covey_status covey_request_wait(covey_request *request)
+static covey_status wait_for_parts(covey_request *request)
 {
-    COVEY_TRY(validate(request, "request_wait"));
     COVEY_TRY(wait_for_engines(request));
     const uint64_t start = covey_now();
     uint64_t polled_at = start;
@@ -412,9 +405,15 @@ covey_status covey_request_wait(covey_request *request)
             covey_sleep(nap < COVEY_POLL_INTERVAL ? nap : COVEY_POLL_INTERVAL);
         }
     }
-    if (polled_at != start) {
-        note_unblocked(request);
-    }
+    return status;
+}
+
+covey_status covey_request_wait(covey_request *request)
+{
+    COVEY_TRY(validate(request, "request_wait"));
+    count_blocked(request, 1);
+    const covey_status status = wait_for_parts(request);
+    count_blocked(request, -1);
     return status == COVEY_OK ? outcome(request) : status;
 }
 

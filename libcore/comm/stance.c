@@ -7,7 +7,7 @@
 #include "comm/recorder.h"
 
 #define NOTE_LIFETIME (700 * COVEY_MILLISECOND) /* below COVEY_ANSWER_PATIENCE */
-#define BLOCKED_LIFETIME (300 * COVEY_MILLISECOND)
+#define BLOCKED_AFTER (20 * COVEY_MILLISECOND)
 #define MOMENT (50 * COVEY_MILLISECOND)
 #define STUCK_AFTER (200 * COVEY_MILLISECOND) /* the recorder's clock is the monitor's tick */
 
@@ -105,14 +105,13 @@ void covey_stance_note_request(covey_comm *comm, int peer, covey_cause cause)
     add_note(comm, peer, cause, true);
 }
 
-void covey_stance_note_blocked(covey_comm *comm)
+void covey_stance_count_blocked(covey_comm *comm, int change)
 {
-    atomic_store_explicit(&inquest_of(comm)->blocked_at, covey_now(), memory_order_relaxed);
-}
-
-void covey_stance_note_unblocked(covey_comm *comm)
-{
-    atomic_store_explicit(&inquest_of(comm)->blocked_at, 0, memory_order_relaxed);
+    covey_inquest *inquest = inquest_of(comm);
+    if (inquest->blocked == 0) {
+        inquest->blocked_since = covey_now(); /* before the count, which list_waits reads first */
+    }
+    inquest->blocked += change;
 }
 
 void covey_stance_set_splitting(covey_comm *comm, bool is_splitting)
@@ -122,7 +121,6 @@ void covey_stance_set_splitting(covey_comm *comm, bool is_splitting)
 
 void covey_stance_note_progress(covey_comm *comm)
 {
-    covey_stance_note_unblocked(comm); /* a wait that goes on says so again, as it does of its notes */
     atomic_fetch_add_explicit(&inquest_of(comm)->progress, 1, memory_order_relaxed);
 }
 
@@ -155,7 +153,7 @@ static uint64_t list_waits(covey_inquest *inquest, uint64_t now, covey_gpu_stanc
     for (int index = 0; index < inquest->note_count; index++) {
         has_own |= !inquest->notes[index].is_of_request;
     }
-    const bool awaits_requests = !has_own && is_within(inquest->blocked_at, BLOCKED_LIFETIME, now);
+    const bool awaits_requests = !has_own && inquest->blocked != 0 && inquest->blocked_since + BLOCKED_AFTER <= now;
     *all = inquest->gpu;
     all->awaits_anyone |= inquest->anyone_at != 0;
     for (const covey_wait_note *note = inquest->notes; note < inquest->notes + inquest->note_count; note++) {

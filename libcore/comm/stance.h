@@ -72,8 +72,9 @@ void covey_stance_note(covey_comm *comm, int peer, covey_cause cause);
 
 /* A request's message does. That holds the rank up only while its user is blocked, and in nothing else. */
 void covey_stance_note_request(covey_comm *comm, int peer, covey_cause cause);
-void covey_stance_note_blocked(covey_comm *comm);
-void covey_stance_note_unblocked(covey_comm *comm);
+
+/* With 1 before a wait for such messages, and with -1 after it. They may nest. */
+void covey_stance_count_blocked(covey_comm *comm, int change);
 
 /* While a rank creates a child it needs the child's other ranks, and cannot say which of them holds it up. */
 void covey_stance_set_splitting(covey_comm *comm, bool is_splitting);

@@ -119,6 +119,25 @@ def test_a_rank_whose_wait_has_just_ended_is_not_held_up_by_its_requests(run, ki
 
 
 @near_and_far
+def test_a_rank_that_only_reads_a_window_is_not_held_up_by_its_requests(run):
+    def work(me):
+        x, block = np.zeros(1), np.zeros(1 << 22, np.uint8)
+        window = me.comm.window(block.size, "uint8")
+        if me.rank == 1:
+            pending = me.comm.recv(np.zeros(1), 2, wait=False)
+            me.cleanup.callback(lambda _: None, pending)
+        me.meet()
+
+        def read():
+            while True:
+                window.get(block, 2)
+
+        return told(me.comm, [lambda: me.comm.recv(x, 1, timeout=TIMEOUT), read, None][me.rank])
+
+    check_blame(run(3, work), [1], [1], "absent", "rank 1 did not arrive")
+
+
+@near_and_far
 def test_a_signal_that_several_could_send_blames_none(run):
     def work(me):
         wait = waits_of(me)["signal"]

@@ -1,6 +1,7 @@
 """A timeout tells a rank that never made a GPU call from one whose GPU has not reached it, or is stuck in it."""
 
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -164,6 +165,33 @@ def test_a_chain_of_messages_leads_to_its_end(run, cause):
         return outcome(me, lambda: pass_down(**({"timeout": TIMEOUT} if me.rank == 0 else {})))
 
     check_blame(run(3, work, TIGHT), 2, cause, "and others wait in turn")
+
+
+@pytest.mark.parametrize("has_come", [False, True])
+@placed(simulator="own", gpu="turns")
+def test_a_first_message_holds_its_rank_up_only_until_the_peer_has_a_gpu(run, has_come):
+    def work(me):
+        me.comm = me.connect(device=None)
+        x = me.put(np.ones(SMALL, np.float32))
+        me.meet()
+        if me.rank == 2 and has_come:
+            time.sleep(0.25)  # long enough for that wait to be noted
+            me.comm.recv(x, 1, **me.on)
+
+        def act():
+            if me.rank == 1:
+                me.comm.send(x, 2, **me.on)
+            if has_come:
+                me.meet()
+            elif me.rank == 0:
+                wait_for_ranks(1)
+            if me.rank == 0:
+                me.comm.recv(np.zeros(1), 1, timeout=0.1)
+            wait_for_failure(me.comm)
+
+        return blame(raised(covey.TimeoutError, act))
+
+    check_blame(run(3, work), 1 if has_come else 2, "absent", "did not arrive")
 
 
 @pytest.mark.slow
