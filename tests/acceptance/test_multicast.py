@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from harness.ordering import wait_for_ranks
+from harness.ordering import wait_for_ranks, waits_for
 from harness.placements import placed
 
 import covey
@@ -81,7 +81,7 @@ def test_a_rank_that_misses_the_setup_is_named_within_the_timeout_of_the_call(ru
         me.comm.window(16, "uint8", me.device)
         me.meet()
         if me.rank == 0:
-            wait_for_ranks(1, holds=lambda row: 2 in row.get("waits_for", ()), name="missed")
+            wait_for_ranks(1, holds=waits_for(2), name="missed")
         if me.rank != 2:
             timeout = 0.2 if me.rank == 0 else None
             with pytest.raises(covey.TimeoutError) as raised:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from harness.cases import LARGE, SMALL, TIGHT, trial
 from harness.observe import failure_of, raised, wait_for_failure, within
-from harness.ordering import held_up, wait_for_ranks
+from harness.ordering import held_up, wait_for_ranks, waits_for
 from harness.placements import anywhere, placed
 
 import covey
@@ -37,7 +37,7 @@ def test_a_deadline_names_the_absent_rank_and_the_failure_is_marked_and_sticky(r
             me.meet()
             queued, timeout = [], 0.1 if me.rank == 0 else None
             if me.rank == 0:
-                wait_for_ranks(2, holds=lambda row: 1 in row.get("waits_for", ()), name=path)
+                wait_for_ranks(2, holds=waits_for(1), name=path)
             if me.rank != 1:
                 with within(5):
                     error = failure_of(me, covey.TimeoutError, lambda: queued.append(late.call(timeout=timeout)), comm)  # noqa: B023

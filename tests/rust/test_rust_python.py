@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import pickle
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ import pytest
 from crates import BUILD_SECONDS
 from extensions import PROBE, Extension, build
 from harness.interrupt import ctrl_c_in_a_call_on
+from harness.ordering import wait_until
 
 import covey
 
@@ -51,13 +51,6 @@ def pair():
 
 def on_ranks(size, work):
     return covey.spawn(work, size, threads=True, timeout=30)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 # Communicators
@@ -120,7 +113,7 @@ def test_a_collision_is_refused_on_either_side_and_the_call_goes_on(probe, pair,
 
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(enter)
-        eventually(lambda: pair[0]._in_use)
+        wait_until(lambda: pair[0]._in_use)
         for call in (*calls.values(), pair[0].close, lambda: probe.close(pair[0]), lambda: window.put([1], 1)):
             with pytest.raises(covey.StateError, match="in use by another call"):
                 call()
@@ -360,7 +353,7 @@ def test_memory_that_rust_registered_lasts_until_python_closes(probe, alone):
     gc.collect()
     assert probe.live_buffers() == 1
     alone.close()
-    eventually(lambda: probe.live_buffers() == 0)
+    wait_until(lambda: probe.live_buffers() == 0)
 
 
 def test_pythons_arrays_keep_the_memory_of_a_window_that_rust_registered(probe):
@@ -373,7 +366,7 @@ def test_pythons_arrays_keep_the_memory_of_a_window_that_rust_registered(probe):
     gc.collect()
     assert arrays[0].tolist() == [1, 8] and probe.live_buffers() > 0
     del arrays
-    eventually(lambda: gc.collect() >= 0 and probe.live_buffers() == 0)
+    wait_until(lambda: gc.collect() >= 0 and probe.live_buffers() == 0)
 
 
 def test_pythons_arrays_are_freed_however_many_a_rust_thread_drops_at_once(probe, alone):
@@ -383,7 +376,7 @@ def test_pythons_arrays_are_freed_however_many_a_rust_thread_drops_at_once(probe
         windows.pop().free()
     assert all(array() is not None for array in arrays)
     parts.drop_on_a_rust_thread()
-    eventually(lambda: all(array() is None for array in arrays))
+    wait_until(lambda: all(array() is None for array in arrays))
 
 
 def test_nothing_that_a_communicator_holds_keeps_it_open(probe):
@@ -392,7 +385,7 @@ def test_nothing_that_a_communicator_holds_keeps_it_open(probe):
     probe.HeldWindow(comm.window(1, "int64")).register_own_part(comm)
     watched = weakref.ref(comm)
     del comm
-    eventually(lambda: gc.collect() >= 0 and probe.live_buffers() == 0 and watched() is None)
+    wait_until(lambda: gc.collect() >= 0 and probe.live_buffers() == 0 and watched() is None)
 
 
 GPU_PROGRAM = """

@@ -61,6 +61,10 @@ def is_waiting(row):
     return (row.get("gpu") or {}).get("wait") or ((row.get("call") or row.get("has_request")) and row["waits_for"])
 
 
+def waits_for(peer):
+    return lambda row: peer in row.get("waits_for", ())
+
+
 def wait_for_ranks(*job_ranks, holds=is_waiting, name=None):
     """Until each is so in some communicator, or one of that name. Meet first, so that their earlier calls are over.
 
