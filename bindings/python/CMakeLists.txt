@@ -49,3 +49,9 @@ foreach(source ${device_library_sources})
     cmake_path(GET source FILENAME name)
     file(CREATE_LINK ${source} ${package}/include/covey_device_library/${name} SYMBOLIC)
 endforeach()
+
+# PyTorch finds the backend through the entry points of pyproject.toml, which only a wheel would otherwise have.
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/_covey_torch ${PROJECT_BINARY_DIR}/python/_covey_torch SYMBOLIC)
+set(metadata ${PROJECT_BINARY_DIR}/python/covey_build_tree-0.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: covey-build-tree\nVersion: 0\n")
+file(WRITE ${metadata}/entry_points.txt "[torch.backends]\ncovey = _covey_torch:autoload\n")

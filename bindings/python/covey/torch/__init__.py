@@ -1,0 +1,10 @@
+"""Covey for PyTorch: the backend behind `init_process_group("covey")`, its communicators, and shared tensors."""
+
+import _covey_torch
+from covey.torch._group import communicator
+from covey.torch._memory import MemPool, empty, empty_cache, window, zeros
+from covey.torch._models import zero_copy
+
+__all__ = ["MemPool", "communicator", "empty", "empty_cache", "window", "zero_copy", "zeros"]
+
+_covey_torch.register()  # for a process in which PyTorch's entry points are turned off

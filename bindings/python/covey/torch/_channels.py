@@ -1,0 +1,179 @@
+"""A channel is one of a group's communicators, made safe for threads, with the ways to run a job on it."""
+
+import contextlib
+import threading
+import weakref
+from typing import Any
+
+import torch
+
+from covey import _core
+from covey._communicator import Communicator
+from covey._errors import Error
+from covey.torch import _segments, _watchdog
+from covey.torch._failures import Roster
+from covey.torch._job import Job
+from covey.torch._work import DONE, ReductionWork, RequestWork, StreamWork, Work
+
+Options = dict[str, Any]  # those that every call of a communicator takes
+
+
+class Channel:
+    """For host memory."""
+
+    def __init__(self, comm: Communicator, roster: Roster) -> None:
+        self.comm = comm
+        self.roster = roster
+        self.lock = threading.RLock()  # so that a signal handler's call is refused, and does not hang
+        self.is_reported = False  # the script knows of its failure
+        self._sharing = _segments.Sharing(comm, self.lock)
+        self._uncopied: list[Work] = []  # whose results are not in place until somebody looks
+
+    def report(self, error: Error) -> Exception:
+        self.is_reported = True
+        return self.roster.translate(error)
+
+    def check(self) -> None:
+        try:
+            if not self.comm.closed:
+                self.comm.check()
+        except Error as error:
+            raise self.report(error) from error
+
+    def _submit(self, job: Job, options: Options, wait: bool = True) -> Any:
+        """Returns the request, unless it is to `wait`."""
+        comm = self.comm
+        try:
+            with self.lock:
+                if _segments.in_use:
+                    self._sharing.cover(*job.buffers)
+                if len(job.steps) == 1:
+                    method, arguments, rest = job.steps[0]
+                    if wait:
+                        return method(comm, *arguments, **rest, **options)
+                    return method(comm, *arguments, **rest, **options, wait=False)
+                with _core.Group(wait=wait) as together:
+                    for method, arguments, rest in job.steps:
+                        method(comm, *arguments, **rest, **options)
+                return None if wait else together.request
+        except Error as error:
+            raise self.report(error) from error
+
+    def start(self, job: Job, options: Options, source: int | None = None) -> Work:
+        """Runs the job as a request, which waits for no other."""
+        kind = ReductionWork if job.steps[0][0] is Communicator.all_reduce else RequestWork
+        work = kind(self, self._submit(job, options, wait=False), job, source)
+        if job.copies:
+            self._uncopied.append(work)
+        self.catch_up()
+        return work
+
+    def catch_up(self) -> None:
+        """Puts the results of the work that has ended in place, for scripts that follow it with a barrier."""
+        for work in tuple(self._uncopied):
+            if work.is_completed():
+                with contextlib.suppress(ValueError):  # another thread was first
+                    self._uncopied.remove(work)
+
+    def run(self, job: Job, options: Options, is_async: bool) -> Work:
+        if is_async:
+            return self.start(job, options)
+        self._submit(job, options)
+        if self._uncopied:
+            self.catch_up()
+        if job.copies:
+            job.copy_out()
+        return DONE
+
+    def abort(self) -> None:
+        self.is_reported = True
+        with contextlib.suppress(Error):
+            self.comm.abort()
+
+    def close(self) -> None:
+        with self.lock, contextlib.suppress(Error):  # a failure belongs to the work that it ended
+            self.comm.close()
+        self.catch_up()
+
+
+class CudaChannel(Channel):
+    """Runs a call on the current stream, or an asynchronous one on a side stream."""
+
+    def __init__(self, comm: Communicator, roster: Roster) -> None:
+        super().__init__(comm, roster)
+        self.is_blocking = _watchdog.waits_block()
+        self.device: Any = None
+        self.index = -1
+        self.side: Any = None
+        self._fork: Any = None
+        self._latest: Any = lambda: None  # the event that ends the side stream
+        self._is_watched = _watchdog.ends_process()
+
+    def _bind(self, device: Any) -> None:
+        with self.lock:
+            if self.device is None:
+                self.side, self._fork = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()
+                self.index, self.device = device.index, device
+                if self._is_watched:
+                    _watchdog.watch(self)
+        if self.device != device:
+            raise ValueError(
+                f"this group's CUDA tensors have been on {self.device}, and this one is on {device}; a rank has one "
+                "GPU in a group, so call torch.cuda.set_device first, or make another group"
+            )
+
+    def start(self, job: Job, options: Options, source: int | None = None) -> Work:
+        if job.device != self.device:
+            self._bind(job.device)
+        return RequestWork(self, self._submit(job, options, wait=False), job, source)
+
+    def run(self, job: Job, options: Options, is_async: bool) -> Work:
+        if job.device != self.device:
+            self._bind(job.device)
+        if is_async:
+            return self._run_beside(job, options)
+        if self.is_blocking:
+            self._run_beside(job, options).wait()
+            return DONE
+        self._submit(job, options)
+        if job.copies:
+            job.copy_out()
+        return DONE
+
+    def _run_beside(self, job: Job, options: Options) -> Work:
+        origin, side, end = torch.cuda.current_stream(self.index), self.side, torch.cuda.Event()
+        with self.lock:
+            self._fork.record(origin)
+            self._fork.wait(side)
+            try:
+                self._submit(job, {"stream": side.cuda_stream, **options})
+                if job.copies:
+                    with torch.cuda.stream(side):
+                        job.copy_out()
+            except BaseException:
+                origin.wait_stream(side)  # a failed call may still write, and a capture must be joined
+                raise
+            end.record(side)
+            self._latest = weakref.ref(end)
+        return StreamWork(self, job, origin, end)
+
+    def stream_after(self, end: Any) -> Any:
+        """A stream that has reached `end`, and if possible holds nothing later."""
+        if self._latest() is end:
+            return self.side
+        stream = torch.cuda.Stream(self.device)
+        end.wait(stream)
+        return stream
+
+    def drain(self) -> None:
+        """Blocks until the current stream and the side stream are done."""
+        if self.device is not None:
+            torch.cuda.current_stream(self.index).synchronize()
+            self.side.synchronize()
+            self.check()
+
+    def close(self) -> None:
+        try:
+            _watchdog.require_sound(self)
+        finally:
+            super().close()

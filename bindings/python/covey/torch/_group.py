@@ -1,0 +1,352 @@
+"""The process group.
+
+It has three communicators, because PyTorch orders three kinds of call independently, and lets different threads make
+them: collectives on the host, messages on the host, and calls on the GPU.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+import _covey_torch
+from covey._communicator import Communicator
+from covey.torch import _calls, _dispatch, _rendezvous, _sparse
+from covey.torch._channels import Channel, CudaChannel, Options
+from covey.torch._facade import Facade
+from covey.torch._failures import Roster
+from covey.torch._job import ForeignTensorError, Job
+from covey.torch._work import DONE, JointWork, Work
+
+_NO_TIME = timedelta()
+_count_modes = torch._C._len_torch_dispatch_stack
+_is_profiling = torch._C._autograd._profiler_enabled
+
+# Each collective's steps, how many arguments it has, and the class of the last.
+_COLLECTIVES: dict[str, tuple[Callable[..., None], int, Any]] = {
+    "allreduce": (_calls.all_reduce, 2, c10d.AllreduceOptions),
+    "allreduce_coalesced": (_calls.all_reduce_coalesced, 2, c10d.AllreduceCoalescedOptions),
+    "reduce": (_calls.reduce, 2, c10d.ReduceOptions),
+    "broadcast": (_calls.broadcast, 2, c10d.BroadcastOptions),
+    "allgather": (_calls.all_gather, 3, c10d.AllgatherOptions),
+    "allgather_coalesced": (_calls.all_gather_coalesced, 3, c10d.AllgatherOptions),
+    "all_gather_single": (_calls.all_gather_single, 3, c10d.AllgatherOptions),
+    "all_gather_single_coalesced": (_calls.all_gather_single_coalesced, 3, c10d.AllgatherOptions),
+    "reduce_scatter": (_calls.reduce_scatter, 3, c10d.ReduceScatterOptions),
+    "reduce_scatter_single": (_calls.reduce_scatter_single, 3, c10d.ReduceScatterOptions),
+    "reduce_scatter_single_coalesced": (_calls.reduce_scatter_single_coalesced, 3, c10d.ReduceScatterOptions),
+    "gather": (_calls.gather, 3, c10d.GatherOptions),
+    "gather_single": (_calls.gather_single, 3, c10d.GatherOptions),
+    "scatter": (_calls.scatter, 3, c10d.ScatterOptions),
+    "alltoall": (_calls.all_to_all, 3, c10d.AllToAllOptions),
+    "all_to_all_single": (_calls.all_to_all_single, 5, c10d.AllToAllOptions),
+}
+_MESSAGES = {"send": 3, "recv": 3, "recv_anysource": 2}
+_OLDER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
+
+
+class Group(dist.ProcessGroup):  # type: ignore[misc]
+    """Serves the kinds of device in `kinds`. Other backends may be registered with it for the rest."""
+
+    def __init__(self, store: Any, roster: Roster, timeout: float, kinds: Sequence[str]) -> None:
+        dist.ProcessGroup.__init__(self, roster.rank, roster.size)
+        self.roster = roster
+        self.kinds = tuple(kinds)
+        self.companions: dict[str, Any] = {}  # the other backends, by kind of device
+        self.make_child: Callable[..., Group] | None = None
+        self._store = store
+        self._name = self._description = ""
+        self._timeout = timeout
+        self._options: Options = {}
+        self._sequence = 0
+        self._batches: dict[int, list[tuple[Channel, Job]]] = {}  # of the threads that are coalescing
+        host, messages, cuda = _rendezvous.connect(store, roster, timeout, ["cpu", "messages", "cuda"])
+        self._host, self._messages, self._cuda = (
+            Channel(host, roster),
+            Channel(messages, roster),
+            CudaChannel(cuda, roster),
+        )
+        self.channels = (self._host, self._messages, self._cuda)
+        self._by_kind = {kind: self._cuda if kind == "cuda" else self._host for kind in kinds}
+        self._by_device: dict[Any, Channel] = {}
+        self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        _dispatch.enrol(self)
+
+    # Calls
+
+    def channel_of(self, device: Any) -> Channel:
+        channel = self._by_device.get(device)
+        if channel is None:
+            if device.type not in self._by_kind:
+                raise ForeignTensorError(f"Covey serves this group's {' and '.join(self.kinds)} tensors, not {device}")
+            channel = self._by_device[device] = self._by_kind[device.type]
+        return channel
+
+    def serve(self, call: str, arguments: Sequence[Any]) -> Work:
+        """Makes a call whose arguments are in their usual form."""
+        if _is_profiling():
+            with torch._C._profiler._RecordFunctionFast(f"covey:{call}"):
+                return _SERVERS[call](self, call, arguments)
+        return _SERVERS[call](self, call, arguments)
+
+    def _options_for(self, timeout: timedelta) -> Options:
+        return {"timeout": timeout} if timeout > _NO_TIME else self._options
+
+    def _collective(self, call: str, arguments: Sequence[Any]) -> Work:
+        job, options = Job(), arguments[-1]
+        self._sequence += 1
+        if call == "allreduce" and (tensor := _calls.only(arguments[0])).is_sparse:
+            channel = self.channel_of(tensor.device)
+            return _sparse.all_reduce(channel, self._options_for(options.timeout), tensor, options.reduceOp)
+        _COLLECTIVES[call][0](job, self.roster, *arguments)
+        if not job.steps:
+            return DONE
+        channel = self.channel_of(job.device)
+        if self._batches and self._is_batched(channel, job):
+            return DONE
+        return channel.run(job, self._options_for(options.timeout), options.asyncOp)
+
+    def _message(self, call: str, arguments: Sequence[Any]) -> Work:
+        job = Job()
+        (_calls.send if call == "send" else _calls.recv)(job, self.roster, *arguments)
+        channel = self.channel_of(job.device)
+        channel = self._messages if channel is self._host else channel
+        if self._batches and self._is_batched(channel, job):
+            return DONE
+        return channel.start(job, self._options, None if call == "send" else arguments[1])
+
+    def _message_from_any(self, call: str, arguments: Sequence[Any]) -> Work:
+        raise NotImplementedError
+
+    def _barrier(self, call: str, arguments: Sequence[Any]) -> Work:
+        """Of the hosts' threads, once the streams are done."""
+        options, job = arguments[0], Job()
+        channel = self.channel_of(options.device)
+        self._sequence += 1
+        job.steps.append((Communicator.barrier, (), {}))
+        if options.asyncOp and call == "barrier":
+            return Channel.start(channel, job, self._options_for(options.timeout))
+        self._cuda.drain()
+        return Channel.run(channel, job, self._options_for(options.timeout), False)
+
+    def barrier(self, *arguments: Any, **named: Any) -> Any:
+        options = named.get("opts", arguments[0] if arguments else None)
+        if type(options) is not c10d.BarrierOptions:
+            options, timeout = c10d.BarrierOptions(), named.get("timeout", options)
+            options.timeout = options.timeout if timeout is None else timeout
+        if options.device is None:
+            options.device = torch.device("cuda" if options.device_ids or "cpu" not in self.kinds else "cpu")
+        if options.device.type not in self.kinds:
+            self._cuda.drain()
+            return super().barrier(options)
+        return self.serve("barrier", [options])
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier names all the ranks that do not come."""
+        if "cpu" in self.companions:
+            self.companions["cpu"].monitored_barrier(timeout or timedelta(seconds=self._timeout), wait_all_ranks)
+            return
+        options = c10d.BarrierOptions()
+        options.device, options.timeout = torch.device(self.kinds[0]), timeout or options.timeout
+        self.serve("monitored_barrier", [options])
+
+    def _is_batched(self, channel: Channel, job: Job) -> bool:
+        batch = self._batches.get(threading.get_ident())
+        if batch is not None:
+            batch.append((channel, job))
+        return batch is not None
+
+    def _start_coalescing(self, device: Any) -> None:
+        if device.type in self.companions:
+            self.companions[device.type]._start_coalescing()
+        else:
+            self._batches[threading.get_ident()] = []
+
+    def _end_coalescing(self, device: Any) -> Any:
+        if device.type in self.companions:
+            return self.companions[device.type]._end_coalescing()
+        batch = self._batches.pop(threading.get_ident(), None)
+        if batch is None:
+            raise RuntimeError("this thread has not started coalescing")
+        jobs: dict[Channel, Job] = {}
+        for channel, job in batch:
+            jobs.setdefault(channel, Job()).absorb(job)
+        works = [channel.run(job, self._options, True) for channel, job in jobs.items()]
+        return works[0] if len(works) == 1 else JointWork(works)
+
+    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
+
+    # What PyTorch asks of a group
+
+    def getBackendName(self) -> str:
+        return _covey_torch.NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device(kind) for kind in (*self.kinds, *self.companions)]
+
+    def _get_backend(self, device: Any) -> Any:
+        kind = torch.device(device).type
+        if kind not in self.kinds:
+            return super()._get_backend(device)
+        return Facade(self, kind)
+
+    get_backend = _get_backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from 0."""
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _wait_for_pending_works(self) -> None:
+        self._cuda.drain()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout <= _NO_TIME:
+            raise ValueError(f"the timeout is {timeout}, but must be positive")
+        self._timeout = timeout.total_seconds()
+        self._options = {"timeout": self._timeout}
+        super().set_timeout(timeout)
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[Any] | None = None,
+    ) -> "Group | None":
+        """Only the ranks that are listed take part."""
+        if not ranks or len(set(ranks)) != len(ranks) or not all(0 <= rank < self.roster.size for rank in ranks):
+            raise ValueError(f"{list(ranks)} are not distinct ranks of a group of {self.roster.size}")
+        if self.roster.rank not in ranks:
+            return None
+        assert self.make_child is not None
+        label = ",".join(map(str, ranks))
+        name = group_name or f"{self._name}:split:{label}"
+        roster = Roster(
+            name, list(ranks).index(self.roster.rank), tuple(self.roster.global_ranks[rank] for rank in ranks)
+        )
+        store = dist.PrefixStore(f"{name}/{label}/", self._store)
+        child = self.make_child(store, roster, timeout or timedelta(seconds=self._timeout), device_types)
+        child.setGroupName(name)
+        child.setGroupDesc(group_desc or f"{self._description}:split")
+        return child
+
+    splitGroup = split_group
+
+    def abort(self) -> None:
+        for channel in self.channels:
+            channel.abort()
+        for backend in self.companions.values():
+            backend.abort()
+        self._close()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._close()
+
+    def _close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_dispatch.withdraw, self)
+            for channel in self.channels:
+                stack.callback(channel.close)
+
+
+_SERVERS: dict[str, Callable[[Group, str, Sequence[Any]], Work]] = {
+    **dict.fromkeys(_COLLECTIVES, Group._collective),
+    "send": Group._message,
+    "recv": Group._message,
+    "recv_anysource": Group._message_from_any,
+    "barrier": Group._barrier,
+    "monitored_barrier": Group._barrier,
+}
+
+
+def _define(call: str, count: int, last: type) -> None:
+    """Gives the group the call's method, under the name that this PyTorch has for it.
+
+    All but the usual form of the call goes to the inherited method, and comes back through the dispatcher.
+    """
+    name = call if hasattr(dist.ProcessGroup, call) else _OLDER_NAMES.get(call)
+    if name is None:
+        return
+    inherited = getattr(dist.ProcessGroup, name)
+
+    def method(self: Group, *arguments: Any, **named: Any) -> Any:
+        if len(arguments) == count and type(arguments[-1]) is last and not named and not _count_modes():
+            try:
+                return self.serve(call, arguments)
+            except ForeignTensorError:
+                pass
+        passage = _dispatch.passage
+        passage.work = None
+        given = (getattr(each, "reduceOp", each) for each in (*arguments, *named.values()))
+        passage.op = next((each for each in given if isinstance(each, dist.ReduceOp)), None)
+        try:
+            work = inherited(self, *arguments, **named)
+            return passage.work or work
+        finally:
+            passage.work = passage.op = None
+
+    # pybind11 knows by the frame's name that the inherited method is meant, and not this one again.
+    method.__code__ = method.__code__.replace(co_name=name)
+    method.__name__ = method.__qualname__ = name
+    setattr(Group, name, method)
+
+
+for _call, (_, _count, _last) in _COLLECTIVES.items():
+    _define(_call, _count, _last)
+for _call, _count in _MESSAGES.items():
+    _define(_call, _count, int)
+
+
+def communicator(group: Any = None, device: Any = None) -> Communicator:
+    """The communicator that makes a group's collectives on `device`: by default CUDA's if there is a GPU, or the CPU's.
+
+    It is the group's, and closes with it. No other thread may call the group during a call on it.
+    """
+    group = dist.group.WORLD if group is None else group
+    if group is None:
+        raise ValueError('there is no default process group; call torch.distributed.init_process_group("covey") first')
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"{group!r} is no process group, or this rank is not in it")
+    if not isinstance(group, Group):
+        raise ValueError(f'this group\'s backend is "{group.name()}"; make one with new_group(backend="covey")')
+    if device is None:
+        device = "cuda" if "cuda" in group.kinds and torch.cuda.is_available() else group.kinds[0]
+    try:
+        return group.channel_of(torch.device(device)).comm
+    except ForeignTensorError as error:
+        raise ValueError(*error.args) from None

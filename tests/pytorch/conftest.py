@@ -1,0 +1,18 @@
+import importlib.util
+
+import pytest
+from torch_ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    made = Ranks(tmp_path_factory.mktemp("ranks"))
+    yield made
+    made.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
