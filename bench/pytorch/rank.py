@@ -1,0 +1,115 @@
+"""One rank: the groups that contend in it, and the clock. Ranks agree through a Gloo group of their own."""
+
+import contextlib
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from report import COVEY
+
+from covey.bench.plan import BUDGET_BLOCKS, RESIDENT_BLOCKS
+from covey.bench.results import Machine
+
+ONE_CORE = "Gloo, one core"
+
+
+@dataclass
+class Contender:
+    name: str
+    group: Any
+    cores: list[int] | None = None
+
+    def take_cores(self) -> None:
+        """Moves all of this process's threads."""
+        for thread in os.listdir("/proc/self/task") if self.cores else []:
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), self.cores)
+
+
+@dataclass
+class Rank:
+    index: int
+    size: int
+    device: torch.device
+    machine: Machine
+    timeout: timedelta
+    say: Callable[[str], None]  # a note for the report
+
+    @functools.cached_property
+    def contenders(self) -> list[Contender]:
+        """The peer at each of its settings, and then Covey."""
+        peers, cores = (self._nccl(), None) if self.device.type == "cuda" else (self._gloo(), self._share_of_cores())
+        return [*peers, Contender(COVEY, self._new_group("covey"), cores)]
+
+    def _new_group(self, backend: str, options: Any = None) -> Any:
+        group = dist.new_group(backend=backend, timeout=self.timeout, pg_options=options)
+        total = torch.tensor([self.index + 1.0], device=self.device)
+        dist.all_reduce(total, group=group)
+        if total.item() != self.size * (self.size + 1) / 2:
+            raise RuntimeError(f"the first all-reduce of {backend} gave {total.item()}")
+        return group
+
+    def _nccl(self) -> list[Contender]:
+        """Beyond RESIDENT_BLOCKS on one GPU, NCCL can hang."""
+        sharers = self.machine.sharers(self.size)
+        most = max(1, RESIDENT_BLOCKS // sharers)
+        found = []
+        for blocks in dict.fromkeys([min(BUDGET_BLOCKS, most), most if sharers > 1 else None]):
+            options = dist.ProcessGroupNCCL.Options()
+            if blocks:
+                options.config.max_ctas = blocks
+            found.append(Contender(f"NCCL, {blocks or 'default'} blocks", self._new_group("nccl", options)))
+        self.say(f"NCCL {'.'.join(map(str, dist.ProcessGroupNCCL.get_runtime_nccl_version()))} ran.")
+        return found
+
+    def _share_of_cores(self) -> list[int] | None:
+        return self.machine.cores[self.index :: self.size] if self.size <= len(self.machine.cores) else None
+
+    def _gloo(self) -> list[Contender]:
+        group, share = self._new_group("gloo"), self._share_of_cores()
+        alone = [Contender(ONE_CORE, group, share[:1])] if share and len(share) > 1 else []
+        return [Contender("Gloo", group, share), *alone]
+
+    def finish(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def greatest(self, values: list[float]) -> list[float]:
+        """Of each value, over the ranks."""
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def all_agree(self, verdicts: dict[str, bool]) -> dict[str, bool]:
+        faults = self.greatest([float(not verdict) for verdict in verdicts.values()])
+        return {name: not fault for name, fault in zip(verdicts, faults, strict=True)}
+
+    def time(self, contender: Contender, call: Callable[[], object], calls: int, lead: bool = False) -> float:
+        """Seconds a call on this rank. A barrier lets ranks go at different times, which an untimed lead evens out."""
+        contender.take_cores()
+        self.finish()
+        dist.barrier()
+        if lead:
+            call()
+            self.finish()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        self.finish()
+        return (time.perf_counter() - start) / calls
+
+    def take_turns(self, turns: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+        """The median of each one's times on the slowest rank. Each round starts with another, so none gains by drift."""
+        names = list(turns)
+        times: dict[str, list[float]] = {name: [] for name in names}
+        for first in range(rounds):
+            for name in names[first % len(names) :] + names[: first % len(names)]:
+                times[name].append(turns[name]())
+        return {name: statistics.median(self.greatest(times[name])) for name in names}
