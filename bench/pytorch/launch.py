@@ -117,8 +117,7 @@ class Launch:
             for job in self.jobs:
                 for row in job.measure(rank, self.options):
                     tell(row)
-                rank.finish()
-                dist.barrier()
+                rank.meet()
                 tell(None)
         except BaseException:
             traceback.print_exc()

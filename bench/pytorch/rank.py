@@ -81,6 +81,10 @@ class Rank:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
+    def meet(self) -> None:
+        self.finish()
+        self.greatest([0])
+
     def greatest(self, values: list[float]) -> list[float]:
         """Of each value, over the ranks."""
         tensor = torch.tensor(values, dtype=torch.float64)
@@ -94,8 +98,7 @@ class Rank:
     def time(self, contender: Contender, call: Callable[[], object], calls: int, lead: bool = False) -> float:
         """Seconds a call on this rank. A barrier lets ranks go at different times, which an untimed lead evens out."""
         contender.take_cores()
-        self.finish()
-        dist.barrier()
+        self.meet()
         if lead:
             call()
             self.finish()
@@ -106,7 +109,7 @@ class Rank:
         return (time.perf_counter() - start) / calls
 
     def take_turns(self, turns: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-        """The median of each one's times on the slowest rank. Each round starts with another, so none gains by drift."""
+        """The median of each one's times on the slowest rank. Each round starts with another, against drift."""
         names = list(turns)
         times: dict[str, list[float]] = {name: [] for name in names}
         for first in range(rounds):

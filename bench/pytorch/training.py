@@ -6,20 +6,23 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-import covey.torch
 import gpt2
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 from rank import ONE_CORE, Contender, Rank
 from report import COVEY, POOL, SILENT, Row
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 from torch.nn.parallel import DistributedDataParallel
 
+import covey.torch
+
 SEQUENCES_A_GPU = 8
-WARM_UP_STEPS = 3  # DDP makes its lasting buckets in the second
+WARM_UP_STEPS = 3  # which leave the weights as they are; DDP makes its lasting buckets in the second
+LEARNING_RATE = 1e-4
 STEPS_A_TURN = 3
 GRADIENT_TOLERANCE = 0.03  # of a gradient's norm; bfloat16 kernels differ from run to run
 LOSS_TOLERANCE = 0.01
@@ -51,14 +54,18 @@ class Trainer:
             self._model = _shard(model, contender, rank.device)
         else:
             self._model = DistributedDataParallel(model, process_group=contender.group, gradient_as_bucket_view=True)
+            if contender.name == SILENT:
+                self._model.register_comm_hook(None, noop_hook)
         if contender.name == POOL:
             covey.torch.zero_copy(self._model)
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-4, fused=True)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=0, fused=True)
         self._device, self._batches = rank.device, iter(batches)
         self._autocast = method == "DDP" and rank.device.type == "cuda"
         self.losses: list[Any] = []
 
     def step(self) -> None:
+        if len(self.losses) == WARM_UP_STEPS:
+            self._optimizer.param_groups[0]["lr"] = LEARNING_RATE
         self._optimizer.zero_grad()
         with torch.autocast(self._device.type, torch.bfloat16, self._autocast):
             loss = self._model(next(self._batches))

@@ -1,4 +1,4 @@
-"""The tests of PyTorch's that do not pass, how each fails, and why. docs/benchmarks.md does not count them as passed."""
+"""The tests of PyTorch's that do not pass, how each fails, and why."""
 
 import fnmatch
 import re
