@@ -18,11 +18,21 @@ target_compile_options(covey_python PRIVATE -O2 -g0 -Werror=implicit-function-de
 set_target_properties(covey_python PROPERTIES
     OUTPUT_NAME _core C_EXTENSIONS ON C_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN/lib)
 
+# XLA's handlers, which covey.jax loads. Building them needs neither JAX nor Python.
+file(GLOB xla_sources CONFIGURE_DEPENDS xla/*.c)
+add_library(covey_xla MODULE ${xla_sources})
+target_compile_definitions(covey_xla PRIVATE _GNU_SOURCE)
+target_compile_options(covey_xla PRIVATE -Wall -Wextra -Wshadow $<$<BOOL:${COVEY_WERROR}>:-Werror>)
+target_link_libraries(covey_xla PRIVATE covey pthread)
+set_target_properties(covey_xla PROPERTIES C_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN)
+add_dependencies(covey_python covey_xla)
+
 file(GLOB headers CONFIGURE_DEPENDS
     ${PROJECT_SOURCE_DIR}/libcore/include/*.h ${PROJECT_SOURCE_DIR}/bindings/ir/*.h include/*.h)
 
 if(SKBUILD)
     install(TARGETS covey_python LIBRARY DESTINATION covey)
+    install(TARGETS covey_xla LIBRARY DESTINATION covey/lib)
     # A wheel cannot hold links, so the one copy takes the name that the loader asks for.
     install(PROGRAMS $<TARGET_FILE:covey> DESTINATION covey/lib RENAME $<TARGET_SONAME_FILE_NAME:covey>)
     install(FILES ${headers} DESTINATION covey/include)
@@ -33,6 +43,7 @@ endif()
 # Without a wheel, PYTHONPATH=<build>/python gives the package, as links to its sources.
 set(package ${PROJECT_BINARY_DIR}/python/covey)
 set_target_properties(covey_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+set_target_properties(covey_xla PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}/lib)
 file(MAKE_DIRECTORY ${package}/include/covey_device_library)
 file(GLOB modules CONFIGURE_DEPENDS covey/*.py covey/*.pyi covey/py.typed)
 file(GLOB subpackages CONFIGURE_DEPENDS covey/*/__init__.py)

@@ -14,6 +14,7 @@ cdef class Communicator:
     cdef readonly int size
     cdef list regions
     cdef dict gpu_ops  # by id; across hosts their host functions run after a GPU call has returned, and in replays
+    cdef public object _before_use  # waits for the calls that a framework has queued, and Covey has not seen yet
     cdef object __weakref__
 
     def __cinit__(self):
@@ -66,6 +67,8 @@ cdef class Communicator:
 
     cdef covey_comm *claim(self, Group group) except NULL:
         """The caller unclaims when it leaves the core. `group` is the one that collects its call."""
+        if self._before_use is not None and self.group is None:
+            self._before_use()
         cdef covey_comm *handle = self.open_handle()
         if self.group is not None:
             if self.group.in_core or self.group is not current_group():

@@ -1,0 +1,64 @@
+"""From XLA's errors, which are only text, back to Covey's exceptions."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import jax
+
+from covey import _core, _errors
+from covey.jax import _registry
+from covey.jax._native import library
+
+_STATUSES = {library.covey_status_name(status).decode(): status for status in range(2, 16)}
+_FORM = re.compile(rf"\b({'|'.join(_STATUSES)})(?: on .*?)?: (.*)", re.DOTALL)
+_SYSTEM = 12
+last_creation_failure: BaseException | None = None
+
+
+def status_of(error: BaseException) -> int:
+    return next((status for status, kind in _errors._CLASSES.items() if type(error) is kind), _SYSTEM)
+
+
+def _failures(comms: list[_core.Communicator]) -> list[_errors.Error]:
+    """Those that only pass another on, from one axis to the next, come last."""
+    found = []
+    for comm in comms:
+        try:
+            comm.check()
+        except _errors.Error as error:
+            found.append(error)
+    return sorted(found, key=lambda error: len(_FORM.findall(str(error))))
+
+
+def _translate(text: str) -> BaseException | None:
+    match = _FORM.search(text)
+    if not match:
+        return None
+    status, reason = _STATUSES[match[1]], match[2]
+    for error in (*_failures(_registry.communicators()), last_creation_failure):
+        if error is not None and reason.startswith(str(error).partition("\n")[0][:1000]):
+            return error
+    return _errors.from_status(status, reason, [])
+
+
+@contextlib.contextmanager
+def errors() -> Iterator[None]:
+    """Inside this, a program that a call has ended raises the covey.Error itself, and not JAX's error with its text.
+
+    It is also a decorator.
+    """
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # jit's fast path raises the second
+        original = _translate(str(error))
+        if original is None:
+            raise
+        raise original from error
+
+
+def synchronize() -> None:
+    """Waits for all programs that make calls, on the GPU too, and raises the failure of any open communicator."""
+    _registry.wait_for_programs()
+    if failures := _failures(_registry.communicators()):
+        raise failures[0]

@@ -1,0 +1,147 @@
+"""The communicators that programs use, and waiting for those programs."""
+
+import atexit
+import concurrent.futures
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy
+
+from covey import _core, _lifetime
+from covey._errors import Error, StateError
+from covey.jax import _private
+from covey.jax._native import library
+
+
+@dataclasses.dataclass
+class Entry:
+    comm: _core.Communicator  # held until it is closed, since any cached program may run again
+    handle: int
+    key: int
+    device: Any = None  # where a caller's communicator runs its programs, once one has been lowered
+
+
+lock = threading.RLock()
+_entries: dict[_core.Communicator, Entry] = {}
+_keys = itertools.count(1)  # never reused, so that a closed communicator's programs find no other
+_markers: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+_process = os.getpid()
+
+
+def _forget_closed() -> None:
+    with lock:
+        for closed in [each for each in _entries if each.closed]:
+            library.covey_xla_detach(_entries.pop(closed).handle)
+
+
+def close(comms: Iterable[_core.Communicator]) -> None:
+    for comm in comms:
+        with contextlib.suppress(Error):
+            comm.close()
+    _forget_closed()
+
+
+def attach(comm: _core.Communicator, key: int, family: int, ordinal: int) -> Entry:
+    with lock:
+        _forget_closed()
+        entry = Entry(comm, comm.handle_address, key)
+        if not library.covey_xla_attach(key, family, ordinal, entry.handle):
+            raise MemoryError("no memory to register the communicator with XLA's handlers")
+        _entries[comm] = entry
+        return entry
+
+
+def key_of(comm: _core.Communicator) -> int:
+    """The number by which programs name a caller's communicator."""
+    if comm.closed:
+        raise StateError("the communicator is closed")
+    with lock:
+        if comm not in _entries:
+            key = next(_keys)
+            attach(comm, key, key, 0)
+        return _entries[comm].key
+
+
+def _entries_now() -> list[Entry]:
+    with lock:
+        return [entry for entry in _entries.values() if not entry.comm.closed]
+
+
+def communicators() -> list[_core.Communicator]:
+    return [entry.comm for entry in _entries_now()]
+
+
+def device_of(key: int) -> Any:
+    return next((entry.device for entry in _entries_now() if entry.key == key), None)
+
+
+def bind(key: int, device: Any) -> None:
+    """Only one device's programs are in order, so a communicator keeps to the first."""
+    entry = next((entry for entry in _entries_now() if entry.key == key), None)
+    if entry is None:
+        raise StateError("the communicator is closed")
+    if entry.device not in (None, device):
+        raise ValueError(
+            f"this program is for {device}, but the communicator's programs run on {entry.device}; "
+            "move the arrays there, or split off a communicator for each device"
+        )
+    expect_programs_on((device,))
+    entry.device = device
+    entry.comm._before_use = lambda: _wait_before_direct_call(device)
+
+
+def _compile_marker(devices: tuple[Any, ...]) -> tuple[Any, Any]:
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(numpy.array(devices), "devices"), jax.P())
+    x = jax.device_put(numpy.int32(0), everywhere)
+    return jax.jit(jax.lax.neg).lower(x).compile(), x
+
+
+def expect_programs_on(devices: tuple[Any, ...]) -> None:
+    """Compiles a marker: a tiny program that, like any, ends only after the earlier ones on the same devices."""
+    if devices not in _markers:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a new thread is inside none of JAX's contexts
+            _markers[devices] = pool.submit(_compile_marker, devices).result()
+
+
+def _wait_on(devices: tuple[Any, ...]) -> None:
+    if os.getpid() == _process:
+        marker, x = _markers[devices]
+        marker(x).block_until_ready()
+
+
+def _wait_before_direct_call(device: Any) -> None:
+    # A host callback runs on a thread of XLA's, and would wait for its own program.
+    if not isinstance(threading.current_thread(), threading._DummyThread):
+        _wait_on((device,))
+
+
+def wait_for_programs() -> None:
+    if _entries_now():
+        for devices in list(_markers):
+            _wait_on(devices)
+
+
+@atexit.register
+def _finish() -> None:
+    """Runs before the exit handlers of JAX and Covey, which were imported first."""
+    if os.getpid() != _process:
+        return
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # the script died of an exception
+        _lifetime.abort(communicators())
+    try:
+        wait_for_programs()
+    except KeyboardInterrupt:
+        _lifetime.abort(communicators())
+        wait_for_programs()
+    for comm in communicators():
+        comm._before_use = None
+    _markers.clear()
+    if _private.distributed_job():  # its shutdown waits for all processes, so none may be waiting for this one
+        _lifetime._close_all()

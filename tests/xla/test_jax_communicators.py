@@ -1,0 +1,24 @@
+"""covey.jax with a communicator."""
+
+from xla_jobs import cases_of, environment, needs_jax, platforms, run_case
+
+pytestmark = [needs_jax, platforms]
+
+
+@cases_of("xla_cases_calls")
+def test_calls(pools, case, platform):
+    run_case(pools[platform], "xla_cases_calls", case, 3, environment(platform))
+
+
+@cases_of("xla_cases_derivatives")
+def test_derivatives(pools, case, platform):
+    run_case(pools[platform], "xla_cases_derivatives", case, 3, environment(platform))
+
+
+@cases_of("xla_cases_failures")
+def test_failures(pools, case, platform):
+    run_case(pools[platform], "xla_cases_failures", case, 3, environment(platform))
+
+
+def test_a_death_names_its_rank_and_the_survivors_go_on(pools, platform):
+    run_case(pools[platform], "xla_cases_failures", "survive_a_death", 3, environment(platform), dying=[1])

@@ -1,0 +1,60 @@
+"""What the tests of covey.jax share. It does not import JAX."""
+
+import ast
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness.placements import Placement
+
+FOLDER = Path(__file__).parent
+ROOT = FOLDER.parents[1]
+needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+platforms = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+def environment(platform, devices=1):
+    return {
+        "JAX_PLATFORMS": "cpu" if platform == "cpu" else "cuda",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "COVEY_TIMEOUT": "30s",
+        "COVEY_CONNECT_TIMEOUT": "30s",
+    }
+
+
+def cases_of(module):
+    tree = ast.parse((FOLDER / f"{module}.py").read_text())
+    names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("check_")]
+    return pytest.mark.parametrize("case", names, ids=lambda name: name.removeprefix("check_"))
+
+
+def run_case(pool, module, case, size, settings, **options):
+    """Every rank calls the function with its communicator."""
+    folder = str(FOLDER)
+
+    def work(me):
+        if folder not in sys.path:
+            sys.path.append(folder)
+        cases = importlib.import_module(module)
+        getattr(cases, "prepare", lambda _: None)(me.comm)
+        return getattr(cases, case)(me.comm)
+
+    return pool.run(Placement("host", "processes"), size, work, settings, timeout=30, **options)
+
+
+def run_python(*arguments, ranks=None, platform="cpu", devices=1, **settings):
+    launcher = ["-m", "covey", "run", "-n", str(ranks), "--keep-going", sys.executable] if ranks else []
+    path = os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *launcher, *map(str, arguments)],
+        env=os.environ | environment(platform, devices) | {"PYTHONPATH": path} | settings,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=110,
+    )
