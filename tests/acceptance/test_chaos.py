@@ -53,11 +53,19 @@ class Witness:
         seated.insert(rank, self.process)
         self.pool.idle += reversed(seated)
 
+    def run(self, work):
+        self.seat(0, 1)
+        return self.pool.run(self.placement, 1, lambda me: work(), connect=False)[0]
+
+    def objects(self):
+        """How many things of the driver's it holds. Only the simulator tells."""
+        return self.run(lambda: cuda.make("simulator_count_objects")) if self.placement.backend != "gpu" else None
+
     def free_bytes(self):
         """Of the GPU, once the others have gone."""
         others, self.pool.idle = [each for each in self.pool.idle if each is not self.process], [self.process]
         assert not self.pool.retire(others, 30)
-        return self.pool.run(self.placement, 1, lambda me: cuda.free_bytes(), connect=False)[0]
+        return self.run(cuda.free_bytes)
 
     def load_kernels(self):
         steps = [chaos.Step("call", verb, count, 0, kind) for verb in VERBS for count, kind in KINDS_OF_CALL]
@@ -78,12 +86,14 @@ def test_rounds_on_gpu_memory(tmp_path, backend):
     try:
         witness = Witness(pool, placement)
         witness.load_kernels()
-        before = witness.free_bytes()
+        witness.run(cuda.fill_stream_pool)
+        before, objects = witness.free_bytes(), witness.objects()
         for number in range(int(os.environ.get("CHAOS_GPU_ROUNDS", SHORT))):
             plan = chaos.draw(number, on_gpu=True)
             spared = [rank for rank in range(plan.size) if rank not in plan.dying]
             witness.seat(spared[number % len(spared)], plan.size)
             play(pool, placement, plan, QUIET | TIGHT)
+            assert witness.objects() == objects
         assert before - witness.free_bytes() <= 4 << 20
     finally:
         pool.close()

@@ -52,6 +52,7 @@ typedef struct simulator_counters {
 /* A real driver lacks these. */
 #define SIMULATOR_OWN_FUNCTIONS(X) \
     X(read_counters, simulator_read_counters, (int ordinal, simulator_counters *)) \
+    X(count_objects, simulator_count_objects, (uint64_t *)) \
     X(reset_counters, simulator_reset_counters, (int ordinal))
 /* clang-format on */
 

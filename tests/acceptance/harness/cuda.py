@@ -56,6 +56,13 @@ def free_bytes():
     return make("cuMemGetInfo_v2", byref(c_size_t()))
 
 
+def fill_stream_pool(count=64):
+    """A real driver keeps the memory of as many streams as have ever existed at once."""
+    streams = [make("cuStreamCreateWithPriority", 1, priority) for priority in (0, -100) for _ in range(count)]
+    for stream in streams:
+        call("cuStreamDestroy_v2", stream)
+
+
 def is_done(event):
     status = status_of("cuEventQuery", event)
     assert status in (0, NOT_READY), f"cuEventQuery gave CUDA error {status}"

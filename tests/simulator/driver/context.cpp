@@ -444,6 +444,11 @@ API simulator_read_counters(int ordinal, simulator_counters *counters)
     return enter([&] { *counters = gpu_of(ordinal).counters; });
 }
 
+API simulator_count_objects(uint64_t *count)
+{
+    return enter([&] { *count = state->handles + state->streams.size() + state->regions.size(); });
+}
+
 API simulator_reset_counters(int ordinal)
 {
     return enter([&] { gpu_of(ordinal).counters = {}; });

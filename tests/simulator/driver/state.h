@@ -155,6 +155,7 @@ struct State {
     std::map<const void *, std::shared_ptr<Stream>> streams;
     std::map<uintptr_t, Region> regions;
     uint64_t next_id = 1;
+    uint64_t handles = 0; /* of every `Handles` */
 };
 
 extern State *state;
@@ -200,6 +201,7 @@ template <class Object> class Handles
         auto owned = std::make_unique<Object>(std::move(object));
         *handle = reinterpret_cast<Handle>(owned.get());
         objects[*handle] = std::move(owned);
+        state->handles++;
     }
     Object &operator[](const void *handle)
     {
@@ -210,6 +212,7 @@ template <class Object> class Handles
     void remove(const void *handle)
     {
         require(objects.erase(handle), INVALID_HANDLE);
+        state->handles--;
     }
 
   private:
