@@ -6,7 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +16,7 @@ from report import COVEY
 
 from covey.bench.plan import BUDGET_BLOCKS, RESIDENT_BLOCKS
 from covey.bench.results import Machine
+from covey.torch import _dispatch
 
 ONE_CORE = "Gloo, one core"
 
@@ -26,12 +27,6 @@ class Contender:
     group: Any
     cores: list[int] | None = None
 
-    def take_cores(self) -> None:
-        """Moves all of this process's threads."""
-        for thread in os.listdir("/proc/self/task") if self.cores else []:
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), self.cores)
-
 
 @dataclass
 class Rank:
@@ -41,12 +36,25 @@ class Rank:
     machine: Machine
     timeout: timedelta
     say: Callable[[str], None]  # a note for the report
+    _covey_groups: list[Any] = field(default_factory=list)
 
     @functools.cached_property
     def contenders(self) -> list[Contender]:
         """The peer at each of its settings, and then Covey."""
         peers, cores = (self._nccl(), None) if self.device.type == "cuda" else (self._gloo(), self._share_of_cores())
-        return [*peers, Contender(COVEY, self._new_group("covey"), cores)]
+        return [*peers, Contender(COVEY, self.new_covey_group(), cores)]
+
+    def new_covey_group(self) -> Any:
+        self._covey_groups.append(self._new_group("covey"))
+        return self._covey_groups[-1]
+
+    def make_way_for(self, contender: Contender) -> None:
+        """A group of Covey's puts kernels into PyTorch's dispatcher, which slow other backends' calls down."""
+        for group in self._covey_groups:
+            (_dispatch.enrol if contender.group in self._covey_groups else _dispatch.withdraw)(group)
+        for thread in os.listdir("/proc/self/task") if contender.cores else []:
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), contender.cores)
 
     def _new_group(self, backend: str, options: Any = None) -> Any:
         group = dist.new_group(backend=backend, timeout=self.timeout, pg_options=options)
@@ -97,7 +105,7 @@ class Rank:
 
     def time(self, contender: Contender, call: Callable[[], object], calls: int, lead: bool = False) -> float:
         """Seconds a call on this rank. A barrier lets ranks go at different times, which an untimed lead evens out."""
-        contender.take_cores()
+        self.make_way_for(contender)
         self.meet()
         if lead:
             call()

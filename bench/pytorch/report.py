@@ -16,7 +16,7 @@ MIB = 1 << 20
 
 @dataclass
 class Row:
-    """What all contenders took for one thing. Any name but the three above is a setting of the peer's."""
+    """What all contenders took for one thing. A name that does not begin as those above is the peer's."""
 
     part: str
     ranks: int
@@ -31,7 +31,7 @@ class Row:
 
     @property
     def peer(self) -> float:
-        return min(seconds for name, seconds in self.seconds.items() if name not in (COVEY, POOL, SILENT))
+        return min(seconds for name, seconds in self.seconds.items() if not name.startswith((COVEY, SILENT)))
 
     @property
     def ratio(self) -> float:

@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("-t", "--types", type=options.names(TYPES), default=TYPES, help=", ".join(TYPES))
     add("--model", choices=("gpt2", "tiny"), default="gpt2")
     add("--train-on", choices=("cuda", "cpu"), default="cuda", help="on the CPU the peer is Gloo")
+    add("--blocks", type=options.rank_counts, default=[], help="also trains with each as COVEY_MAX_BLOCKS")
     add("--nccl", metavar="LIBRARY", help="a libnccl.so.2 in place of PyTorch's; ranks that share a GPU need 2.32")
     add("--rounds", type=options.whole_number(1000), default=5, help="turns that each contender takes at a cell")
     add("--turn", type=options.positive, default=5, help="milliseconds of collectives in a turn")

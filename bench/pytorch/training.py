@@ -3,8 +3,10 @@
 import argparse
 import functools
 import gc
+import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import gpt2
 import torch
@@ -47,6 +49,7 @@ def _shard(model: gpt2.Decoder, contender: Contender, device: torch.device) -> g
 
 class Trainer:
     def __init__(self, rank: Rank, contender: Contender, method: str, shape: gpt2.Shape, batches: Any) -> None:
+        rank.make_way_for(contender)
         torch.manual_seed(0)
         with rank.device:
             model = gpt2.Decoder(shape)
@@ -96,6 +99,9 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     contenders = [each for each in rank.contenders if each.name != ONE_CORE]
     own = next(each for each in contenders if each.name == COVEY)
     contenders += [Contender(POOL, own.group, own.cores), Contender(SILENT, dist.new_group(backend="fake"), own.cores)]
+    for blocks in options.blocks:
+        with mock.patch.dict(os.environ, COVEY_MAX_BLOCKS=str(blocks)):
+            contenders.append(Contender(f"{COVEY}, {blocks} blocks", rank.new_covey_group(), own.cores))
     trainers = {each.name: Trainer(rank, each, method, shape, batches) for each in contenders}
     for each in contenders:
         rank.time(each, trainers[each.name].step, WARM_UP_STEPS)

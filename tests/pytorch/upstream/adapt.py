@@ -31,6 +31,8 @@ SUBGROUP_RANKS = 3  # the tests that skip in a small world make a group of ranks
 
 TAKE_DEVICE_FIRST = {"cuda", "to", "set_device", "set_device_index", "synchronize", "Stream"}
 DEVICE_KEYWORDS = {"device", "device_ids", "output_device"}
+GIVES_DEVICE = re.compile(r"\.device\.index$|'(device_ids|output_device)'")
+RANK = re.compile(r"\b(self\.)?rank\b")
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,8 @@ class _Adapter(ast.NodeTransformer):
             node.args = [_mapped(argument) for argument in node.args]
         elif name in TAKE_DEVICE_FIRST and node.args:
             node.args[0] = _mapped(node.args[0])
-        elif name == "assertEqual" and node.args and ast.unparse(node.args[0]).endswith(".device.index"):
-            node.args[1] = _mapped(node.args[1])
+        elif name == "assertEqual" and node.args and GIVES_DEVICE.search(ast.unparse(node.args[0])):
+            node.args[1] = ast.parse(RANK.sub(r"on_real_gpu(\g<0>)", ast.unparse(node.args[1])), mode="eval").body
         for keyword in node.keywords:
             if keyword.arg in DEVICE_KEYWORDS:
                 keyword.value = _mapped(keyword.value)
@@ -96,7 +98,7 @@ class _Adapter(ast.NodeTransformer):
         return node
 
 
-def _execute(tree: ast.Module, path: str, device: str) -> types.ModuleType:
+def _execute(tree: ast.Module, path: str) -> types.ModuleType:
     """Importing the tests asks whether there is a GPU. Asking the driver would keep forked ranks from using it."""
     module = sys.modules[MODULE] = types.ModuleType(MODULE)
     vars(module).update(__file__=path, on_real_gpu=on_real_gpu)
@@ -106,8 +108,7 @@ def _execute(tree: ast.Module, path: str, device: str) -> types.ModuleType:
         exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
     finally:
         torch.cuda.is_available = is_available
-    if device == "cuda":
-        module.init_multigpu_helper = lambda ranks, backend: {rank: [on_real_gpu(rank)] for rank in range(ranks)}
+    module.init_multigpu_helper = lambda ranks, backend: {rank: [rank] for rank in range(ranks)}
     return module
 
 
@@ -123,7 +124,8 @@ def load(backend: str, device: str) -> tuple[types.ModuleType, list[Test]]:
     os.environ |= {"BACKEND": backend, "WORLD_SIZE": str(MOST_RANKS), "INIT_METHOD": "file://"}
     path = importlib.util.find_spec(MODULE).origin
     adapter = _Adapter(backend, "nccl" if device == "cuda" else "gloo")
-    module = _execute(adapter.visit(ast.parse(Path(path).read_text())), path, device)
+    module = _execute(adapter.visit(ast.parse(Path(path).read_text())), path)
+    module.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.append(backend)  # or those tests of the profiler would check nothing
     tests = []
     for name, function in vars(module.DistributedTest._DistTestBase).items():
         if not name.startswith("test_"):

@@ -89,6 +89,7 @@ def main() -> int:
     arguments = parse_arguments()
     end = time.monotonic() + arguments.deadline
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "PYTORCH_PRINT_REPRO_ON_FAILURE": "0"}
+    os.environ.pop("MASTER_ADDR", None)  # with it, one test would listen on a fixed port
     if arguments.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     module, tests = adapt.load(arguments.backend, arguments.device)
