@@ -6,6 +6,8 @@ def work(comm):
 covey.spawn(work, 4)
 """
 
+from typing import TYPE_CHECKING, Any
+
 from covey import _core, _library
 from covey._array import GpuArray, Stream, zeros
 from covey._communicator import Communicator, group
@@ -36,6 +38,9 @@ from covey._spawn import spawn
 from covey._tags import tag
 from covey._window import Registration, Window
 
+if TYPE_CHECKING:
+    from covey._pool.pool import Pool
+
 __version__ = _core.version()
 _C_API = _core.make_capsule()
 
@@ -56,6 +61,7 @@ __all__ = [
     "Op",
     "OutOfMemoryError",
     "PeerLostError",
+    "Pool",
     "Registration",
     "Request",
     "RevokedError",
@@ -87,8 +93,23 @@ __all__ = [
 _library.announce_nvidia_wheels()
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext covey` calls. Making a Pool does the same."""
+    from covey._pool import magic
+
+    magic.register(shell)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> object:
-    if name in ("bench", "ffi", "numba", "plugins"):
+    if name == "Pool":
+        from covey._pool.pool import Pool
+
+        return Pool
+    if name in ("bench", "ffi", "jax", "numba", "plugins"):
         import importlib
 
         return importlib.import_module(f"covey.{name}")

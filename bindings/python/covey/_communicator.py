@@ -50,6 +50,11 @@ class Communicator(_core.Communicator):
     def __repr__(self) -> str:
         return f"<covey.Communicator rank {self.rank} of {self.size}, {'closed' if self.closed else repr(self.name)}>"
 
+    def _repr_html_(self) -> str:
+        from covey import _display
+
+        return _display.of_communicator(self).html()
+
     def __reduce__(self) -> Any:
         raise TypeError("a communicator belongs to its rank, and cannot be pickled or copied")
 
@@ -62,7 +67,7 @@ class Communicator(_core.Communicator):
             return
         # Requests may wait for what this rank will now never do, and no later failure should hide the first.
         with contextlib.suppress(Error):
-            if self in _core.communicators_with_requests():
+            if self in _core.communicators_with_requests() or (self._before_use and self._in_use):
                 self.abort()
             self._close(unasked=True)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 
@@ -12,6 +13,7 @@ _POINTER_DEVICE_ORDINAL = 9
 _EVENT_DISABLE_TIMING = 2
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
+_CAPTURE_ERRORS = range(900, 909)
 
 
 @functools.cache
@@ -74,6 +76,36 @@ def synchronize(ordinal: int) -> None:
     """Waits for all work on the GPU. A context that has failed runs none, so that is no error here."""
     with contextlib.suppress(CudaError), _on(ordinal):
         _call("cuCtxSynchronize")
+
+
+def gpus_in_use() -> list[int]:
+    """Those on which this process has a primary context. It neither loads the driver nor starts it."""
+    try:
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return []
+    library, count, device, flags, active = _library(), c_int(), c_int(), c_int(), c_int()
+    if library.cuDeviceGetCount(byref(count)):
+        return []
+    # A driver that has met a fatal error may answer with that, and then the GPU was in use.
+    return [
+        ordinal
+        for ordinal in range(count.value)
+        if library.cuDeviceGet(byref(device), ordinal)
+        or library.cuDevicePrimaryCtxGetState(device, byref(flags), byref(active))
+        or active.value
+    ]
+
+
+def fatal_error(ordinal: int) -> str | None:
+    """Waits for all work on the GPU, and gives the error that has ruined its context, if any. Only that one repeats."""
+    try:
+        with _on(ordinal):
+            if (result := _library().cuCtxSynchronize()) and result not in _CAPTURE_ERRORS:
+                _call("cuCtxSynchronize")
+    except CudaError as error:
+        return str(error).partition(" failed: ")[2]
+    return None
 
 
 def order(ordinal: int, later: int, earlier: int) -> None:

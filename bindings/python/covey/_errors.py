@@ -88,6 +88,9 @@ class CompileError(Error):
     __module__ = "covey"
 
 
+FAILURES = Error, ValueError  # of a communicator, which a checked kernel's bad argument fails
+made = 0  # how many the core has raised, by which a pool knows whether a cell has seen a failure
+
 _ARGUMENT = 2
 _CLASSES: dict[int, type[Error]] = {
     3: StateError,
@@ -109,6 +112,8 @@ def from_status(
     status: int, message: str, ranks: Iterable[int], job_ranks: Iterable[int] = (), cause: str | None = None
 ) -> Exception:
     """The exception for a covey_status."""
+    global made
+    made += 1
     if status == _ARGUMENT:
         return ValueError(message)
     return _CLASSES.get(status, Error)(message, ranks, job_ranks, cause)

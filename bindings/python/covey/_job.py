@@ -18,11 +18,11 @@ _OTHER_LAUNCHERS = frozenset(
 _GUARDIAN = "trap '' HUP INT QUIT TERM USR1 USR2; read line; kill -s KILL 0"
 
 
-def environments(size: int) -> list[dict[str, str]]:
+def environments(size: int, inherited: Mapping[str, str] = os.environ) -> list[dict[str, str]]:
     """Each rank's environment, from which covey.init() finds the others."""
     common = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in inherited.items()
         if name not in _OTHER_LAUNCHERS and not name.startswith("OMPI_COMM_WORLD_")
     }
     common |= {"COVEY_SIZE": str(size), "COVEY_ID": secrets.token_hex(128)}  # with no address, so no port
@@ -77,6 +77,10 @@ class Job:
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
             )
         )
+
+    @property
+    def processes(self) -> list[int]:
+        return list(self._processes)
 
     def poll(self) -> bool:
         """Updates `codes`, and tells whether all ranks have ended."""

@@ -33,6 +33,10 @@ class Build(enum.IntFlag):
     INLINE = 2
 
 
+_AS_THE_PROCESS_PREFERS = 1 << 32  # in a recipe's flags, in place of a choice about CHECKED
+checked_by_default = False  # true in a pool's ranks
+
+
 class _Piece(NamedTuple):
     kind: Code
     file: str | None
@@ -82,6 +86,7 @@ class Kernel(_core.Kernel):
     `source` is CUDA C++ or PTX as text, LTO-IR or PTX as bytes, the path of any of those, or a list to link together.
     `options` go to NVRTC. With `checked` the library checks ranks, offsets and handles; with `inline` it is compiled
     as part of the source. Nothing is compiled until it is needed. Any thread may use a kernel, and it pickles.
+    Unless `checked` is given, it is true only in the ranks of a covey.Pool, wherever the kernel was made.
     """
 
     __module__ = "covey"
@@ -92,7 +97,7 @@ class Kernel(_core.Kernel):
         name: str,
         *,
         options: Iterable[str] = (),
-        checked: bool = False,
+        checked: bool | None = None,
         inline: bool = False,
     ) -> None:
         if isinstance(options, str):
@@ -100,10 +105,15 @@ class Kernel(_core.Kernel):
         sources: Any = source if isinstance(source, list | tuple) else [source]
         pieces = [_read(each) for each in sources]
         flags = (Build.CHECKED if checked else 0) | (Build.INLINE if inline else 0)
+        flags |= _AS_THE_PROCESS_PREFERS if checked is None else 0
         self.__setstate__((name, pieces, [*options, *_include_options(pieces)], flags))
 
     def __setstate__(self, recipe: _Recipe) -> None:
-        self._create(*recipe)
+        name, pieces, options, flags = recipe
+        if flags & _AS_THE_PROCESS_PREFERS:
+            flags = int(flags) & ~_AS_THE_PROCESS_PREFERS | (Build.CHECKED if checked_by_default else 0)
+        self._create(name, pieces, options, flags)
+        self._checked = bool(flags & Build.CHECKED)
         self._recipe = recipe
 
     def __getstate__(self) -> _Recipe:
@@ -115,6 +125,11 @@ class Kernel(_core.Kernel):
     @property
     def name(self) -> str:
         return self._recipe[0]
+
+    @property
+    def checked(self) -> bool:
+        """Whether it links the checked build of the device library."""
+        return self._checked
 
     def compile(self, arch: _devices.Architecture) -> None:
         """Compiles and links for an architecture, such as 90, or finds the result in the cache. It needs no GPU."""

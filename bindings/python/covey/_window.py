@@ -70,6 +70,11 @@ class Window(_core.Window, Registration):
         shape, index = self._layouts[self._comm.rank]
         return f"<covey.Window shape={shape} dtype={_types.TYPES[index].name} device={self.device}>"
 
+    def _repr_html_(self) -> str:
+        from covey import _display
+
+        return _display.of_window(self).html()
+
     @property
     def local(self) -> Any:
         """This rank's array."""

@@ -168,7 +168,7 @@ class Kernel:
     def __init__(
         self,
         function: Callable[..., None],
-        checked: bool = False,
+        checked: bool | None = None,
         fastmath: bool = False,
         max_threads: int | None = None,
     ) -> None:
@@ -247,7 +247,7 @@ class Kernel:
 def jit(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def jit(
-    *, checked: bool = False, fastmath: bool = False, max_threads: int | None = None
+    *, checked: bool | None = None, fastmath: bool = False, max_threads: int | None = None
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def jit(function: Callable[..., None] | None = None, /, **options: Any) -> Any:
     """Makes a kernel of a function. `checked` is as for covey.Kernel, and `max_threads` bounds its blocks."""
@@ -270,7 +270,8 @@ def _library(arch: int, checked: bool) -> Any:
             return cuda.LTOIR(file.read(), name="covey_device.ltoir")
 
 
-def jit_options(arch: _devices.Architecture | None = None, *, checked: bool = False) -> dict[str, Any]:
+def jit_options(arch: _devices.Architecture | None = None, *, checked: bool | None = None) -> dict[str, Any]:
     """For Numba's own launcher: @cuda.jit(**jit_options()). `arch` is by default that of the current GPU."""
     number = _driver.architecture(_devices.current()) if arch is None else _devices.parse_architecture(arch)
+    checked = _kernel.checked_by_default if checked is None else checked
     return {"link": [_library(number, checked)], "extensions": [_PassHandles()], "lto": True}

@@ -3,18 +3,35 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from covey.bench import machine, mps, options, plot
 from covey.bench.launch import Launcher
-from covey.bench.results import BenchError, Cell, Layout, Machine, Run, Timing, format_figure, format_size, save
+from covey.bench.results import (
+    BenchError,
+    Cell,
+    Layout,
+    Machine,
+    Results,
+    Run,
+    Timing,
+    format_figure,
+    format_size,
+    save,
+)
 
 PROGRAM = "covey bench"
 QUICK_SIZES = [128, 64 << 10, 1 << 20, 16 << 20]
 ROW = "{:>10} {:>11} {:>12} {:>12}  {:<6} {}"
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+class _Refusing(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BenchError(message)
+
+
+def _parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser = kind(
         prog=PROGRAM,
         description="Times Covey's collectives, one process a rank, and checks every result. By default: all_reduce "
         "of float32 in plain buffers, on the GPU if there is one.",
@@ -76,7 +93,7 @@ def _placement(here: Machine, run: Run, use_mps: bool) -> str:
     return f"{sharing}, taking turns, which is slow" + ("" if mps.is_installed() else f": {mps.CONTROL} is not on PATH")
 
 
-def _bench(arguments: argparse.Namespace) -> int:
+def _bench(arguments: argparse.Namespace) -> Results:
     if arguments.plot:
         plot.check(arguments.plot)
     results = machine.new_results(look_for_gpu=arguments.memory != "host")
@@ -119,10 +136,15 @@ def _bench(arguments: argparse.Namespace) -> int:
         print(f"{PROGRAM}: --memory host needs no GPU, and --no-mps no MPS", file=sys.stderr)
     elif arguments.plot:
         plot.draw(results, arguments.plot)
-    return int(results.failed)
+    return results
+
+
+def results_of(argv: Sequence[str]) -> Results:
+    """As `main`, but a refusal is a BenchError."""
+    return _bench(_parser(_Refusing).parse_args(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 if a result was wrong or a run failed, and 2 if the request was refused."""
     arguments = _parser().parse_args(argv)
-    return options.guarded(PROGRAM, lambda: _bench(arguments))
+    return options.guarded(PROGRAM, lambda: int(_bench(arguments).failed))

@@ -2,9 +2,16 @@
 
 import importlib.util
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from covey.bench.results import BenchError, Results, Timing, format_size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Curves = Mapping[tuple[str, int], list[Timing]]  # by name and number of ranks
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -17,9 +24,7 @@ def check(path: Path) -> None:
         raise BenchError("--plot needs matplotlib: pip install matplotlib")
 
 
-def draw(results: Results, path: Path) -> None:
-    from matplotlib.figure import Figure  # optional, and slow to import
-
+def curves_of(results: Results) -> Curves:
     curves: dict[tuple[str, int], list[Timing]] = defaultdict(list)
     for run in results.runs:
         for timing in run.timings:
@@ -27,6 +32,16 @@ def draw(results: Results, path: Path) -> None:
             if timing.correct and cell.bytes:
                 hosts = f", {run.hosts} hosts" * (run.hosts > 1)
                 curves[f"{cell.collective} {cell.type} {cell.mode} {cell.buffers}{hosts}", run.ranks].append(timing)
+    return curves
+
+
+def title_of(results: Results) -> str:
+    return f"Covey, {results.runs[0].memory} memory: {results.machine}"
+
+
+def figure_of(curves: Curves, title: str) -> "Figure":
+    from matplotlib.figure import Figure  # optional, and slow to import
+
     if not curves:
         raise BenchError("there is nothing to plot: no collective that moves data was timed")
 
@@ -45,6 +60,12 @@ def draw(results: Results, path: Path) -> None:
         axes.grid(alpha=0.3)
     times.set_yscale("log")
     bandwidths.set_ylim(bottom=0)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    figure.suptitle(f"Covey, {results.runs[0].memory} memory: {results.machine}", parse_math=False)
-    figure.savefig(path)
+    legend = figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    for label_text in legend.get_texts():
+        label_text.set_parse_math(False)
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def draw(results: Results, path: Path) -> None:
+    figure_of(curves_of(results), title_of(results)).savefig(path)

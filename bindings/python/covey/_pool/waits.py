@@ -1,0 +1,71 @@
+"""What the ranks' flight recorders say of their communicators. Reading those needs nothing of their interpreters."""
+
+import collections
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from covey import _status
+from covey._errors import Error
+
+_LONG = 0.3  # seconds, after which a wait for a rank that has finished is no accident of timing
+_LONG_FOR_ANYONE = 1.0  # likewise, where it is not known who is waited for
+_CLOCK_SLACK = 2.0  # a call is dated by the monitor's look before it
+
+
+class Stall(NamedTuple):
+    communicator: str
+    process: int
+    call: str
+
+
+def _open_communicators(process: int) -> list[dict[str, Any]] | None:
+    try:
+        jobs = _status.describe(process, 1.0)["jobs"]
+    except (Error, ValueError):  # as with COVEY_STATUS=off
+        return None
+    return [comm for job in jobs for comm in job["communicators"] if comm["state"] == "open"] if jobs else None
+
+
+def _wait_of(rank: dict[str, Any]) -> tuple[str, float] | None:
+    if (gpu := rank.get("gpu")) and gpu["wait"]:
+        return gpu["wait"], gpu["seconds"]
+    if rank.get("call") or rank.get("has_request"):
+        return rank["call"]["text"] if rank["call"] else "a request", rank["seconds"]
+    return None
+
+
+def stalls(running: Collection[int], finished: Collection[int], signals_too: bool) -> list[Stall]:
+    """The waits of running processes for finished ones, and perhaps those that name no peer."""
+    found = []
+    for comm in _open_communicators(min(running)) or ():
+        gone = {rank["rank"] for rank in comm["ranks"] if rank.get("pid") in finished}
+        for rank in comm["ranks"]:
+            if rank.get("pid") in running and (wait := _wait_of(rank)):
+                for_anyone = signals_too and not rank["waits_for"] and wait[1] >= _LONG_FOR_ANYONE
+                if for_anyone or (wait[1] >= _LONG and gone.intersection(rank["waits_for"])):
+                    found.append(Stall(comm["name"], rank["pid"], wait[0]))
+    return found
+
+
+def _is_in_step(ranks: list[dict[str, Any]], seconds: float) -> bool:
+    if any("calls" not in rank or rank["call"] for rank in ranks):
+        return False
+    if len({(rank["host_collectives"], rank["gpu_collectives"]) for rank in ranks}) > 1:
+        return False
+    # A recorder holds only the latest calls, so messages may look unmatched that an earlier cell had matched.
+    if all(rank["seconds"] > seconds + _CLOCK_SLACK for rank in ranks):
+        return True
+    unmatched: collections.Counter[tuple[int, int, int]] = collections.Counter()
+    for rank in ranks:
+        for call in rank["last_calls"]:
+            if call["name"] == "send":
+                unmatched[rank["rank"], call["peer"], call["tag"]] += 1
+            elif call["name"] == "recv":
+                unmatched[call["peer"], rank["rank"], call["tag"]] -= 1
+    return not any(unmatched.values())
+
+
+def out_of_step(process: int, seconds: float) -> set[str] | None:
+    """The communicators on which the last `seconds` have left calls without their match. None if that is not known."""
+    comms = _open_communicators(process)
+    return None if comms is None else {comm["name"] for comm in comms if not _is_in_step(comm["ranks"], seconds)}

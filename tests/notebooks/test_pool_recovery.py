@@ -1,0 +1,231 @@
+"""What is left of a pool after exceptions, interrupts and deaths."""
+
+import contextlib
+import os
+import signal
+import threading
+
+import pytest
+from kernel_driver import assert_gone, wait_until
+
+import covey
+
+PREPARE = """
+import ctypes, os, re, signal, sys, time, numpy as np
+kept = comm.rank + 100
+def arrive():
+    open(f"{folder}/{comm.rank}", "w").close()
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_pool():
+    with covey.Pool(3, timeout=100) as made:
+        yield made
+
+
+@pytest.fixture
+def pool(shared_pool, tmp_path):
+    shared_pool.send(folder=str(tmp_path))
+    shared_pool.run(PREPARE)
+    return shared_pool
+
+
+@pytest.fixture
+def interrupted(pool, tmp_path):
+    """Runs source, and presses Ctrl-C once all ranks have called arrive()."""
+
+    def press():
+        wait_until(lambda: len(os.listdir(tmp_path)) == pool.size)
+        [path.unlink() for path in tmp_path.iterdir()]
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def run(source):
+        threading.Thread(target=press, daemon=True).start()
+        with pytest.raises(KeyboardInterrupt) as caught:
+            pool.run(source)
+        return caught.value
+
+    return run
+
+
+def assert_whole(pool):
+    assert pool["comm.all_gather(kept).tolist()"] == [[100, 101, 102]] * 3
+
+
+def assert_restarted(pool, error, old):
+    assert "has been restarted, and its state is lost" in str(error)
+    assert_gone(old)
+    assert pool["'kept' in globals(), comm.all_reduce(1)"] == [(False, 3)] * 3
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "comm.all_reduce(np.ones(4))",
+        "comm.recv(np.ones(4), 2)",
+        "window.wait(0)",
+        "part.barrier()",
+        "comm.barrier(wait=False).wait()",
+    ],
+)
+def test_an_exception_frees_the_ranks_that_wait_and_comes_first(pool, wait):
+    pool.run("window, part = comm.window(4), comm.split(0)\nalias = comm\nwindow.local[:] = 5")
+    with pytest.raises(ZeroDivisionError) as caught:
+        pool.run(f"def divide():\n    return 1 / (comm.rank - 2)\ndivide()\n{wait}")
+    failed, _, stopped = str(caught.value.__cause__).partition("stopped:")
+    assert failed.startswith("\nRank 2 failed:") and "return 1 / (comm.rank - 2)" in failed
+    assert wait in stopped
+    assert "_pool" not in failed + stopped
+    assert_whole(pool)
+    assert pool["alias is comm, window.local[3]"] == [(True, 5)] * 3
+
+
+def test_a_mistake_that_leaves_the_ranks_in_step_costs_no_window(pool, capsys):
+    pool.run("window = comm.window(4)")
+    with pytest.raises(NameError) as caught:
+        pool.run("comm.barrier()\nmisspelt")
+    assert str(caught.value.__cause__).count("Traceback") == 1
+    pool.run("window.signal(comm.rank); window.wait(0); window.free()")
+    assert "new communicator" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "unmatched", ["comm.broadcast(np.ones(1), 0)", "comm.send(np.ones(1), 1)", "comm.recv(np.ones(1), 1, wait=False)"]
+)
+def test_a_call_that_a_failed_cell_left_unmatched_does_not_reach_the_next(pool, unmatched):
+    with pytest.raises(AssertionError):
+        pool.run(f"assert comm.rank == 0\n{unmatched}")
+    ring = """
+        comm.send(np.full(1, 7.0), (comm.rank + 1) % 3), comm.send(np.full(1, 7.0), (comm.rank - 1) % 3)
+        comm.recv(np.ones(1), (comm.rank + 1) % 3)[0] + comm.recv(np.ones(1), (comm.rank - 1) % 3)[0]
+    """
+    assert pool.run(ring) == [14] * 3
+    assert_whole(pool)
+
+
+def test_a_mismatch_blames_the_odd_rank_and_is_not_raised_again_once_caught(pool, capsys):
+    call = "comm.all_reduce(np.ones(4 + (comm.rank == 1)))"
+    with pytest.raises(covey.MismatchError) as caught:
+        pool.run(call)
+    assert caught.value.ranks == [1]
+    assert "covey error" not in capsys.readouterr().err
+    pool.run(f"try: {call}\nexcept covey.Error: pass")
+    assert "disagrees" in capsys.readouterr().err
+    assert_whole(pool)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "comm.close()",
+        "comm.abort()",
+        "comm = comm.shrink(); comm.abort()",
+        "del comm",
+        "comm = comm.split(0); comm.abort()",
+    ],
+)
+def test_a_communicator_that_a_cell_ended_is_replaced(pool, source):
+    pool.run(source)
+    assert_whole(pool)
+
+
+def test_exits_and_odd_exceptions_are_ordinary_failures(pool):
+    with pytest.raises(covey.Error, match="rank 1 raised SystemExit: 3"):
+        pool.run("if comm.rank == 1: sys.exit(3)")
+    with pytest.raises(covey.Error, match=r"rank \d raised Odd"):
+        pool.run("class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a)\nraise Odd(1, 2)")
+    assert_whole(pool)
+
+
+def test_ranks_that_go_on_after_a_failure_are_interrupted(pool):
+    with pytest.raises(AssertionError):
+        pool.run("assert comm.rank\ntime.sleep(600)")
+    assert_whole(pool)
+
+
+def test_an_interrupt_ends_a_collective_a_loop_and_a_sleep(pool, interrupted):
+    error = interrupted("""
+        arrive()
+        if comm.rank == 0: comm.barrier()
+        if comm.rank == 1: time.sleep(600)
+        while True: pass
+    """)
+    assert str(error.__cause__).count("stopped:") >= 1
+    assert_whole(pool)
+
+
+def test_an_interrupt_reaches_c_code_that_keeps_the_gil_but_looks_for_signals(pool, interrupted):
+    pool.run("window = comm.window(4); signal.signal(signal.SIGINT, signal.SIG_IGN);")
+    interrupted("arrive(); re.match('(a+)+b', 'a' * 99) if comm.rank == 1 else time.sleep(600)")
+    assert pool["window.free()"] == [None] * 3
+    assert_whole(pool)
+
+
+def test_c_code_that_takes_no_interrupt_is_left_running_and_the_variables_stay(pool, interrupted, capsys):
+    on_main_thread = "__import__('threading').current_thread().name == 'MainThread'"
+    # arrive() is an argument of the C call's, so that the interrupt cannot come between the two.
+    pool.run("""
+        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        libc.pthread_mutex_lock(mutex)
+        def block():
+            mark = (libc.creat, f"{folder}/{comm.rank}".encode(), 0o600)
+            list(map(__import__("operator").methodcaller("__call__"), [
+                __import__("functools").partial(*mark), __import__("functools").partial(libc.pthread_mutex_lock, mutex)
+            ]))
+    """)
+    error = interrupted("block() if comm.rank == 1 else (arrive(), time.sleep(600))\nkept = 0")
+    assert "in block" in str(error.__cause__)
+    assert "still runs on rank 1" in capsys.readouterr().err
+    assert_whole(pool)
+    assert pool[on_main_thread] == [True, False, True]
+    interrupted("arrive()\nwhile True: time.sleep(0.01)")
+    assert_whole(pool)
+    pool.run("libc.pthread_mutex_unlock(mutex)")
+    wait_until(lambda: all(pool[on_main_thread]))
+    assert_whole(pool)
+
+
+def test_a_rank_that_nothing_can_stop_costs_the_state(pool, interrupted, monkeypatch):
+    monkeypatch.setattr("covey._pool.supervision._UNTIL_RESTART", 1.0)
+    old = pool.pids
+    error = interrupted("""
+        signal.signal(signal.SIGINT, signal.SIG_IGN), arrive()
+        ctypes.PyDLL(None).sleep(600)
+    """)
+    assert "did not stop the cell on ranks 0-2" in str(error)
+    assert_restarted(pool, error, old)
+
+
+def test_a_crash_restarts_the_pool_and_shows_its_line(pool, capsys):
+    old = pool.pids
+    with pytest.raises(covey.PeerLostError, match="rank 1 was killed by SIGSEGV") as caught:
+        pool.run("if comm.rank == 1:\n    ctypes.string_at(0)\ncomm.barrier()")
+    assert caught.value.ranks == [1]
+    assert "line 2 in <module>" in capsys.readouterr().err
+    assert_restarted(pool, caught.value, old)
+
+
+def test_a_death_between_cells_is_told_before_the_next_one_runs(pool, tmp_path):
+    old = pool.pids
+    os.kill(old[2], signal.SIGKILL)
+    assert_gone([old[2]])
+    with pytest.raises(covey.PeerLostError, match="rank 2 was killed by SIGKILL") as caught:
+        pool.run("comm.barrier()")
+    assert_restarted(pool, caught.value, old)
+
+
+def test_closing_from_another_thread_ends_a_cell(tmp_path):
+    pool = covey.Pool(1)
+    old = pool.pids
+
+    def run():
+        with contextlib.suppress(KeyboardInterrupt):
+            pool.run(f"open({str(tmp_path / 'here')!r}, 'w'); __import__('time').sleep(600)")
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    wait_until((tmp_path / "here").exists)
+    pool.close()
+    thread.join()
+    assert_gone(old)
