@@ -3,7 +3,18 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from xla_reference import assert_close, data, in_one_process, inputs, loss, on_a_rank, part, total_loss
+from xla_reference import (
+    assert_close,
+    assert_follows_one_process,
+    data,
+    example,
+    in_one_process,
+    inputs,
+    loss,
+    on_a_rank,
+    part,
+    total_loss,
+)
 
 import covey.jax as cj
 
@@ -67,3 +78,8 @@ def check_a_pipeline_in_a_loop(comm):
     expected = np.asarray(jax.jit(jax.grad(whole))(weights))[comm.rank]
     for function in (stage, jax.checkpoint(stage)):
         assert_close(jax.jit(jax.grad(function))(weights[comm.rank]), expected)
+
+
+def check_training_follows_one_process(comm):
+    training = example()
+    assert_follows_one_process(training.train_on_communicator(comm, 25), training, comm)

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from xla_reference import (
     assert_close,
+    assert_follows_one_process,
     collectives_of_xla,
     data,
+    example,
     in_one_process,
     inputs,
     keep_gloo_on_loopback,
@@ -202,7 +204,7 @@ def check_refusals(comm):
         mapped = jax.shard_map(body, mesh=mesh, in_specs=P("a"), out_specs=P("a"), **options)
         jax.jit(mapped).lower(spread(x, mesh, P("a")))
 
-    with pytest.raises(ValueError, match="'c' is no axis of an enclosing jax.shard_map, which has 'a', 'b'"):
+    with pytest.raises(ValueError, match=r"'c' is no axis of an enclosing jax\.shard_map, which has 'a', 'b'"):
         lower(lambda y: cj.all_reduce(y, axis_name="c"))
     with pytest.raises(ValueError, match="each once"):
         lower(lambda y: cj.all_reduce(y, axis_name=("a", "a")))
@@ -212,3 +214,8 @@ def check_refusals(comm):
         lower(lambda y: cj.all_gather(y, axis_name="a", counts=[2, 2]))
     with pytest.raises(ValueError, match="the program runs on 4 devices"):
         lower(lambda y: cj.all_reduce(y, comm))
+
+
+def check_training_follows_one_process(comm):
+    training = example()
+    assert_follows_one_process(training.train_on_mesh(25), training, comm)

@@ -2,6 +2,9 @@
 
 import functools
 import re
+import runpy
+import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -105,3 +108,14 @@ def slowly(x, steps=60):
     """The same values, after work that XLA cannot skip."""
     square = jnp.eye(128) * (1 + 0 * x.ravel()[0].astype(jnp.float32))
     return x * jax.lax.fori_loop(0, steps, lambda _, m: m @ m, square)[0, 0].astype(x.dtype)
+
+
+def example():
+    return types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/jax/data_parallel.py")))
+
+
+def assert_follows_one_process(losses, training, comm):
+    """One rank trains on whole batches, with no call of Covey's."""
+    alone = training.train(jax.value_and_grad(training.loss_of), np.asarray, len(losses)) if comm.rank == 0 else None
+    np.testing.assert_allclose(losses, comm.broadcast_object(alone), rtol=2e-3)
+    assert losses[-1] < losses[0] / 2
