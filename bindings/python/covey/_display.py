@@ -94,7 +94,7 @@ def of_window(window: Window) -> Table:
         "loads and stores reach": wording.ranks(reached) if reached else "none" if is_open else "none: it is freed",
     }
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    kinds = tuple(filter(None, (numpy and numpy.ndarray, torch and torch.Tensor)))
+    kinds: Any = tuple(filter(None, (numpy and numpy.ndarray, torch and torch.Tensor)))
     if window.device is None and isinstance(window.local, kinds):  # reading a GPU's might wait for a kernel
         facts["values"] = _first_values(window.local)
     return Table(f"Window of {wording.counted(comm.size, 'rank')}", tuple(facts), [tuple(facts.values())])

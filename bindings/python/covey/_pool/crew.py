@@ -78,7 +78,6 @@ class Crew:
         line = Line(stack.enter_context(_rank_process.start(self._job, rank_program.main, environment, descriptors)))
         reader = threading.Thread(target=self._read, args=(rank, line, outputs), name="covey pool reader", daemon=True)
         reader.start()
-        stack.callback(lambda: [output.drain() for output in outputs])
         stack.callback(reader.join)
         stack.callback(line.hang_up)
         self._lines.append(line)

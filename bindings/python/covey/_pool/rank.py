@@ -96,7 +96,7 @@ class _Runner:
             self._raised = True
             raise KeyboardInterrupt
 
-    def _raise_in_stand_in(self, kind: ctypes.py_object | None) -> None:  # type: ignore[type-arg]
+    def _raise_in_stand_in(self, kind: object) -> None:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.thread.ident or 0), kind)
 
     def stop(self, number: int) -> None:

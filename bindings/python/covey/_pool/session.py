@@ -105,7 +105,7 @@ class Session:
         rank = int(os.environ["COVEY_RANK"])
         self._seat = rank, len(devices)
         self.device = _devices.of_rank(devices[rank], rank)
-        self._options = options | {"device": self.device, "name": "pool"}
+        self._options: dict[str, Any] = options | {"device": self.device, "name": "pool"}
         self.comm = self.variables["comm"] = covey.init(**self._options)
 
     def settle(self) -> None:
