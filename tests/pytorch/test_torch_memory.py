@@ -1,5 +1,6 @@
 """The pool and windows of covey.torch."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -7,13 +8,15 @@ import random
 import re
 import signal
 import threading
+import types
 from pathlib import Path
 
+import numpy
 import pytest
 from torch_ranks import Lazy, dist, torch
 
 import covey
-from covey import _driver
+from covey import _core, _driver
 
 shared, toy = Lazy("covey.torch"), Lazy("toy_training")
 
@@ -246,6 +249,35 @@ def test_peers_reach_a_window_and_collectives_use_it_where_it_lies(ranks, device
         return calls
 
     assert ranks.run(work, 2, device) == [{("all_reduce", True)}] * 2
+
+
+def test_gpu_segments_are_registered_and_freed_on_the_simulator(ranks):
+    """PyTorch cannot run on it, so this calls the allocator's two functions as PyTorch does."""
+    from harness.pool import simulator_environment
+
+    def work(me):
+        library, size = ctypes.CDLL(_core.__file__), 4 << 20
+        allocate, retire = library.covey_segment_allocate, library.covey_segment_retire
+        allocate.restype, allocate.argtypes = ctypes.c_void_p, [ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+        retire.restype, retire.argtypes = None, [ctypes.c_void_p, *allocate.argtypes]
+        comm, gpu = shared.communicator(device="cuda"), torch.device("cuda", me.rank)
+        sharing = shared._segments.Sharing(comm, threading.Lock())
+        assert allocate(1 << 60, me.rank, None) is None
+        for step in range(2):
+            address = allocate(size, me.rank, None)
+            x = shared._segments.Segment(address, size, me.rank).as_array()[512:]
+            x.copy_from((numpy.arange(len(x)) + step) % 50 * (me.rank + 1))
+            sharing.cover(types.SimpleNamespace(data_ptr=lambda x=x: x.address))
+            comm.all_reduce(x)
+            assert comm.last_algorithm == "direct"
+            assert (x.to_numpy() == (numpy.arange(len(x)) + step) % 50 * 3).all()
+            shared.empty_cache()
+            assert is_mapped(address, gpu)
+            retire(address, size, me.rank, None)
+            shared.empty_cache()
+            assert not is_mapped(address, gpu)
+
+    ranks.fresh(work, 2, environment=simulator_environment())
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from torch_ranks import Lazy, dist, torch
 
 shared, toy = Lazy("covey.torch"), Lazy("toy_training")
 CALLS = {"ddp": ("all_reduce",), "fsdp": ("all_gather", "reduce_scatter")}
-WARM_UP = 3  # steps after which DDP has its lasting buckets
+WARM_UP = 2  # steps before the one in which DDP has its lasting buckets, even with a static graph
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +103,18 @@ def test_ddp_keeps_its_hook_and_its_copies_keep_zero_copy(ranks, device):
         return later_calls(me, shared.zero_copy(model)), later_calls(me, twin)
 
     assert ranks.run(work, 2, device) == [({("all_reduce", True)},) * 2] * 2
+
+
+def test_a_parameter_that_one_rank_leaves_out_gets_the_same_gradient_with_zero_copy(ranks, device):
+    def work(me):
+        plain, pooled = (toy.spread(me, "ddp", find_unused_parameters=True) for _ in range(2))
+        for model in plain, shared.zero_copy(pooled):
+            if me.rank == 1:
+                model.module[1].forward = lambda x: x
+            toy.train(me, model, range(2))
+        toy.assert_same_parameters(pooled, plain)
+
+    ranks.run(work, 2, device)
 
 
 @pytest.mark.parametrize("early", [1, 2])
