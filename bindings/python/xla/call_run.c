@@ -1,6 +1,19 @@
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "call.h"
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* XLA maps a large result afresh for each run, and to fault its small pages in takes longer than the collective. */
+static void ask_for_huge_pages(const covey_xla_leaf *leaf)
+{
+    const size_t bytes = leaf->output_count * covey_type_size(leaf->type);
+    if (bytes >= 2 * HUGE_PAGE && leaf->output != leaf->input) {
+        const size_t head = -(uintptr_t)leaf->output % HUGE_PAGE;
+        madvise((char *)leaf->output + head, (bytes - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    }
+}
 
 static int64_t peer_of(covey_xla_list peers, int rank)
 {
@@ -91,6 +104,9 @@ static covey_status issue(covey_comm *comm, const covey_xla_call *call, uint64_t
     }
     for (size_t index = 0; index < call->leaf_count && status == COVEY_OK; index++) {
         const covey_xla_leaf *leaf = &call->leaves[index];
+        if (call->options.memory == COVEY_MEMORY_HOST) {
+            ask_for_huge_pages(leaf);
+        }
         status = counts ? issue_uneven(comm, call, leaf, counts) : issue_even(comm, call, leaf);
     }
     if (grouped && status != COVEY_OK) {
