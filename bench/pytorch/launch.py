@@ -27,6 +27,8 @@ from covey.bench.results import Machine
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 PR_SET_PDEATHSIG = 1
 EXIT_SECONDS = 3
+# For all clients. Each gets two by default, and streams that fall on one queue do not overlap. With 128, clients fail.
+MPS_QUEUES = 64
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Launch:
                 environment |= NCCL_ENVIRONMENT
                 if (sharers := self.machine.sharers(self.ranks)) > 1:
                     environment["NCCL_SYM_CTAS"] = str(max(1, RESIDENT_BLOCKS // sharers))
+                    environment["CUDA_DEVICE_MAX_CONNECTIONS"] = str(max(2, MPS_QUEUES // sharers))
                     environment |= stack.enter_context(mps.server(folder))
             reader, writer = multiprocessing.Pipe(duplex=False)
             processes: list[multiprocessing.Process] = []

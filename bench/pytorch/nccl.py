@@ -30,4 +30,6 @@ def window(group: Any, size: int) -> Any:
     if status:
         raise BenchError(f"NCCL could not make a window: status {status}")
     interface = {"shape": (size,), "typestr": "|u1", "data": (address.value, False), "version": 2}
-    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+    tensor = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+    assert tensor.data_ptr() == address.value
+    return tensor

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from adapt import Test
 
 GRACE_SECONDS = 0.5  # after one rank has failed, for the others to say what they saw
+REASON_CHARACTERS = 300
 LOG_CHARACTERS = 6000
 
 
@@ -52,6 +53,13 @@ def _run(module: types.ModuleType, test: Test, rank: int, folder: Path, timeout:
     dist.destroy_process_group()
 
 
+def _reason(error: BaseException, test_file: str) -> str:
+    """With the test's own line, since an assertion may say no more than "False is not true"."""
+    lines = [frame.line for frame in traceback.extract_tb(error.__traceback__) if frame.filename == test_file]
+    text = " ".join(f"{type(error).__name__}: {error}".split())[:REASON_CHARACTERS]
+    return f"{text}, at `{lines[-1]}`" if lines else text
+
+
 def _serve(module: types.ModuleType, rank: int, parent: Connection, log: Path) -> None:
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
@@ -70,8 +78,7 @@ def _serve(module: types.ModuleType, rank: int, parent: Connection, log: Path) -
         except unittest.SkipTest as skip:
             parent.send(("skipped", str(skip), ""))
         except BaseException as error:
-            reason = " ".join(f"{type(error).__name__}: {error}".split())
-            parent.send(("failed", reason[:300], f"rank {rank}: {traceback.format_exc()}"))
+            parent.send(("failed", _reason(error, module.__file__), f"rank {rank}: {traceback.format_exc()}"))
         os.environ.clear()
         os.environ |= environment
         dist.set_debug_level_from_env()

@@ -11,7 +11,14 @@ class Known(NamedTuple):
     why: str
 
 
-KNOWN: list[Known] = []
+KNOWN = [
+    Known(
+        "test_nccl_high_priority_stream",
+        "MASTER_ADDR",
+        "It builds a ProcessGroupNCCL itself, on a fixed port, and never calls the backend under test.",
+    ),
+    Known("test_ddp_profiling_execution_trace", "'covey' != 'nccl'", "It asserts that the backend's name is nccl."),
+]
 
 
 def is_listed(name: str) -> bool:
