@@ -129,7 +129,7 @@ static void write_rdma_device(const void *context, const char *path, const char 
     covey_json *json = machine->json;
     covey_json_open_object(json, NULL);
     covey_json_string(json, "name", name);
-    covey_json_bool(json, "is_chosen", covey_name_is_chosen(machine->settings->verbs_devices, name));
+    covey_json_bool(json, "is_chosen", covey_port_is_chosen(machine->settings->verbs_devices, name, COVEY_ANY_PORT));
     covey_fact_line(json, "model", path, "hca_type");
     covey_fact_line(json, "firmware", path, "fw_ver");
     covey_machine_pci(json, "pci", covey_path_join(path, "device").text);

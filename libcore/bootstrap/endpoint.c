@@ -5,6 +5,7 @@
 #include <net/if.h>
 #include <netdb.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -77,7 +78,25 @@ const char *covey_address_format(char text[COVEY_ADDRESS_TEXT], const covey_addr
     return text;
 }
 
+enum { NO_PORTS = -1 };
+
+/* An entry that names one port does not exclude its whole device. */
+static bool has_port(const char *entry, size_t *length, int port, bool excludes)
+{
+    const char *colon = port == NO_PORTS ? NULL : memchr(entry, ':', *length);
+    if (colon == NULL) {
+        return true;
+    }
+    *length = (size_t)(colon - entry);
+    return port == COVEY_ANY_PORT ? !excludes : strtol(colon + 1, NULL, 10) == port;
+}
+
 bool covey_name_is_chosen(const char *list, const char *name)
+{
+    return covey_port_is_chosen(list, name, NO_PORTS);
+}
+
+bool covey_port_is_chosen(const char *list, const char *name, int port)
 {
     list += strspn(list, " ");
     const bool excludes = *list == '^';
@@ -89,7 +108,8 @@ bool covey_name_is_chosen(const char *list, const char *name)
         size_t length = strcspn(list, ",");
         const char *end = list + length;
         const char *entry = covey_parse_trim(list, &length);
-        if (length > 0 && strncmp(entry, name, length) == 0 && (!is_exact || name[length] == '\0')) {
+        if (has_port(entry, &length, port, excludes) && length > 0 && strncmp(entry, name, length) == 0 &&
+            (!is_exact || name[length] == '\0')) {
             return !excludes;
         }
         has_entry |= length > 0;

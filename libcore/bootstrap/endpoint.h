@@ -34,6 +34,11 @@ const char *covey_address_format(char text[COVEY_ADDRESS_TEXT], const covey_addr
  * A leading "^" chooses all but those. An empty list chooses all. */
 bool covey_name_is_chosen(const char *list, const char *name);
 
+#define COVEY_ANY_PORT 0
+
+/* The same for a port of an RDMA device, where an entry may end in a port's number, as "mlx5_0:1" does. */
+bool covey_port_is_chosen(const char *list, const char *name, int port);
+
 /* Gives the addresses of this host's live interfaces that the list chooses, the likeliest first, and port 0. Loopback
  * counts only if the list names it, or if there is nothing else. A list that chooses none is refused. */
 covey_status covey_endpoint_of_host(const char *interfaces, covey_endpoint *endpoint);

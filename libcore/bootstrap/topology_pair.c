@@ -8,7 +8,8 @@ void covey_topology_allow(covey_topology *topology, const char *rdma_devices)
 {
     int kept = 0;
     for (int nic = 0; nic < topology->nic_count; nic++) {
-        if (!topology->nics[nic].has_rdma || covey_name_is_chosen(rdma_devices, topology->nics[nic].name)) {
+        if (!topology->nics[nic].has_rdma ||
+            covey_port_is_chosen(rdma_devices, topology->nics[nic].name, COVEY_ANY_PORT)) {
             topology->nics[kept++] = topology->nics[nic];
         }
     }

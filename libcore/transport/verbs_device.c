@@ -176,7 +176,8 @@ static uint32_t open_chosen(struct ibv_device **devices, const covey_settings *s
     uint32_t best = 0;
     for (; *devices != NULL; devices++) {
         const char *name = covey_verbs.get_device_name(*devices);
-        if ((*devices)->transport_type != IBV_TRANSPORT_IB || !covey_name_is_chosen(settings->verbs_devices, name) ||
+        if ((*devices)->transport_type != IBV_TRANSPORT_IB ||
+            !covey_port_is_chosen(settings->verbs_devices, name, COVEY_ANY_PORT) ||
             !covey_name_is_chosen(preferred, name)) {
             continue;
         }
@@ -184,6 +185,10 @@ static uint32_t open_chosen(struct ibv_device **devices, const covey_settings *s
             covey_rail rail;
             const uint32_t fabric = open_rail(*devices, port, settings->verbs_gid, &rail, &ports);
             if (fabric == 0) {
+                continue;
+            }
+            if (!covey_port_is_chosen(settings->verbs_devices, name, port)) { /* opening it has counted the ports */
+                close_rail(&rail);
                 continue;
             }
             if (best == 0 || fabric < best) {

@@ -213,6 +213,12 @@ static void lists_choose_names_by_prefix_or_exactly(void)
     CHECK(!covey_name_is_chosen("ib", "eth0") && !covey_name_is_chosen("=eth", "eth0") &&
           covey_name_is_chosen("=ib0,eth0", "eth0"));
     CHECK(!covey_name_is_chosen("^lo,eth", "eth0") && covey_name_is_chosen("^=eth", "eth0"));
+    CHECK(covey_name_is_chosen("=eth0:1", "eth0:1") && !covey_name_is_chosen("eth0:1", "eth0"));
+    CHECK(covey_port_is_chosen("=mlx5_0:2,mlx5_1", "mlx5_0", 2) &&
+          covey_port_is_chosen("=mlx5_0:2,mlx5_1", "mlx5_1", 1));
+    CHECK(!covey_port_is_chosen("=mlx5_0:2", "mlx5_0", 1) && covey_port_is_chosen("mlx5:2", "mlx5_0", COVEY_ANY_PORT));
+    CHECK(!covey_port_is_chosen("^mlx5_0:2", "mlx5_0", 2) && covey_port_is_chosen("^mlx5_0:2", "mlx5_0", 1));
+    CHECK(covey_port_is_chosen("^mlx5_0:2", "mlx5_0", COVEY_ANY_PORT));
     CHECK_ERROR(covey_endpoint_of_host("=no such", &(covey_endpoint){0}), COVEY_ERROR_UNAVAILABLE, "this host has: lo");
 }
 
