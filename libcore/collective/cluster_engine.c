@@ -10,7 +10,9 @@
 #include <stdlib.h>
 
 #include "base/os.h"
+#include "bootstrap/layout.h"
 #include "collective/cluster_progress.h"
+#include "collective/engine.h"
 #include "comm/cluster.h"
 
 #define NAP (2 * COVEY_MILLISECOND)
@@ -186,6 +188,20 @@ covey_status covey_cluster_run(covey_comm *comm, const covey_operation *batch, i
     COVEY_TRY(take_over(engine));
     return hand_back(engine, request != NULL ? submit(engine, batch, count, request)
                                              : run_blocking(engine, batch, count, NULL));
+}
+
+covey_status covey_cluster_probe(covey_comm *comm, int peer, int64_t tag)
+{
+    cluster_engine *engine = engine_of(comm);
+    const covey_layout *layout = covey_cluster_layout(comm);
+    if (layout->host_of[peer] == layout->host_of[covey_comm_rank(comm)]) {
+        return covey_host_probe(engine->progress.local, layout->local_rank_of[peer], tag);
+    }
+    const covey_envelope wanted = {.channel = COVEY_CHANNEL_HOST_MESSAGES, .tag = (uint64_t)tag};
+    COVEY_TRY(take_over(engine));
+    const covey_status status = hand_back(engine, covey_exchange_probe(engine->progress.exchange, peer, &wanted));
+    summon(engine); /* it would stand aside for as long as a loop probes, and take nothing in */
+    return status;
 }
 
 static covey_status exchange(covey_comm *comm, const covey_signature *signature, uint64_t timeout, const void *mine,

@@ -13,6 +13,9 @@ extern const covey_module_ops covey_cluster_engine_module;
 /* As covey_host_run. */
 covey_status covey_cluster_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
 
+/* As covey_message_probe. */
+covey_status covey_cluster_probe(covey_comm *comm, int peer, int64_t tag);
+
 const covey_planner *covey_cluster_engine_planner(const covey_comm *comm);
 
 /* What collectives and messages have moved over the network so far. */

@@ -12,6 +12,9 @@ extern const covey_module_ops covey_gpu_module;
 /* With no request, returns when the batch is done. With one, adds parts to it and never waits for a peer. */
 covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
 
+/* As covey_message_probe. */
+covey_status covey_host_probe(covey_comm *comm, int peer, int64_t tag);
+
 /* With no request, orders the batch on its streams. With one, adds parts to it, starts after what the streams hold now,
  * and never waits for a peer. */
 covey_status covey_gpu_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);

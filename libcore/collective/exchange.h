@@ -61,6 +61,9 @@ void covey_exchange_close(covey_exchange *self);
 covey_status covey_exchange_send(covey_exchange *self, covey_parcel *parcel);
 covey_status covey_exchange_receive(covey_exchange *self, covey_parcel *parcel);
 
+/* As covey_message_probe, among the messages that advancing has taken in. */
+covey_status covey_exchange_probe(const covey_exchange *self, int rank, const covey_envelope *wanted);
+
 /* COVEY_IN_PROGRESS if nothing happened. */
 covey_status covey_exchange_advance(covey_exchange *self);
 

@@ -124,6 +124,15 @@ covey_status covey_exchange_receive(covey_exchange *self, covey_parcel *parcel)
     return status;
 }
 
+covey_status covey_exchange_probe(const covey_exchange *self, int rank, const covey_envelope *wanted)
+{
+    const covey_partner *peer = self->partners[rank];
+    if (peer != NULL && find_match(&peer->queues[QUEUE_EARLY], wanted, PHASE_EARLY) != NULL) {
+        return COVEY_OK;
+    }
+    return peer != NULL && peer->has_closed ? fail_gone(self, peer) : COVEY_IN_PROGRESS;
+}
+
 static covey_envelope envelope_of(const covey_frame *frame)
 {
     return (covey_envelope){(covey_channel)(frame->header[0] >> 8 & 0xff), frame->header[0] >> 16, frame->header[1],

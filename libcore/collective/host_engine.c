@@ -189,6 +189,31 @@ covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int 
                                              : run_blocking(engine, batch, count, NULL));
 }
 
+static covey_status probe(covey_host_progress *progress, int peer, int64_t tag)
+{
+    COVEY_TRY(covey_host_progress_check(progress));
+    const bool had_closed = covey_health_has_closed(progress->comm, peer); /* read first: it sends before it closes */
+    const covey_status status = covey_host_messages_drain(&progress->messages, peer);
+    if (status != COVEY_OK) {
+        covey_host_progress_fail(progress, status);
+        return covey_health_check(progress->comm);
+    }
+    if (covey_host_messages_holds(&progress->messages, peer, tag)) {
+        return COVEY_OK;
+    }
+    const int named = covey_outer_rank(progress->comm, peer);
+    return had_closed ? covey_fail_ranks(COVEY_ERROR_PEER_LOST, &named, 1, "no message can come: rank %d %s", named,
+                                         covey_health_departure(progress->comm, peer))
+                      : COVEY_IN_PROGRESS;
+}
+
+covey_status covey_host_probe(covey_comm *comm, int peer, int64_t tag)
+{
+    host_engine *engine = engine_of(comm);
+    COVEY_TRY(take_over(engine));
+    return hand_back(engine, probe(&engine->progress, peer, tag));
+}
+
 static covey_status exchange(covey_comm *comm, const covey_signature *signature, uint64_t timeout, const void *mine,
                              size_t bytes, void *all)
 {

@@ -401,6 +401,15 @@ covey_status covey_host_messages_drain(covey_host_messages *self, int peer)
     return unless_pending(status);
 }
 
+bool covey_host_messages_holds(const covey_host_messages *self, int peer, int64_t tag)
+{
+    const covey_host_message *message = self->links[peer].early.head;
+    while (message != NULL && message->tag != tag) {
+        message = message->next;
+    }
+    return message != NULL;
+}
+
 static covey_status post_small_send(covey_host_messages *self, covey_host_message *message)
 {
     covey_host_queue *control = &self->links[message->peer].queues[COVEY_QUEUE_CONTROL];

@@ -73,6 +73,9 @@ covey_status covey_host_messages_advance(covey_host_messages *self, bool thoroug
 /* Takes in all that has come from `peer`. */
 covey_status covey_host_messages_drain(covey_host_messages *self, int peer);
 
+/* Whether a message that has been taken in waits for its receive. */
+bool covey_host_messages_holds(const covey_host_messages *self, int peer, int64_t tag);
+
 /* Finishes or frees everything that concerns `peer`, except what has come from it. */
 void covey_host_messages_drop(covey_host_messages *self, int peer);
 

@@ -510,6 +510,11 @@ covey_status covey_send(covey_comm *comm, const void *input, uint64_t count, cov
 covey_status covey_recv(covey_comm *comm, void *output, uint64_t count, covey_type type, int peer, int64_t tag,
                         const covey_options *options);
 
+/* Never waits. COVEY_OK if a message on host memory with that tag has come from `peer`, and no receive has taken it;
+ * otherwise COVEY_IN_PROGRESS. If none can come, since `peer` has closed, it gives COVEY_ERROR_PEER_LOST, and the
+ * communicator stays usable. */
+covey_status covey_message_probe(covey_comm *comm, int peer, int64_t tag);
+
 /* ---- Groups ----------------------------------------------------------------------------------------------------
  * Between begin and end, this thread's collectives and messages are checked and collected, on any communicators, and
  * take no request of their own. The outermost end runs them together: none waits for another, none may read what

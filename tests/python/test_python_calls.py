@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import math
+import os
 import weakref
 
 import ml_dtypes
@@ -225,6 +226,31 @@ def test_a_dropped_request_keeps_its_arrays_until_it_is_done(pair):
     same(pair[1].all_reduce(rows(1, 100_000)), rows(0, 100_000) + rows(1, 100_000))
     pair[0].synchronize()
     assert alive() is None
+
+
+@pytest.mark.parametrize("hosts", ["", "0,0,1"])
+def test_a_probe_finds_what_has_come(monkeypatch, hosts):
+    monkeypatch.setenv("COVEY_PRETEND_HOSTS", hosts)
+
+    def work(comm):
+        if comm.rank:
+            comm.send(rows(comm.rank, 2), 0, tag=1)
+            comm.send(rows(comm.rank, 100_000), 0, tag=2)
+            return comm.close()
+        for peer, (tag, count) in itertools.product((1, 2), [(2, 100_000), (1, 2)]):
+            while not comm.probe(peer, tag):
+                os.sched_yield()
+            same(comm.recv(rows(9, count), peer, tag), rows(peer, count))
+        for peer in 1, 2:
+            with pytest.raises(covey.PeerLostError, match=f"rank {peer}"):
+                while not comm.probe(peer, 1):
+                    os.sched_yield()
+        with pytest.raises(ValueError, match="peer"):
+            comm.probe(3)
+        assert not comm.probe(0)
+        comm.check()
+
+    covey.spawn(work, 3, threads=True)
 
 
 def test_a_request_can_be_awaited_again_after_a_cancel(pair):

@@ -130,6 +130,7 @@ def messages_and_requests(c, _):
         check(c.group_begin())
         check(c.send(comm, theirs, 1, INT32, 1 - rank, 7, NULL))
         check(c.group_cancel())
+        assert c.message_probe(comm, 1 - rank, 8) == lib.COVEY_IN_PROGRESS
         check(c.group_begin())
         check(c.recv(comm, theirs, 1, INT32, 1 - rank, 7, NULL))
         check(c.send(comm, mine, 1, INT32, 1 - rank, 7, NULL))

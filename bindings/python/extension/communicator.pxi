@@ -440,6 +440,17 @@ cdef class Communicator:
             status = covey_recv(handle, call.target, call.first.count, call.first.type, chosen, label, &call.options)
         return call.finish(status)
 
+    def probe(self, peer, tag=0):
+        """Whether a message on host memory has come from `peer`, and is still to be received. It never waits."""
+        cdef int chosen = self.rank_of(peer, "peer")
+        cdef int64_t label = tag_of(tag)
+        cdef covey_comm *handle = self.claim(None)
+        with nogil:
+            status = covey_message_probe(handle, chosen, label)
+        self.unclaim()
+        check(status)
+        return status == COVEY_OK
+
 
 cdef inline int64_t tag_of(tag) except? -1:
     return integer(tag, "tag", INT64_MIN, INT64_MAX)

@@ -218,6 +218,7 @@ cdef extern from "covey.h" nogil:
     covey_status covey_barrier(covey_comm *, covey_options *)
     covey_status covey_send(covey_comm *, void *, uint64_t, covey_type, int, int64_t, covey_options *)
     covey_status covey_recv(covey_comm *, void *, uint64_t, covey_type, int, int64_t, covey_options *)
+    covey_status covey_message_probe(covey_comm *, int, int64_t)
 
     covey_status covey_group_begin()
     covey_status covey_group_end(covey_request **)

@@ -143,6 +143,7 @@ functions! {
         comm: *mut covey_comm, output: *mut c_void, count: u64, type_: covey_type, peer: c_int, tag: i64,
         options: *const covey_options,
     ) -> covey_status;
+    fn covey_message_probe(comm: *mut covey_comm, peer: c_int, tag: i64) -> covey_status;
     fn covey_group_begin() -> covey_status;
     fn covey_group_end(request: *mut *mut covey_request) -> covey_status;
     fn covey_group_cancel() -> covey_status;
