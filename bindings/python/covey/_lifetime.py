@@ -39,7 +39,7 @@ def abort(comms: Iterable[_core.Communicator]) -> None:
             comm.abort()
 
 
-def _settle(comms: Collection[_core.Communicator]) -> None:
+def settle(comms: Collection[_core.Communicator]) -> None:
     """Aborts those that might never close: a receive may have no match, or a daemon thread may be inside."""
     abort(comm for comm in comms if comm._in_use)
     deadline = time.monotonic() + _GRACE
@@ -57,13 +57,13 @@ atexit.register(_plugin_hooks.stop_all)
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     comms = open_communicators()
     if not comms:
         return
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # the script died of an exception
         abort(_core.communicators_with_requests().intersection(comms))
-    _settle(comms)
+    settle(comms)
     for comm in comms:
         try:
             if not comm._in_use:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -27,10 +28,11 @@ class Channel:
         self.lock = threading.RLock()  # so that a signal handler's call is refused, and does not hang
         self.is_reported = False  # the script knows of its failure
         self._sharing = _segments.Sharing(comm, self.lock)
-        self._uncopied: list[Work] = []  # whose results are not in place until somebody looks
+        self.uncopied: dict[Work, None] = {}  # whose results are not in place until somebody looks
 
     def report(self, error: Error) -> Exception:
         self.is_reported = True
+        _watchdog.note_report()
         return self.roster.translate(error)
 
     def check(self) -> None:
@@ -64,22 +66,20 @@ class Channel:
         kind = ReductionWork if job.steps[0][0] is Communicator.all_reduce else RequestWork
         work = kind(self, self._submit(job, options, wait=False), job, source)
         if job.copies:
-            self._uncopied.append(work)
-        self.catch_up()
+            self.catch_up()
+            self.uncopied[work] = None
         return work
 
     def catch_up(self) -> None:
         """Puts the results of the work that has ended in place, for scripts that follow it with a barrier."""
-        for work in tuple(self._uncopied):
-            if work.is_completed():
-                with contextlib.suppress(ValueError):  # another thread was first
-                    self._uncopied.remove(work)
+        for work in tuple(self.uncopied):
+            work.is_completed()
 
     def run(self, job: Job, options: Options, is_async: bool) -> Work:
         if is_async:
             return self.start(job, options)
         self._submit(job, options)
-        if self._uncopied:
+        if self.uncopied:
             self.catch_up()
         if job.copies:
             job.copy_out()
@@ -87,6 +87,7 @@ class Channel:
 
     def abort(self) -> None:
         self.is_reported = True
+        _watchdog.note_report()
         with contextlib.suppress(Error):
             self.comm.abort()
 
@@ -102,6 +103,7 @@ class CudaChannel(Channel):
     def __init__(self, comm: Communicator, roster: Roster) -> None:
         super().__init__(comm, roster)
         self.is_blocking = _watchdog.waits_block()
+        self.created_at = time.monotonic()
         self.device: Any = None
         self.index = -1
         self.side: Any = None

@@ -1,6 +1,7 @@
 """From init_process_group or new_group to a group, beside the other backends that they name."""
 
 import functools
+import os
 import string
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -12,7 +13,7 @@ from torch.distributed import distributed_c10d
 
 import _covey_torch
 from covey import _settings
-from covey.torch import _watchdog
+from covey.torch import _older, _watchdog
 from covey.torch._failures import Roster
 from covey.torch._group import Group
 
@@ -71,7 +72,8 @@ def _make(
 def create(request: Any, options: Any, caller: Mapping[str, Any]) -> Group:
     """A Python group replaces PyTorch's whole. Only its caller's variables tell which other backends were named."""
     _watchdog.ends_process()  # refuses bad values before any rank waits
-    _allow_monitored_barrier()
+    _watchdog.prepare_exit(os.getpid())
+    _older.admit_covey()
     config = caller.get("backend_config")
     backends = config.get_device_backend_map() if config else dict.fromkeys(_KINDS, _covey_torch.NAME)
     description = caller.get("group_desc", "undefined")
@@ -81,20 +83,3 @@ def create(request: Any, options: Any, caller: Mapping[str, Any]) -> Group:
         tuple(request.global_ranks_in_group or range(request.group_size)),
     )
     return _make(backends, options, request.store, roster, request.timeout, made=caller.get("pg"))
-
-
-@functools.cache
-def _allow_monitored_barrier() -> None:
-    """Older releases refuse it for every backend that is not called Gloo."""
-    original = dist.monitored_barrier
-    if "_device_types" in original.__code__.co_names:
-        return
-
-    @functools.wraps(original)
-    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
-        chosen = dist.group.WORLD if group is None else group
-        if not isinstance(chosen, Group):
-            return original(group, timeout, wait_all_ranks)
-        return chosen.monitored_barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout)
-
-    dist.monitored_barrier = distributed_c10d.monitored_barrier = monitored_barrier

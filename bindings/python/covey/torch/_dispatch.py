@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# Each operator's call, and where its arguments that the call takes stand.
+# The group's call for each operator.
 _OPERATORS = {
     "allreduce_": "allreduce",
     "allreduce_coalesced_": "allreduce_coalesced",
@@ -49,6 +49,7 @@ _lock = threading.Lock()
 class _Passage(threading.local):
     """What a call that starts in Python would lose on its way through C++."""
 
+    is_open = False
     op: Any = None
     work: Any = None
 
@@ -68,7 +69,11 @@ _holder = _Holder(0, 1)
 
 def _boxed(work: Any) -> Any:
     passage.work = work
-    return dist.ProcessGroup.barrier(_holder, dist.BarrierOptions()).boxed()
+    try:
+        return dist.ProcessGroup.barrier(_holder, dist.BarrierOptions()).boxed()
+    finally:
+        if not passage.is_open:
+            passage.work = None
 
 
 def _reduce_op(boxed: Any) -> Any:
@@ -98,7 +103,7 @@ def _arguments(call: str, given: dict[str, Any], device: Any) -> list[Any]:
     )
     if call == "all_to_all_single":
         return [*tensors, given["output_split_sizes"], given["input_split_sizes"], options]
-    return [options] if call.endswith("barrier") else [*tensors, options]
+    return [options] if call == "barrier" else [*tensors, options]
 
 
 def _device_of(value: Any) -> Any:
@@ -119,8 +124,11 @@ def _kernel(operator: Any, call: str) -> Callable[..., Any]:
         device = _device_of(arguments[:group_at]) if group in _groups else None
         if device is None or device.type not in group.kinds:
             return operator.redispatch(keys & _LATER_KEYS, *arguments)
-        work = group.serve(call, _arguments(call, defaults | dict(zip(names, arguments, strict=False)), device))
-        return None if returns == 0 else _boxed(work) if returns == 1 else (arguments[0], _boxed(work))
+        given = defaults | dict(zip(names, arguments, strict=False))
+        if call == "monitored_barrier":
+            return group.monitored_barrier(timedelta(milliseconds=given["timeout"]), given["wait_all_ranks"])
+        work = _boxed(group.serve(call, _arguments(call, given, device)))
+        return work if returns == 1 else (arguments[0], work)
 
     return kernel
 

@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
 import _covey_torch
@@ -31,7 +32,9 @@ class Facade:
 
     def eager_connect_single_device(self, device: Any) -> None:
         """The first call on a GPU waits on the host for all ranks, so it is made now."""
-        self._group.allreduce([torch.zeros(1, device=device)]).wait()
+        options = dist.AllreduceOptions()
+        options.asyncOp = False
+        self._group.allreduce([torch.zeros(1, device=device)], options)
 
     def perform_nocolor_split(self, device: Any) -> None:
         """A new group needs nothing of the ranks that it leaves out."""
@@ -40,13 +43,18 @@ class Facade:
         self._group.set_timeout(timeout)
 
     def supports_tensor_alloc(self, device: Any) -> bool:
-        return False
+        return True
+
+    def allocate_tensor(self, size: int, *, dtype: Any, device: Any) -> Any:
+        from covey.torch._memory import empty  # which needs the group's module
+
+        return empty(size, dtype=dtype, device=device)
 
     def get_error(self) -> Any:
         for channel in self._group.channels:
             try:
                 channel.comm.check()
             except _errors.Error as error:
-                channel.is_reported = True
+                channel.report(error)
                 return ErrorType.TIMEOUT if isinstance(error, TimeoutError) else ErrorType.COMM_ERROR
         return ErrorType.SUCCESS

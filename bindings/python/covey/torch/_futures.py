@@ -61,6 +61,10 @@ _crew = _Crew()
 os.register_at_fork(after_in_child=_crew.__init__)  # type: ignore[misc]
 
 
+def start(task: Task) -> None:
+    _crew.start(task)
+
+
 def settle(seconds: float) -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     _crew.settle(seconds)

@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,44 +17,16 @@ from torch._C import _distributed_c10d as c10d
 
 import _covey_torch
 from covey._communicator import Communicator
-from covey.torch import _calls, _dispatch, _rendezvous, _sparse
+from covey.torch import _calls, _dispatch, _methods, _rendezvous, _sparse
 from covey.torch._channels import Channel, CudaChannel, Options
 from covey.torch._facade import Facade
 from covey.torch._failures import Roster
 from covey.torch._job import ForeignTensorError, Job
+from covey.torch._mail import MessageChannel
 from covey.torch._work import DONE, JointWork, Work
 
 _NO_TIME = timedelta()
-_count_modes = torch._C._len_torch_dispatch_stack
 _is_profiling = torch._C._autograd._profiler_enabled
-
-# Each collective's steps, how many arguments it has, and the class of the last.
-_COLLECTIVES: dict[str, tuple[Callable[..., None], int, Any]] = {
-    "allreduce": (_calls.all_reduce, 2, c10d.AllreduceOptions),
-    "allreduce_coalesced": (_calls.all_reduce_coalesced, 2, c10d.AllreduceCoalescedOptions),
-    "reduce": (_calls.reduce, 2, c10d.ReduceOptions),
-    "broadcast": (_calls.broadcast, 2, c10d.BroadcastOptions),
-    "allgather": (_calls.all_gather, 3, c10d.AllgatherOptions),
-    "allgather_coalesced": (_calls.all_gather_coalesced, 3, c10d.AllgatherOptions),
-    "all_gather_single": (_calls.all_gather_single, 3, c10d.AllgatherOptions),
-    "all_gather_single_coalesced": (_calls.all_gather_single_coalesced, 3, c10d.AllgatherOptions),
-    "reduce_scatter": (_calls.reduce_scatter, 3, c10d.ReduceScatterOptions),
-    "reduce_scatter_single": (_calls.reduce_scatter_single, 3, c10d.ReduceScatterOptions),
-    "reduce_scatter_single_coalesced": (_calls.reduce_scatter_single_coalesced, 3, c10d.ReduceScatterOptions),
-    "gather": (_calls.gather, 3, c10d.GatherOptions),
-    "gather_single": (_calls.gather_single, 3, c10d.GatherOptions),
-    "scatter": (_calls.scatter, 3, c10d.ScatterOptions),
-    "alltoall": (_calls.all_to_all, 3, c10d.AllToAllOptions),
-    "all_to_all_single": (_calls.all_to_all_single, 5, c10d.AllToAllOptions),
-}
-_MESSAGES = {"send": 3, "recv": 3, "recv_anysource": 2}
-_OLDER_NAMES = {
-    "all_gather_single": "_allgather_base",
-    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
-    "reduce_scatter_single": "_reduce_scatter_base",
-    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
-    "all_to_all_single": "alltoall_base",
-}
 
 
 class Group(dist.ProcessGroup):  # type: ignore[misc]
@@ -74,7 +47,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         host, messages, cuda = _rendezvous.connect(store, roster, timeout, ["cpu", "messages", "cuda"])
         self._host, self._messages, self._cuda = (
             Channel(host, roster),
-            Channel(messages, roster),
+            MessageChannel(messages, roster),
             CudaChannel(cuda, roster),
         )
         self.channels = (self._host, self._messages, self._cuda)
@@ -96,7 +69,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def serve(self, call: str, arguments: Sequence[Any]) -> Work:
         """Makes a call whose arguments are in their usual form."""
         if _is_profiling():
-            with torch._C._profiler._RecordFunctionFast(f"covey:{call}"):
+            with _methods.profiled(call, arguments):
                 return _SERVERS[call](self, call, arguments)
         return _SERVERS[call](self, call, arguments)
 
@@ -109,7 +82,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         if call == "allreduce" and (tensor := _calls.only(arguments[0])).is_sparse:
             channel = self.channel_of(tensor.device)
             return _sparse.all_reduce(channel, self._options_for(options.timeout), tensor, options.reduceOp)
-        _COLLECTIVES[call][0](job, self.roster, *arguments)
+        _methods.COLLECTIVES[call][0](job, self.roster, *arguments)
         if not job.steps:
             return DONE
         channel = self.channel_of(job.device)
@@ -127,7 +100,11 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return channel.start(job, self._options, None if call == "send" else arguments[1])
 
     def _message_from_any(self, call: str, arguments: Sequence[Any]) -> Work:
-        raise NotImplementedError
+        job, (tensors, tag) = Job(), arguments
+        target = job.write(_calls.only(tensors))
+        if self.channel_of(job.device) is not self._host:
+            raise ValueError("only a CPU tensor can be received from any source; pass src=")
+        return self._messages.listen(job, target, tag, self._options, self._timeout)
 
     def _barrier(self, call: str, arguments: Sequence[Any]) -> Work:
         """Of the hosts' threads, once the streams are done."""
@@ -135,8 +112,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         channel = self.channel_of(options.device)
         self._sequence += 1
         job.steps.append((Communicator.barrier, (), {}))
-        if options.asyncOp and call == "barrier":
-            return Channel.start(channel, job, self._options_for(options.timeout))
+        if options.asyncOp:
+            return JointWork([Channel.start(channel, job, self._options_for(options.timeout))], self._cuda.drain)
         self._cuda.drain()
         return Channel.run(channel, job, self._options_for(options.timeout), False)
 
@@ -153,13 +130,21 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return self.serve("barrier", [options])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier names all the ranks that do not come."""
+        """Every barrier names all the ranks that do not come. This one puts that in Gloo's words too."""
+        timeout = timedelta(seconds=self._timeout) if timeout is None else timeout
         if "cpu" in self.companions:
-            self.companions["cpu"].monitored_barrier(timeout or timedelta(seconds=self._timeout), wait_all_ranks)
+            self.companions["cpu"].monitored_barrier(timeout, wait_all_ranks)
             return
-        options = c10d.BarrierOptions()
-        options.device, options.timeout = torch.device(self.kinds[0]), timeout or options.timeout
-        self.serve("monitored_barrier", [options])
+        if timeout <= _NO_TIME:
+            raise dist.DistBackendError(f"Rank {self.roster.rank} timed out in monitoredBarrier, which had no time")
+        options = SimpleNamespace(device=torch.device(self.kinds[0]), timeout=timeout, asyncOp=False)
+        try:
+            self.serve("barrier", [options])
+        except dist.DistBackendError as error:
+            if late := error.ranks if wait_all_ranks else error.ranks[:1]:
+                who = f"{'Ranks' if wait_all_ranks else 'Rank'} {', '.join(map(str, late))}"
+                error.args = (f"{who} failed to pass monitoredBarrier. {error}",)
+            raise
 
     def _is_batched(self, channel: Channel, job: Job) -> bool:
         batch = self._batches.get(threading.get_ident())
@@ -267,69 +252,31 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     splitGroup = split_group
 
     def abort(self) -> None:
+        """Closing is left to the last reference, since it waits for the kernels of groups that are aborted next."""
         for channel in self.channels:
             channel.abort()
         for backend in self.companions.values():
             backend.abort()
-        self._close()
+        _dispatch.withdraw(self)
 
     def shutdown(self) -> None:
-        super().shutdown()
-        self._close()
-
-    def _close(self) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(_dispatch.withdraw, self)
             for channel in self.channels:
                 stack.callback(channel.close)
+            super().shutdown()
 
 
 _SERVERS: dict[str, Callable[[Group, str, Sequence[Any]], Work]] = {
-    **dict.fromkeys(_COLLECTIVES, Group._collective),
+    **dict.fromkeys(_methods.COLLECTIVES, Group._collective),
     "send": Group._message,
     "recv": Group._message,
     "recv_anysource": Group._message_from_any,
     "barrier": Group._barrier,
-    "monitored_barrier": Group._barrier,
 }
 
 
-def _define(call: str, count: int, last: type) -> None:
-    """Gives the group the call's method, under the name that this PyTorch has for it.
-
-    All but the usual form of the call goes to the inherited method, and comes back through the dispatcher.
-    """
-    name = call if hasattr(dist.ProcessGroup, call) else _OLDER_NAMES.get(call)
-    if name is None:
-        return
-    inherited = getattr(dist.ProcessGroup, name)
-
-    def method(self: Group, *arguments: Any, **named: Any) -> Any:
-        if len(arguments) == count and type(arguments[-1]) is last and not named and not _count_modes():
-            try:
-                return self.serve(call, arguments)
-            except ForeignTensorError:
-                pass
-        passage = _dispatch.passage
-        passage.work = None
-        given = (getattr(each, "reduceOp", each) for each in (*arguments, *named.values()))
-        passage.op = next((each for each in given if isinstance(each, dist.ReduceOp)), None)
-        try:
-            work = inherited(self, *arguments, **named)
-            return passage.work or work
-        finally:
-            passage.work = passage.op = None
-
-    # pybind11 knows by the frame's name that the inherited method is meant, and not this one again.
-    method.__code__ = method.__code__.replace(co_name=name)
-    method.__name__ = method.__qualname__ = name
-    setattr(Group, name, method)
-
-
-for _call, (_, _count, _last) in _COLLECTIVES.items():
-    _define(_call, _count, _last)
-for _call, _count in _MESSAGES.items():
-    _define(_call, _count, int)
+_methods.add_to(Group)
 
 
 def communicator(group: Any = None, device: Any = None) -> Communicator:

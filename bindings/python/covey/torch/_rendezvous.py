@@ -29,7 +29,7 @@ def _inherited_settings() -> dict[str, str]:
         "interface": os.environ.get("NCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME"),
         "verbs_devices": os.environ.get("NCCL_IB_HCA"),
     }
-    return {name: value for name, value in chosen.items() if value and _settings.get_setting(name).source == "default"}
+    return {name: value for name, value in chosen.items() if value and not _settings.get_setting(name).value}
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ soon, a thread ends the process, as TORCH_NCCL_ASYNC_ERROR_HANDLING asks.
 
 import atexit
 import contextlib
+import functools
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -14,7 +16,7 @@ import weakref
 from typing import TYPE_CHECKING, NoReturn
 
 from covey import _lifetime
-from covey._errors import Error
+from covey._errors import AbortedError, Error, PeerLostError
 from covey.torch import _futures
 
 if TYPE_CHECKING:
@@ -26,6 +28,13 @@ _GRACE_LOOKS = 12  # counted, and not timed, so that a process that was stopped 
 _watched: "weakref.WeakSet[CudaChannel]" = weakref.WeakSet()
 _lock = threading.Lock()
 _watcher: threading.Thread | None = None
+_reported_at = 0.0
+
+
+def note_report() -> None:
+    """The script is being told of some group's failure."""
+    global _reported_at
+    _reported_at = time.monotonic()
 
 
 def _variable(name: str) -> tuple[str, str]:
@@ -54,6 +63,9 @@ def _unreported(channel: "CudaChannel") -> Error | None:
         return None
     try:
         channel.comm.check()
+    except (PeerLostError, AbortedError) as error:
+        # One loss fails many groups. A script that has heard of it from any is no longer training in ignorance.
+        return None if _reported_at > channel.created_at else error
     except Error as error:
         return error
     return None
@@ -113,15 +125,23 @@ def watch(channel: "CudaChannel") -> None:
 
 
 @atexit.register
-def _at_exit() -> None:
+def at_exit() -> None:
     """Runs before the package closes the communicators that are left."""
-    if not hasattr(sys, "last_value"):  # else the exit already tells of an error, and its work may never end
+    # After an exception the exit already tells of an error, and the work may never end.
+    if not hasattr(sys, "last_value") and sys.exc_info()[0] is None:
         for channel in list(_watched):
             if not channel.comm.closed and not channel.comm._inherited:
-                _lifetime._settle([channel.comm])
+                _lifetime.settle([channel.comm])
                 try:
                     require_sound(channel)
                 except RuntimeError as failure:
                     _end(failure)
-    _lifetime._close_all()
+    _lifetime.close_all()
     _futures.settle(2)
+
+
+@functools.cache
+def prepare_exit(process: int) -> None:
+    """A forked worker of multiprocessing skips atexit, and its peers would take its end for a crash."""
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, at_exit, exitpriority=0)

@@ -5,12 +5,14 @@ import os
 import select
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult
 
 from covey._core import Request
 from covey._errors import Error
@@ -20,10 +22,8 @@ from covey.torch._job import Job
 if TYPE_CHECKING:
     from covey.torch._channels import Channel, CudaChannel
 
-_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # PyTorch's WorkResult
 
-
-def _timed_out(timeout: timedelta) -> Exception:
+def timed_out(timeout: timedelta) -> Exception:
     error: Exception = dist.DistBackendError(
         f"Operation timed out: the work has not ended after {timeout.total_seconds():g} s, and goes on"
     )
@@ -61,16 +61,23 @@ class Work(dist.Work):  # type: ignore[misc]
     def get_future(self) -> Any:
         return _futures.completed(self._results, self._results[0].device if self._results else None)
 
+    def _value(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
     def _finish(self) -> None:
         """Blocks until the work has ended, on the GPU too."""
         self.wait()
 
-    def _outcome(self) -> int:
+    def _outcome(self) -> Any:
         try:
             self._finish()
         except dist.DistBackendError as error:
-            return _TIMEOUT if isinstance(error.__cause__, TimeoutError) else _COMM_ERROR
-        return _SUCCESS
+            return WorkResult.TIMEOUT if isinstance(error.__cause__, TimeoutError) else WorkResult.COMM_ERROR
+        return WorkResult.SUCCESS
+
+    def get_future_result(self) -> Any:
+        return _futures.after(self._outcome)
 
 
 class RequestWork(Work):
@@ -98,19 +105,22 @@ class RequestWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
             if timeout and not self._request.done() and not self._ends_within(timeout.total_seconds()):
-                raise _timed_out(timeout)
+                raise timed_out(timeout)
             self._request.wait()
         except Error as error:
+            self._channel.uncopied.pop(self, None)
             raise self._channel.report(error) from error
         if self._copying is not None:
             with self._copying:
                 self._job.copy_out()
+            self._channel.uncopied.pop(self, None)
         return True
 
     def is_completed(self) -> bool:
         if not self._request.done():
             return False
-        self.exception()  # makes the copies
+        if self._copying is not None:
+            self.exception()  # makes the copies
         return True
 
     def exception(self) -> Exception | None:
@@ -129,10 +139,6 @@ class RequestWork(Work):
 
     _source_rank = source_rank
 
-    def _value(self) -> list[Tensor]:
-        self.wait()
-        return self._results
-
     def get_future(self) -> Any:
         if self._future is not None:
             return self._future
@@ -141,9 +147,6 @@ class RequestWork(Work):
             return _futures.completed(self._value(), device)
         self._future = _futures.after(self._value, device)
         return self._future
-
-    def get_future_result(self) -> Any:
-        return _futures.after(self._outcome)
 
 
 class ReductionWork(RequestWork):
@@ -193,7 +196,7 @@ class StreamWork(Work):
         while not self._end.query():  # a wait in the driver could not be interrupted
             waited = time.monotonic() - start
             if timeout and waited > timeout.total_seconds():
-                raise _timed_out(timeout)
+                raise timed_out(timeout)
             time.sleep(0 if waited < 0.001 else min(waited / 16, 0.01))
 
     def _finish(self) -> None:
@@ -222,19 +225,20 @@ class StreamWork(Work):
                 self._future = _futures.completed(self._results, stream.device)
         return self._future
 
-    def get_future_result(self) -> Any:
-        return _futures.after(self._outcome)
-
 
 class JointWork(Work):
-    """A batch that went to several channels."""
+    """Several works as one. Waiting for them ends with `then`."""
 
-    def __init__(self, parts: list[Work]) -> None:
+    def __init__(self, parts: list[Work], then: Callable[[], None] = lambda: None) -> None:
         Work.__init__(self, [tensor for part in parts for tensor in part.result()])
         self._parts = parts
+        self._then = then
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return all(part.wait(timeout) for part in self._parts)
+        for part in self._parts:
+            part.wait(timeout)
+        self._then()
+        return True
 
     def is_completed(self) -> bool:
         return all(part.is_completed() for part in self._parts)
