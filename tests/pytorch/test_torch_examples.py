@@ -13,7 +13,7 @@ import pytest
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/pytorch"
 SHORT = ["--steps=3", "--batch=4", "--length=12"]
-TOLERANCE = 2e-4  # the order of a sum moves a loss by 1e-5 at most, and a wrong reduction by over 1e-2
+TOLERANCE = 1e-4  # the order of a sum moves a loss by a few 1e-6
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch"),
@@ -51,7 +51,7 @@ def torchrun(size, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={size}"]
     # Faulting in 4 KiB pages would take a third of the time.
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}
-    with subprocess.Popen([*command, EXAMPLE / "train.py", *arguments], env=environment, stdout=subprocess.PIPE) as job:
+    with subprocess.Popen([*command, *arguments], env=environment, stdout=subprocess.PIPE) as job:
         try:
             output = job.communicate(timeout=800)[0].decode()
         finally:
@@ -66,7 +66,7 @@ def torchrun(size, *arguments):
 
 
 def assert_forms_follow(size, forms, *arguments):
-    curves = torchrun(size, "single", *forms, *arguments)
+    curves = torchrun(size, EXAMPLE / "train.py", "single", *forms, *arguments)
     expected = curves.pop("single")
     assert len(expected) >= 3
     assert curves == dict.fromkeys(forms, pytest.approx(expected, abs=TOLERANCE))
@@ -96,29 +96,36 @@ def test_every_form_on_the_gpu(hub_fault, size, forms, options):
     assert_forms_follow(size, forms, "--device=cuda", "--steps=5", *options)
 
 
+SPOILT_FORMS = f"""
+import sys
+
+sys.path.insert(0, {str(EXAMPLE)!r})
+import train
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+
+def unreduced(model, device):
+    model, *part = train.ddp(model, device)
+    model.register_comm_hook(None, noop_hook)
+    return model, *part
+
+
+def summed_in_one_block(model, device):
+    model, *part = train.fsdp(model, device)
+    model.transformer.h[3].set_force_sum_reduction_for_comms(True)
+    model.transformer.h[3].set_gradient_divide_factor(1)
+    return model, *part
+
+
+train.FORMS.update(unreduced=unreduced, summed=summed_in_one_block)
+train.main()
+"""
+
+
 @pytest.mark.slow
-def test_the_tolerance_catches_a_missing_or_wrong_reduction(ranks, pretrained):
-    def work(me):
-        sys.path.insert(0, str(EXAMPLE))
-        import train
-        from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-
-        def unreduced(model, device):
-            model, *part = train.ddp(model, device)
-            model.register_comm_hook(None, noop_hook)
-            return model, *part
-
-        def summed(model, device):
-            model, *part = train.fsdp(model, device)
-            for module in (model, *model.transformer.h):
-                module.set_force_sum_reduction_for_comms(True)
-                module.set_gradient_divide_factor(1)
-            return model, *part
-
-        options = train.parse_options(["single", "--device=cpu", *SHORT])
-        return [list(train.train(form, options)) for form in (train.single, unreduced, summed)]
-
-    expected, *spoilt = ranks.fresh(work, 2, environment={"WORLD_SIZE": "2", "HF_HUB_OFFLINE": "1"})[0]
-    print(expected, spoilt)
-    for losses in spoilt:
-        assert max(abs(one - other) for one, other in zip(losses, expected, strict=True)) > 50 * TOLERANCE
+def test_the_tolerance_catches_a_missing_or_wrong_reduction(pretrained, tmp_path):
+    (tmp_path / "spoilt.py").write_text(SPOILT_FORMS)
+    curves = torchrun(2, tmp_path / "spoilt.py", "single", "unreduced", "summed", "--device=cpu", *SHORT)
+    for form in "unreduced", "summed":
+        assert curves[form][0] == pytest.approx(curves["single"][0], abs=TOLERANCE)
+        assert curves[form] != pytest.approx(curves["single"], abs=10 * TOLERANCE)
