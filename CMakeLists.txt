@@ -88,7 +88,11 @@ endif()
 
 # The reduction loops are templates, which are slow in every way unless folded, and are reached only through a table.
 file(GLOB level_sources libcore/cpu/level_*.c)
-set_source_files_properties(${level_sources} PROPERTIES COMPILE_OPTIONS "-O2;-g0;-fno-lto")
+set(level_options -O2 -g0 -fno-lto)
+if(COVEY_SANITIZE MATCHES address) # with which each would take a minute to compile
+    list(APPEND level_options -O1 -fno-sanitize-address-use-after-scope)
+endif()
+set_source_files_properties(${level_sources} PROPERTIES COMPILE_OPTIONS "${level_options}")
 
 if(SKBUILD)
     set_target_properties(covey_static PROPERTIES EXCLUDE_FROM_ALL ON)

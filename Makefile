@@ -62,7 +62,7 @@ ctest = COVEY_CUDA_LIBRARY_PATH="$${COVEY_CUDA_LIBRARY_PATH:-$(wheel_libraries)}
 
 .NOTPARALLEL:
 .PHONY: library install package demo bench test test-rust test-cluster test-gpu test-programs rust-gpu-programs
-.PHONY: has-gpu has-cargo configure lint abi-update clean
+.PHONY: has-gpu has-cargo configure simulator linters lint abi-update clean
 
 library: configure
 	$(cmake) --build $(core) --target covey covey_static
@@ -106,7 +106,12 @@ rust-gpu-programs: has-cargo
 test-programs: configure
 	$(cmake) --build $(core)
 
-lint: $(package) $(linters) library
+simulator: configure
+	$(cmake) --build $(core) --target simulator
+
+linters: $(package) $(linters) library
+
+lint: linters
 	.ci/lint $(core)
 
 abi-update: $(package) library
@@ -128,8 +133,10 @@ $(venv_package): $(package_sources) | $(VENV)/bin/pip
 ifeq ($(UV),1)
 	$(pip_install) uv
 	$(python) -m uv pip install --quiet -r pyproject.toml $(addprefix --extra=,$(extras)) $(jax_for_gpu)
-endif
+	$(build_package) --no-deps .
+else
 	$(build_package) '.[$(subst $(space),$(comma),$(extras))]' $(jax_for_gpu)
+endif
 	touch $@
 
 $(VENV)/linters.stamp: .ci/linters.txt | $(VENV)/bin/pip

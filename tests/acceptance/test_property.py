@@ -22,6 +22,7 @@ pytestmark = pytest.mark.timeout(400 * TIME_SCALE)
 SEED = int(os.environ.get("PROPERTY_SEED", "1"))
 KIB = 1024
 ALGORITHMS = ("direct", "ring", "tree", "logarithmic", "butterfly")
+SIZES = [pytest.param(size, marks=[pytest.mark.slow] * (size in (6, 7))) for size in range(1, 10)]
 
 # The simulator runs a C++ compiler for each kernel, so it reaches the other pairs through the general one.
 FEW_PAIRS = [
@@ -158,7 +159,7 @@ def test_the_sweep_reports_each_faulty_case_and_no_other(run):
     assert len(faults) == 2 and all("seed=1" in fault and "elements 16 to 16 of 17" in fault for fault in faults)
 
 
-@pytest.mark.parametrize("size", range(1, 10))
+@pytest.mark.parametrize("size", SIZES)
 @placed(host="processes", gpu="mps")
 def test_every_collective_type_and_op(run, placement, size):
     draw = Draw(placement, size, True, "all")
@@ -171,7 +172,7 @@ def test_every_collective_type_and_op(run, placement, size):
     assert_no_faults(check(run, size, steps, TIGHT)[0])
 
 
-@pytest.mark.parametrize("size", range(1, 10))
+@pytest.mark.parametrize("size", SIZES)
 @placed(simulator="own")
 def test_every_type_and_op_in_the_general_kernel(run, placement, size):
     """A group of small, even calls that differ in kernel shares a launch of the general one."""

@@ -7,15 +7,25 @@ from kernel_tools import ROOT, compiler_folders, run
 
 pytestmark = pytest.mark.skipif(not compiler_folders(), reason="it needs the wheels of NVRTC and nvJitLink")
 
-ARCHS = [pytest.param(75, marks=pytest.mark.slow), 80, 90, 100]
 SINGLE = ["messages", "one_sided", "ferry", "domain_check"]
-KERNELS = [*SINGLE, "any", "sum_float32", "avg_bfloat16", "max_float8_e4m3", "xor_uint8"]
+UNTYPED = [*SINGLE, "any"]
+TYPED = ["sum_float32", "avg_bfloat16", "max_float8_e4m3", "xor_uint8"]
+# The typed kernels are one family, and "any" holds every type too, so each architecture takes only a sample at first.
+SAMPLES = {80: ["max_float8_e4m3"], 90: ["avg_bfloat16", "xor_uint8"], 100: ["sum_float32"]}
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-def test_every_family_compiles(arch, tmp_path):
-    run(*(("covey_kernel_precompile", name, arch, str(tmp_path)) for name in KERNELS))
-    for name in KERNELS:
+def selections():
+    yield pytest.param(75, UNTYPED + TYPED, id="75", marks=pytest.mark.slow)
+    for arch, sample in SAMPLES.items():
+        yield pytest.param(arch, UNTYPED + sample, id=str(arch))
+        rest = [name for name in TYPED if name not in sample]
+        yield pytest.param(arch, rest, id=f"{arch}-other-types", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("arch", "names"), list(selections()))
+def test_every_family_compiles(arch, names, tmp_path):
+    run(*(("covey_kernel_precompile", name, arch, str(tmp_path)) for name in names))
+    for name in names:
         for part in [""] if name in SINGLE else ["_small", "_large"]:
             (image,) = tmp_path.glob(f"{name}{part}-sm{arch}-*")
             assert image.read_bytes()[88:92] == b"\x7fELF"
@@ -23,7 +33,11 @@ def test_every_family_compiles(arch, tmp_path):
 
 @pytest.fixture(
     scope="module",
-    params=[(name, arch) for name in KERNELS[:5] for arch in (75, 90)] + [("avg_bfloat16", 100)],
+    params=[
+        *(pytest.param((name, 75), marks=[pytest.mark.slow] * (name != "any")) for name in UNTYPED),
+        *((name, 90) for name in UNTYPED),
+        ("avg_bfloat16", 100),
+    ],
     ids=lambda pair: f"{pair[0]}-sm{pair[1]}",
 )
 def ptx(request, tmp_path_factory):

@@ -82,7 +82,6 @@ class Worker:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-        gc.collect()
 
 
 def main():
@@ -90,8 +89,11 @@ def main():
     faulthandler.register(signal.SIGUSR1)
     worker = Worker(Connection(int(sys.argv[1])))
     threading.Thread(target=worker.listen, daemon=True).start()
+    gc.freeze()
     while task := worker.tasks.get():
         worker.run(*task)
+        gc.collect()
+        gc.freeze()  # what is left belongs to modules, and searching it again would take longer than most tests
 
 
 if __name__ == "__main__":
