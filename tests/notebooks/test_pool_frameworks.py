@@ -13,7 +13,7 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 
 @on_each_device
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
-def test_a_process_group_needs_no_argument_and_can_be_made_again(device):
+def test_a_process_group_needs_no_argument_and_can_be_made_again(device, capsys):
     with covey.Pool(2, device=device) as pool:
         pool.run(f"""
             import torch, torch.distributed as dist, covey.torch
@@ -26,9 +26,11 @@ def test_a_process_group_needs_no_argument_and_can_be_made_again(device):
         with pytest.raises(NameError):
             pool.run("total(); misspelt")
         assert [(x.device.type, x.tolist()) for x in pool["total()"]] == [("cpu", [3, 3])] * 2
+        assert pool["covey.torch._watchdog.ends_process()"] == [False] * 2
         for _ in range(2):
             with pytest.raises(AssertionError):
                 pool.run("assert comm.rank\ntotal().tolist()")
+            assert "make these again: the process group" in capsys.readouterr().err
             pool.run("dist.destroy_process_group(); dist.init_process_group('covey')")
             assert pool["total().tolist(), comm.all_reduce(1)"] == [([3, 3], 2)] * 2
 

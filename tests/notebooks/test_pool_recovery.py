@@ -1,17 +1,19 @@
 """What is left of a pool after exceptions, interrupts and deaths."""
 
-import contextlib
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from kernel_driver import assert_gone, wait_until
 
 import covey
 
+ON_MAIN_THREAD = "__import__('threading').current_thread().name == 'MainThread'"
 PREPARE = """
-import ctypes, os, re, signal, sys, time, numpy as np
+import ctypes, operator, os, re, signal, sys, time, numpy as np
+from functools import partial
 kept = comm.rank + 100
 def arrive():
     open(f"{folder}/{comm.rank}", "w").close()
@@ -163,27 +165,54 @@ def test_an_interrupt_reaches_c_code_that_keeps_the_gil_but_looks_for_signals(po
 
 
 def test_c_code_that_takes_no_interrupt_is_left_running_and_the_variables_stay(pool, interrupted, capsys):
-    on_main_thread = "__import__('threading').current_thread().name == 'MainThread'"
-    # arrive() is an argument of the C call's, so that the interrupt cannot come between the two.
+    # C calls the two in a row, so that no Python instruction can take the interrupt in between.
     pool.run("""
         libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
         libc.pthread_mutex_lock(mutex)
         def block():
-            mark = (libc.creat, f"{folder}/{comm.rank}".encode(), 0o600)
-            list(map(__import__("operator").methodcaller("__call__"), [
-                __import__("functools").partial(*mark), __import__("functools").partial(libc.pthread_mutex_lock, mutex)
-            ]))
+            mark = partial(libc.creat, f"{folder}/{comm.rank}".encode(), 0o600)
+            list(map(operator.methodcaller("__call__"), [mark, partial(libc.pthread_mutex_lock, mutex)]))
     """)
     error = interrupted("block() if comm.rank == 1 else (arrive(), time.sleep(600))\nkept = 0")
     assert "in block" in str(error.__cause__)
     assert "still runs on rank 1" in capsys.readouterr().err
     assert_whole(pool)
-    assert pool[on_main_thread] == [True, False, True]
+    assert pool[ON_MAIN_THREAD] == [True, False, True]
     interrupted("arrive()\nwhile True: time.sleep(0.01)")
     assert_whole(pool)
     pool.run("libc.pthread_mutex_unlock(mutex)")
-    wait_until(lambda: all(pool[on_main_thread]))
+    wait_until(lambda: all(pool[ON_MAIN_THREAD]))
     assert_whole(pool)
+
+
+def test_an_interrupt_reaches_a_shell_command(pool, interrupted):
+    interrupted("os.system(f'touch {folder}/{comm.rank}; exec sleep 600')\ntime.sleep(600)")
+    wait_until(lambda: all(pool[ON_MAIN_THREAD]))
+    assert_whole(pool)
+
+
+@pytest.mark.slow
+def test_an_interrupt_is_repeated_for_cells_that_catch_it_or_take_the_signal(pool, interrupted):
+    interrupted("""
+        if comm.rank: signal.signal(signal.SIGINT, lambda *_: None)
+        try:
+            arrive()
+            while True: time.sleep(0.01)
+        except KeyboardInterrupt:
+            while not comm.rank: time.sleep(0.01)
+    """)
+    assert_whole(pool)
+
+
+def test_the_pool_names_what_a_failed_split_took_along_once(pool, capsys):
+    pool.run("own = comm.split(0, name='own'); held = own.window(1); hidden = [comm.split(0, name='other')]")
+    pool.run("own.abort(), hidden[0].abort()")
+    err = capsys.readouterr().err
+    assert "make these again: held, own, the communicator 'other'\n" in err
+    assert "new communicator" not in err
+    with pytest.raises(NameError):
+        pool.run("misspelt")
+    assert "again" not in capsys.readouterr().err
 
 
 def test_a_rank_that_nothing_can_stop_costs_the_state(pool, interrupted, monkeypatch):
@@ -220,12 +249,12 @@ def test_closing_from_another_thread_ends_a_cell(tmp_path):
     old = pool.pids
 
     def run():
-        with contextlib.suppress(KeyboardInterrupt):
-            pool.run(f"open({str(tmp_path / 'here')!r}, 'w'); __import__('time').sleep(600)")
+        pool.run(f"open({str(tmp_path / 'here')!r}, 'w'); __import__('time').sleep(600)")
 
-    thread = threading.Thread(target=run)
-    thread.start()
-    wait_until((tmp_path / "here").exists)
-    pool.close()
-    thread.join()
+    with ThreadPoolExecutor() as executor:
+        running = executor.submit(run)
+        wait_until((tmp_path / "here").exists)
+        pool.close()
+    with pytest.raises(covey.StateError, match="closed"):
+        running.result()
     assert_gone(old)

@@ -57,6 +57,7 @@ def test_awaiting_works_in_source_and_functions(pool):
 
     assert pool.run(work) == [3] * 3
     assert pool.run("got = await comm.all_reduce(np.ones(1), wait=False)\ngot[0]") == [3] * 3
+    assert pool.run("import asyncio\ntask = asyncio.create_task(asyncio.sleep(0, 5))\nawait task") == [5] * 3
 
 
 def test_classes_travel_both_ways(pool):

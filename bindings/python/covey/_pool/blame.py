@@ -3,7 +3,7 @@
 import contextlib
 import functools
 
-from covey._errors import Error
+from covey._errors import Error, StateError
 from covey._pool.naming import named
 from covey._pool.supervision import Errand
 from covey._pool.transcript import fold, shortened
@@ -51,7 +51,7 @@ def _sections(reports: dict[int, Report], was_interrupted: bool) -> list[tuple[s
 def error_of(errand: Errand) -> BaseException | None:
     reports = _reports(errand)
     error = errand.error
-    if errand.interrupts and not isinstance(error, KeyboardInterrupt):
+    if errand.interrupts and not isinstance(error, StateError):
         error = KeyboardInterrupt(str(error)) if error else KeyboardInterrupt()
     elif error is not None and not reports:
         if isinstance(error.__cause__, RankTraceback) or not isinstance(error, Error):

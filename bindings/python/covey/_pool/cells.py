@@ -30,10 +30,17 @@ class Cell(NamedTuple):
     def run(self, variables: dict[str, Any]) -> Any:
         lines = [f"{line}\n" for line in self.source.split("\n")]
         linecache.cache[self.name] = len(self.source), None, lines, self.name
+        codes = list(filter(None, self.compile()))
+        if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
+            return _outcome.result_of(_run_in_loop, codes, variables)
         value = None
-        for code in filter(None, self.compile()):
-            if code.co_flags & inspect.CO_COROUTINE:
-                value = _outcome.result_of(eval, code, variables)
-            else:
-                value = eval(code, variables)
+        for code in codes:
+            value = eval(code, variables)
         return value
+
+
+async def _run_in_loop(codes: list[CodeType], variables: dict[str, Any]) -> Any:
+    value = None
+    for code in codes:
+        value = await eval(code, variables) if code.co_flags & inspect.CO_COROUTINE else eval(code, variables)
+    return value

@@ -12,14 +12,14 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from covey import _rank_process
-from covey._errors import CudaError, Error, StateError
+from covey._errors import Error, StateError
 from covey._pool import waits
 from covey._pool.crew import Crew
 from covey._pool.messages import Order, Reply
 from covey._pool.naming import named
 from covey._pool.session import Session
 from covey._pool.supervision import Errand, StateLost, Supervisor
-from covey._pool.transcript import Transcript, fold
+from covey._pool.transcript import Transcript
 
 _EXIT_GRACE = 5.0  # seconds for idle ranks to exit
 _HASTY_EXIT_GRACE = 0.5  # and for those that have lost a peer or their GPU
@@ -99,14 +99,16 @@ class Conductor:
         while errand is None or errand is not self.closing:
             work, errand = self._work.get()
             self._errand = errand
+            errand.has_begun = True
             try:
+                if errand is self.closing or not (self.closing or errand.interrupts):
+                    work(errand)
                 if self.closing and errand is not self.closing:
-                    raise StateError("the pool was closed")
-                work(errand)
+                    raise StateError("the pool was closed before this ended")
             except BaseException as error:
                 errand.error = error
             self._errand = Errand()
-            errand.done.set()
+            errand.finish()
             work, errand = self.restart, errand if errand is self.closing else None  # drops what they hold
         _alive.discard(self)
 
@@ -151,8 +153,7 @@ class Conductor:
         try:
             if losses := self._crew.losses():
                 raise StateLost.of(losses, " before this ran")
-            if not errand.interrupts:
-                self._run(self._crew, errand, call, ranks, shows_figures)
+            self._run(self._crew, errand, call, ranks, shows_figures)
         except StateLost as loss:
             self._start_over(errand, loss.error)
 
@@ -165,39 +166,31 @@ class Conductor:
         has_failed = any(reply.report for reply in replies.values())
         if has_failed:
             crew.abort(waits.out_of_step(crew.processes[0], time.monotonic() - began))
-        if has_failed or any(reply.health.broken for reply in replies.values()):
+        is_hurt = any(reply.health.broken or reply.health.has_casualties for reply in replies.values())
+        if (has_failed or is_hurt) and not self.closing:
             settling = self._order(errand, packed(Session.settle), crew.ranks, shows_figures)
             settling.watch_gpus()
-            self._mend(errand, settling.replies, has_failed)
-        else:
-            self._mend(errand, replies, has_failed)
+            errand.failure = max(reply.health.broken or "" for reply in settling.replies.values())
+            self._mend(errand, tells_why=not has_failed)
 
-    def _mend(self, errand: Errand, replies: dict[int, Reply], has_failed: bool) -> None:
-        healths = {rank: replies[rank].health for rank in sorted(replies)}
-        if fatal := fold({rank: health.fatal for rank, health in healths.items() if health.fatal}):
-            ranks, text = fatal[0]
-            raise StateLost(CudaError(f"{named(ranks)} had a fatal CUDA error: {text}", ranks, ranks))
-        if has_failed and (busy := [rank for rank, health in healths.items() if health.busy]):
-            errand.notices.append(
-                f"a call that took no interrupt still runs on {named(busy)}. Cells run on another thread there until"
-                " it returns; pool.restart() ends it"
-            )
-        errand.failure = next((health.broken for health in healths.values() if health.broken), "")
-        if not errand.failure:
-            return
+    def _mend(self, errand: Errand, tells_why: bool) -> None:
+        call = packed(Session.mend, _local_id() if errand.failure else None)
         try:
-            renewed = self._meet(errand, packed(Session.renew, _local_id()), is_interruptible=False)
+            replies = self._meet(errand, call, is_interruptible=False)
         except StateLost:
             raise
         except Exception as error:
             raise StateLost(Error(f"the ranks could not make a new communicator: {error}")) from None
-        ended = sorted({name for reply in renewed.values() for name in pickle.loads(reply.result or b"")})
-        errand.notices.append(
-            "comm is a new communicator, and the ranks' variables are kept"
-            + f". Windows, flows and splits have ended with the old one, so make these again: {', '.join(ended)}"
-            * bool(ended)
-            + f"\n(the old one: {errand.failure.splitlines()[0]})" * (not has_failed)
-        )
+        if busy := [rank for rank, reply in replies.items() if reply.health.busy]:
+            errand.notices.append(
+                f"a call that took no interrupt still runs on {named(busy)}. Cells run on another thread there until"
+                " it returns; pool.restart() ends it"
+            )
+        if errand.failure:
+            why = f" (the old one: {errand.failure.splitlines()[0]})" * tells_why
+            errand.notices.append(f"comm is a new communicator, and the ranks' variables are kept{why}")
+        if ended := sorted({name for reply in replies.values() for name in pickle.loads(reply.result or b"")}):
+            errand.notices.append(f"a communicator has ended, so make these again: {', '.join(ended)}")
 
     def _start_over(self, errand: Errand, cause: Error) -> None:
         assert self._crew
@@ -219,4 +212,4 @@ class Conductor:
 @atexit.register
 def _close_all() -> None:
     for errand in filter(None, [conductor.close() for conductor in list(_alive)]):
-        errand.done.wait(_EXIT_GRACE + 1)  # after which the ranks are killed with this process
+        errand.wait(_EXIT_GRACE + 1)  # after which the ranks are killed with this process

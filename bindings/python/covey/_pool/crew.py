@@ -56,6 +56,8 @@ class Crew:
             port = self._reserve_port(stack)
             for rank, environment in enumerate(_job.environments(size, inherited)):
                 environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
+                # By default a process group whose GPU work was aborted ends its process, and so would cost the state.
+                environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
                 self._start(rank, environment | (_torch_variables(rank, size, port) if port else {}), stack)
             stack.push(ending.pop_all())  # the processes end first, so that their last words are read
             self._stack = stack.pop_all()
@@ -91,7 +93,7 @@ class Crew:
                 output.drain()
             if isinstance(message, Display):
                 self._transcript.add("stdout", rank, message.shown)
-                line.send(Displayed())
+                line.send(Displayed(message.number))
             elif isinstance(message, Reply | None):
                 self._replies.put((rank, message))
                 message = message and ()  # a result may be large
@@ -111,6 +113,10 @@ class Crew:
         for rank in set(ranks) - set(self._job.codes):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.processes[rank], signal.SIGINT)
+
+    def interrupt_all(self) -> None:
+        """As Ctrl-C does: also the processes that the ranks have started."""
+        self._job.send_signal(signal.SIGINT)
 
     def receive(self, seconds: float) -> tuple[int, Reply] | None:
         with contextlib.suppress(queue.Empty):

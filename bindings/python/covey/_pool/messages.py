@@ -39,6 +39,7 @@ class Health(NamedTuple):
     broken: str | None = None  # why the pool's communicator cannot be used
     fault: Report | None = None  # that failure, unless the program asked for it
     saw_error: bool = False  # the order met an error of Covey's, and so has had its chance to handle the fault
+    has_casualties: bool = False  # another communicator has failed
     busy: bool = False  # an earlier order still runs
 
 
@@ -54,11 +55,12 @@ class Reply(NamedTuple):
 class Display(NamedTuple):
     """The rank then waits for Displayed, so that its place among the rank's other output is known."""
 
+    number: int
     shown: Shown
 
 
 class Displayed(NamedTuple):
-    pass
+    number: int
 
 
 class Quit(NamedTuple):

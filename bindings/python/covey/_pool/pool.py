@@ -115,9 +115,9 @@ class Pool:
         """Shows the output until the errand is done. Whatever is raised here meanwhile interrupts it."""
         view, began = views.for_here(self._transcript), time.monotonic()
         raised = None
-        while not errand.done.is_set():
+        while not errand.is_done and (errand.has_begun or not errand.interrupts):  # it may wait behind another thread's
             try:
-                if not errand.done.wait(_BETWEEN_UPDATES) and raised is None:
+                if not errand.wait(_BETWEEN_UPDATES) and raised is None:
                     view.update(errand, time.monotonic() - began)
             except BaseException as error:
                 errand.interrupts.append(time.monotonic())

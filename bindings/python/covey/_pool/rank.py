@@ -6,9 +6,11 @@ come back to take its KeyboardInterrupt, the listener answers for it and leaves 
 the orders until it does.
 """
 
+import _thread
 import contextlib
 import ctypes
 import faulthandler
+import itertools
 import os
 import pickle
 import queue
@@ -22,8 +24,9 @@ from covey._pool import tracebacks, values
 from covey._pool.messages import Abort, Display, Displayed, Line, Order, Quit, Reply, Shown, Stop
 from covey._pool.session import Session
 
-_STOPS_BEFORE_LEAVING = 4  # the parent sends two a second
-_STOPS_BEFORE_REPEATING = 8  # the time that a cell has for its own clean-up
+# The parent sends two stops a second.
+_STOPS_UNTIL_LEAVING = 3  # a call that has not taken its interrupt
+_STOPS_UNTIL_REPEATING = 8  # one that has been caught; so long may a cell's own clean-up take
 
 _process = ctypes.CDLL(None)
 
@@ -88,31 +91,39 @@ class _Runner:
     def _leave(self) -> None:
         with self._lock:
             self._inside = False
-            if self._stops and self.thread is not threading.main_thread():
-                self._raise_in_stand_in(None)
+            if self._stops:
+                self._raise_unsignalled(None)
 
     def on_signal(self, _number: int = 0, _frame: FrameType | None = None) -> None:
         if self._inside and not self._raised:
             self._raised = True
             raise KeyboardInterrupt
 
-    def _raise_in_stand_in(self, kind: object) -> None:
+    def _raise_unsignalled(self, kind: object) -> None:
+        """At the thread's next Python instruction. None takes it back."""
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.thread.ident or 0), kind)
 
     def stop(self, number: int) -> None:
+        repeats, step = divmod(self._stops, _STOPS_UNTIL_REPEATING)
         self._stops += 1
-        if self._stops == _STOPS_BEFORE_LEAVING and not self._raised:
+        if step == _STOPS_UNTIL_LEAVING and not self._raised:
             frame = sys._current_frames().get(self.thread.ident or 0)
             self._rank.line.send(Reply(number, report=tracebacks.left_running(frame)))
-        if self._stops % _STOPS_BEFORE_REPEATING != 1:
+        if step:
             return
-        if self._stops > 1:
+        if repeats:
             self._raised = False
+        is_main = self.thread is threading.main_thread()
         with self._lock:
-            if self.thread is threading.main_thread():
+            if not self._inside:
+                return
+            if is_main and signal.getsignal(signal.SIGINT) == self.on_signal:
+                _thread.interrupt_main()  # which holds even while C code ignores the signal, as system() does
                 signal.pthread_kill(self.thread.ident or 0, signal.SIGINT)
-            elif self._inside:
-                self._raise_in_stand_in(ctypes.py_object(KeyboardInterrupt))
+            elif is_main and not repeats:
+                self._raised = True  # the cell's own handler has had the parent's signal
+            else:
+                self._raise_unsignalled(ctypes.py_object(KeyboardInterrupt))
 
 
 class _Rank:
@@ -120,16 +131,18 @@ class _Rank:
         self.line = line
         self.session = Session(self._display)
         self.runners = [_Runner(self)]
-        self._displayed = threading.Event()
+        self._displays = itertools.count()
+        self._awaited: dict[int, queue.SimpleQueue[None]] = {}  # unlike an Event, no interrupt can leave one locked
         self._process = os.getpid()
 
     def _display(self, shown: Shown) -> None:
         if os.getpid() != self._process:  # a forked child has no line
             return
         _flush()
-        self._displayed.clear()
-        self.line.send(Display(shown))
-        self._displayed.wait()
+        number = next(self._displays)
+        self._awaited[number] = answer = queue.SimpleQueue()
+        self.line.send(Display(number, shown))
+        answer.get()
 
     def _idle_runner(self) -> _Runner:
         for runner in self.runners:
@@ -152,9 +165,8 @@ class _Rank:
             elif isinstance(message, Abort):
                 _abort(message.names)
             elif isinstance(message, Displayed):
-                self._displayed.set()
+                self._awaited.pop(message.number).put(None)
             del message
-        self._displayed.set()
         self.runners[0].orders.put(None)
 
 
@@ -167,7 +179,7 @@ def _abort(names: frozenset[str] | None) -> None:
 
 def main() -> None:
     line = Line(_rank_process.attach())
-    faulthandler.enable()  # so that a crash shows the cell's line
+    faulthandler.enable(all_threads=False)  # so that a crash shows the cell's line
     rank = _Rank(line)
     signal.signal(signal.SIGINT, rank.runners[0].on_signal)
     threading.Thread(target=rank.listen, name="covey pool listener", daemon=True).start()

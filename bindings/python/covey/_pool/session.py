@@ -6,43 +6,22 @@ import os
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import covey
 from covey import _core, _devices, _driver, _kernel, _outcome, _rank_process
 from covey._communicator import Communicator
 from covey._errors import FAILURES, AbortedError, RevokedError, StateError
 from covey._pool import tracebacks, values
+from covey._pool.casualties import POOLS_NAME, Casualties, failure_of
 from covey._pool.cells import Cell
 from covey._pool.messages import Health, Order, Shown
-from covey._window import Window
 
 _sessions: list["Session"] = []
 
 
 def current() -> "Session":
     return _sessions[-1]
-
-
-def _failure_of(comm: object) -> Exception | None:
-    try:
-        if issubclass(type(comm), Communicator):
-            cast(Communicator, comm).check()
-    except FAILURES as error:
-        return error
-    return None
-
-
-def _has_ended(value: Any) -> bool:
-    """Whether it is a window or a flow that its communicator has taken along."""
-    if issubclass(type(value), Window):
-        return _failure_of(value._comm) is not None
-    if type(value) is _core.Flow:
-        try:
-            _ = value.device_handle
-        except FAILURES:
-            return True
-    return False
 
 
 class Session:
@@ -52,6 +31,7 @@ class Session:
         _sessions.append(self)
         self._display = display
         self._shows_figures = False
+        self._casualties = Casualties()
         self._search_path = set(sys.path)
         # A module of that name, so that pickle finds the classes that cells define.
         sys.modules["__main__"] = main = types.ModuleType("__main__")
@@ -77,8 +57,8 @@ class Session:
         if self.comm.closed:
             return Health(broken="it was closed")
         in_its_place = self.variables.get("comm")  # a cell may have split or shrunk it
-        if (failure := _failure_of(self.comm) or _failure_of(in_its_place)) is None:
-            return Health()
+        if (failure := failure_of(self.comm) or failure_of(in_its_place)) is None:
+            return Health(has_casualties=bool(self._casualties.untold_communicators()))
         is_fault = not isinstance(failure, AbortedError | RevokedError | StateError)
         return Health(broken=str(failure), fault=tracebacks.report(failure) if is_fault else None)
 
@@ -105,27 +85,27 @@ class Session:
         rank = int(os.environ["COVEY_RANK"])
         self._seat = rank, len(devices)
         self.device = _devices.of_rank(devices[rank], rank)
-        self._options: dict[str, Any] = options | {"device": self.device, "name": "pool"}
+        self._options: dict[str, Any] = options | {"device": self.device, "name": POOLS_NAME}
         self.comm = self.variables["comm"] = covey.init(**self._options)
 
     def settle(self) -> None:
         """Nothing: the reply tells the health."""
 
-    def renew(self, unique_id: bytes) -> list[str]:
-        """Replaces the communicator, and names the variables that ended with it or with others."""
+    def mend(self, unique_id: bytes | None) -> list[str]:
+        """With an id it replaces the communicator. It names what else has ended since it last did so."""
+        if unique_id:
+            self._renew(unique_id)
+        return self._casualties.tell(self.variables)
+
+    def _renew(self, unique_id: bytes) -> None:
         old = self.comm
         with contextlib.suppress(*FAILURES):  # it has failed, or a call that was left running still has it
             old.abort()
             old.close()
         self.comm = covey.connect(unique_id, *self._seat, **self._options)
-        ended = []
         for name, value in list(self.variables.items()):
-            is_dead = _failure_of(value) is not None
-            if value is old or (name == "comm" and is_dead):
+            if value is old or (name == "comm" and failure_of(value)):
                 self.variables[name] = self.comm
-            elif (is_dead and not value.closed) or _has_ended(value):
-                ended.append(name)
-        return ended
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return _outcome.result_of(lambda: function(self.comm, *args, **keywords))

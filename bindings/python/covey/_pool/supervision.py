@@ -1,12 +1,13 @@
 """Sees one order through on the ranks: it ends the waits that a failure has made endless, and passes interrupts on."""
 
+import contextlib
 import math
-import threading
+import queue
 import time
 from collections.abc import Collection
 
 from covey import _outcome
-from covey._errors import Error, PeerLostError
+from covey._errors import CudaError, Error, PeerLostError
 from covey._pool import waits
 from covey._pool.crew import Crew
 from covey._pool.messages import Order, Reply, Stop
@@ -38,7 +39,8 @@ class Errand:
     """One call of the pool, as its caller and the conductor's thread share it."""
 
     def __init__(self) -> None:
-        self.done = threading.Event()
+        self.has_begun = self.is_done = False
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, no interrupt can leave it locked
         self.interrupts: list[float] = []  # when each came
         self.running: list[int] = []
         self.hint = ""  # why it goes on
@@ -46,6 +48,16 @@ class Errand:
         self.notices: list[str] = []
         self.failure = ""  # of the communicator that was replaced
         self.error: BaseException | None = None  # that outranks the replies'
+
+    def finish(self) -> None:
+        self.is_done = True
+        self._bell.put(None)
+
+    def wait(self, seconds: float) -> bool:
+        with contextlib.suppress(queue.Empty):
+            if not self.is_done:
+                self._bell.get(timeout=seconds)
+        return self.is_done
 
 
 class Supervisor:
@@ -63,22 +75,34 @@ class Supervisor:
         if received and received[1].number == self._number and received[0] in self._running:
             self._running.remove(received[0])
             self.replies[received[0]] = received[1]
+            if fatal := received[1].health.fatal:
+                rank = received[0]
+                raise StateLost(CudaError(f"rank {rank} had a fatal CUDA error: {fatal}", [rank], [rank]))
         if losses := self._crew.losses():
             raise StateLost.of(losses)
         return bool(self._running)
 
-    def _stalls(self, period: float, signals_too: bool) -> list[waits.Stall]:
-        if time.monotonic() < self._looked + period:
-            return []
+    def _stalls(self, kind: waits.Suspects) -> list[waits.Stall]:
         processes = self._crew.processes
         running = {processes[rank] for rank in self._running}
-        found = waits.stalls(running, set(processes) - running, signals_too)
+        found = waits.stalls(running, set(processes) - running, kind)
         self._looked = time.monotonic()
         return found
 
+    def _end_stalls(self) -> bool:
+        if time.monotonic() < self._looked + _BETWEEN_LOOKS:
+            return False
+        stalls = self._stalls(waits.Suspects.ALL if self._errand.interrupts else waits.Suspects.PERHAPS_FOR_FINISHED)
+        if stalls:
+            self._crew.abort(stall.communicator for stall in stalls)
+        return bool(stalls)
+
     def _stop(self) -> None:
-        if self._stopped == -math.inf:
-            self._crew.interrupt(self._running)  # the listener may not get the GIL
+        # A rank's listener may not get the GIL, so the first signal comes from here.
+        if self._stopped == -math.inf and self._errand.interrupts:
+            self._crew.interrupt_all()
+        elif self._stopped == -math.inf:
+            self._crew.interrupt(self._running)
         if time.monotonic() > self._stopped + _BETWEEN_STOPS:
             self._stopped = time.monotonic()
             self._crew.send(self._running, Stop(self._number))
@@ -98,7 +122,11 @@ class Supervisor:
             )
 
     def _give_hint(self) -> None:
-        if len(self._running) < len(self._crew.ranks) and (stalls := self._stalls(_BETWEEN_HINTS, False)):
+        if len(self._running) == len(self._crew.ranks) or time.monotonic() < self._looked + _BETWEEN_HINTS:
+            return
+        if not (stalls := self._stalls(waits.Suspects.FOR_FINISHED)):
+            self._errand.hint = ""
+        else:
             waiting = {self._crew.processes.index(stall.process) for stall in stalls}
             absent = named(set(self._crew.ranks) - self._running)
             self._errand.hint = (
@@ -117,19 +145,16 @@ class Supervisor:
             if failed == math.inf and not self._errand.interrupts:
                 self._give_hint()
                 continue
-            if stalls := self._stalls(_BETWEEN_LOOKS, True):
-                self._crew.abort(stall.communicator for stall in stalls)
-                is_stopping = True
             if is_stopping or self._errand.interrupts or time.monotonic() > failed + _outcome.GRACE:
                 self._stop()
+            is_stopping |= self._end_stalls()
             self._run_out_of_patience("the cell on")
 
     def watch_gpus(self) -> None:
         """Waits for the GPU work that a failed cell has left, which may itself wait for what will never come."""
         has_aborted = False
         while self._goes_on():
-            if stalls := self._stalls(_BETWEEN_LOOKS, True):
-                self._crew.abort(stall.communicator for stall in stalls)
+            self._end_stalls()
             if not has_aborted and time.monotonic() > self._began + _outcome.GRACE:
                 self._crew.abort()
                 self._errand.hint = f"the cell has ended, but not its work on the GPU of {named(self._running)}"
@@ -143,4 +168,4 @@ class Supervisor:
             if is_interruptible and len(self._errand.interrupts) > interrupts:
                 raise StateLost(Error("the ranks were interrupted as they started"))
             if not is_interruptible:
-                self._run_out_of_patience("the cell on")
+                self._run_out_of_patience("the recovery of")

@@ -1,6 +1,7 @@
 """What the ranks have printed and displayed, within a bound."""
 
 import itertools
+import pickle
 import re
 import threading
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ _T = TypeVar("_T")
 Piece = str | Shown
 
 _MOST_DISPLAYS = 100  # of a rank
+_DISPLAY_ROOM = 16 << 20  # bytes of those
 _LEAST_ROOM = 1000  # characters, for the text after a display once the limit is used up
 _OVERWRITTEN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)  # as by a progress bar
 
@@ -69,13 +71,16 @@ class _Stream:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._pieces: list[_Text | Shown] = []
-        self._displays = 0
+        self._displays = self._display_bytes = self._displays_left_out = 0
 
     def add(self, piece: Piece) -> None:
         if not isinstance(piece, str):
             self._displays += 1
-            if self._displays <= _MOST_DISPLAYS:
+            self._display_bytes += len(pickle.dumps(piece))
+            if self._displays <= _MOST_DISPLAYS and self._display_bytes <= _DISPLAY_ROOM:
                 self._pieces.append(piece)
+            else:
+                self._displays_left_out += 1
             return
         if not self._pieces or not isinstance(text := self._pieces[-1], _Text):
             used = sum(len(str(earlier)) for earlier in self._pieces if isinstance(earlier, _Text))
@@ -83,9 +88,9 @@ class _Stream:
         text.add(piece)
 
     def pieces(self) -> list[Piece]:
-        rest = self._displays - _MOST_DISPLAYS
+        rest = self._displays_left_out
         found = [str(piece) if isinstance(piece, _Text) else piece for piece in self._pieces]
-        return [*found, f"[... {rest:,} more displays are left out ...]\n"] if rest > 0 else found
+        return [*found, f"[... {rest:,} more displays are left out ...]\n"] if rest else found
 
 
 class Transcript:

@@ -60,7 +60,7 @@ def _tidied(output: Mapping[int, list[Piece]], failure: str) -> dict[int, list[P
 
 def _failure(errand: Errand) -> str:
     traces = [reply.report.trace for reply in list(errand.replies.values()) if reply.report]
-    return "".join([errand.failure, *traces]) or "interrupted" * bool(errand.interrupts)
+    return "".join([errand.failure, *traces]) or str(errand.error or "interrupted" * bool(errand.interrupts))
 
 
 class Terminal:

@@ -1,6 +1,7 @@
 """What the ranks' flight recorders say of their communicators. Reading those needs nothing of their interpreters."""
 
 import collections
+import enum
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -10,6 +11,14 @@ from covey._errors import Error
 _LONG = 0.3  # seconds, after which a wait for a rank that has finished is no accident of timing
 _LONG_FOR_ANYONE = 1.0  # likewise, where it is not known who is waited for
 _CLOCK_SLACK = 2.0  # a call is dated by the monitor's look before it
+
+
+class Suspects(enum.Enum):
+    """Which long waits count."""
+
+    FOR_FINISHED = enum.auto()
+    PERHAPS_FOR_FINISHED = enum.auto()  # also those that name no peer, as for a signal
+    ALL = enum.auto()
 
 
 class Stall(NamedTuple):
@@ -34,16 +43,20 @@ def _wait_of(rank: dict[str, Any]) -> tuple[str, float] | None:
     return None
 
 
-def stalls(running: Collection[int], finished: Collection[int], signals_too: bool) -> list[Stall]:
-    """The waits of running processes for finished ones, and perhaps those that name no peer."""
+def stalls(running: Collection[int], finished: Collection[int], suspects: Suspects) -> list[Stall]:
+    """The waits of the running processes."""
     found = []
     for comm in _open_communicators(min(running)) or ():
         gone = {rank["rank"] for rank in comm["ranks"] if rank.get("pid") in finished}
         for rank in comm["ranks"]:
             if rank.get("pid") in running and (wait := _wait_of(rank)):
-                for_anyone = signals_too and not rank["waits_for"] and wait[1] >= _LONG_FOR_ANYONE
-                if for_anyone or (wait[1] >= _LONG and gone.intersection(rank["waits_for"])):
-                    found.append(Stall(comm["name"], rank["pid"], wait[0]))
+                call, seconds = wait
+                if suspects is Suspects.PERHAPS_FOR_FINISHED and not rank["waits_for"]:
+                    counts = seconds >= _LONG_FOR_ANYONE
+                else:
+                    counts = seconds >= _LONG and (suspects is Suspects.ALL or not gone.isdisjoint(rank["waits_for"]))
+                if counts:
+                    found.append(Stall(comm["name"], rank["pid"], call))
     return found
 
 
