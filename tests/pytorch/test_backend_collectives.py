@@ -304,6 +304,17 @@ def test_parameters_and_inference_tensors(ranks, device):
     ranks.run(work, SIZE, device)
 
 
+def test_tensors_at_odd_addresses(ranks):
+    def work(me):
+        x = torch.frombuffer(bytearray(401), dtype=torch.float32, offset=1, count=100).copy_(data(me, me.rank, 100))
+        dist.all_reduce(x)
+        same(x, total(me, 100))
+        dist.broadcast(x.copy_(data(me, me.rank, 100)), 1)
+        same(x, data(me, 1, 100))
+
+    ranks.run(work, SIZE)
+
+
 def test_bad_arguments_cost_nothing(ranks, device):
     def work(me):
         x = data(me, me.rank, 6)

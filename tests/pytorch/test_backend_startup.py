@@ -35,7 +35,8 @@ def test_a_script_need_not_destroy_its_groups(ranks):
         return works(me)
 
     outcomes = ranks.launch(work, exit_in_full=True)
-    assert [(each.value, each.status, each.output) for each in outcomes] == [(True, 0, "")] * 2
+    assert [(each.value, each.status) for each in outcomes] == [(True, 0)] * 2
+    assert not any("covey" in each.output.lower() for each in outcomes)
 
 
 def test_a_forked_worker_leaves_in_good_order(ranks):

@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import ErrorType
+from torch._C._distributed_c10d import Backend, ErrorType
 
 import _covey_torch
 from covey import _errors
 
 if TYPE_CHECKING:
     from covey.torch._group import Group
+
+
+class _Anchor(Backend):  # type: ignore[misc]
+    def getBackendName(self) -> str:
+        return _covey_torch.NAME
+
+
+def anchor(rank: int, size: int) -> Any:
+    """Newer releases want a C++ backend in every group, for their hooks. It is never called. Older ones give None."""
+    try:
+        return _Anchor(rank, size)
+    except TypeError:
+        return None
 
 
 class Facade:

@@ -19,7 +19,7 @@ import _covey_torch
 from covey._communicator import Communicator
 from covey.torch import _calls, _dispatch, _methods, _rendezvous, _sparse
 from covey.torch._channels import Channel, CudaChannel, Options
-from covey.torch._facade import Facade
+from covey.torch._facade import Facade, anchor
 from covey.torch._failures import Roster
 from covey.torch._job import ForeignTensorError, Job
 from covey.torch._mail import MessageChannel
@@ -54,6 +54,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._by_kind = {kind: self._cuda if kind == "cuda" else self._host for kind in kinds}
         self._by_device: dict[Any, Channel] = {}
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        self._anchor = anchor(roster.rank, roster.size)
+        for kind in kinds if self._anchor is not None else ():
+            self._register_backend(torch.device(kind), dist.ProcessGroup.BackendType.CUSTOM, self._anchor)
         _dispatch.enrol(self)
 
     # Calls
@@ -221,7 +224,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             raise ValueError(f"the timeout is {timeout}, but must be positive")
         self._timeout = timeout.total_seconds()
         self._options = {"timeout": self._timeout}
-        super().set_timeout(timeout)
+        for backend in self.companions.values():
+            backend.set_timeout(timeout)
 
     def split_group(
         self,
@@ -264,7 +268,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             stack.callback(_dispatch.withdraw, self)
             for channel in self.channels:
                 stack.callback(channel.close)
-            super().shutdown()
+            for backend in self.companions.values():
+                backend.shutdown()
 
 
 _SERVERS: dict[str, Callable[[Group, str, Sequence[Any]], Work]] = {

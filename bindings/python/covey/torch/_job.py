@@ -26,6 +26,11 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.detach().as_subclass(Tensor)
 
 
+def _is_usable(tensor: Tensor) -> bool:
+    """As it lies. One that is mapped from a file may start at any address."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % tensor.itemsize)
+
+
 class Job:
     __slots__ = ("buffers", "copies", "device", "results", "steps")
 
@@ -58,18 +63,19 @@ class Job:
         self.buffers.append(dense)
         return dense
 
+    def _empty_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+
     def read(self, tensor: Tensor) -> Tensor:
         tensor = self.admit(tensor)
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.resolve_conj().resolve_neg().contiguous()
-        return self._flat(tensor)
+        return self._flat(tensor if _is_usable(tensor) else self._empty_like(tensor).copy_(tensor))
 
     def write(self, tensor: Tensor, is_read: bool = False) -> Tensor:
         self.results.append(tensor)
         tensor = self.admit(tensor)
-        if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+        if _is_usable(tensor):
             return self._flat(tensor)
-        dense = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        dense = self._empty_like(tensor)
         self._copy_back(tensor, dense)
         return self._flat(dense.copy_(tensor) if is_read else dense)
 

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 def timed_out(timeout: timedelta) -> Exception:
     error: Exception = dist.DistBackendError(
-        f"Operation timed out: the work has not ended after {timeout.total_seconds():g} s, and goes on"
+        f"Covey caught collective operation timeout: the wait timed out after {timeout.total_seconds():g} s, and the "
+        "work goes on"
     )
     return error
 
