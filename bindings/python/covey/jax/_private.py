@@ -100,10 +100,16 @@ def program_devices(context: Any) -> tuple[Any, ...]:
     return tuple(context.module_context.cached_primitive_lowerings[ORDER])
 
 
+def _changed(program: Any, **changes: Any) -> Any:
+    if isinstance(program, core.Jaxpr):
+        return program.replace(**changes)
+    constants = [] if "constvars" in changes else program.consts  # which a wrapper holds, before 0.11
+    return type(program)(program.jaxpr.replace(**changes), constants)
+
+
 def _with_own_token(program: Any) -> Any:
-    body = program.jaxpr
     begin = core.new_jaxpr_eqn([], [], _begin_p, {}, core.no_effects)
-    return core.ClosedJaxpr(body.replace(eqns=[begin, *body.eqns], effects=body.effects - {ORDER}), program.consts)
+    return _changed(program, eqns=[begin, *program.eqns], effects=program.effects - {ORDER})
 
 
 def step_in(finish_module: Callable[[Any], None], wait_for_calls: Callable[[], None]) -> None:
@@ -139,10 +145,10 @@ def _keep_calls_in_loops(hoist: Callable[..., Any]) -> None:
 
     def split_off_nothing(body: Any, unknown: list[bool], _: Any) -> Any:
         known = [not each for each in unknown]
-        passed = [variable for variable, chosen in zip(body.jaxpr.invars, known, strict=True) if chosen]
-        outside = body.jaxpr.replace(constvars=[], invars=passed, outvars=passed, eqns=[], effects=core.no_effects)
+        passed = [variable for variable, chosen in zip(body.invars, known, strict=True) if chosen]
+        outside = _changed(body, constvars=[], invars=passed, outvars=passed, eqns=[], effects=core.no_effects)
         inside = partial_eval.move_binders_to_front(body, known)
-        return core.ClosedJaxpr(outside, []), inside, [True] * len(body.out_avals), [each.aval for each in passed]
+        return outside, inside, [True] * len(body.out_avals), [each.aval for each in passed]
 
     # Under remat the hoisting is a step of a longer rule. This is that rule, with only that step replaced.
     steps = types.SimpleNamespace(**vars(partial_eval) | {"partial_eval_jaxpr_nounits": split_off_nothing})
