@@ -12,6 +12,7 @@ from xla_reference import (
     inputs,
     loss,
     on_a_rank,
+    once,
     part,
     total_loss,
 )
@@ -23,7 +24,7 @@ def check_the_gradient_is_that_of_the_sum_of_all_losses(comm):
     xs, calls = inputs(comm.size), on_a_rank(comm.size, comm=comm)
     assert (xs["max"] == xs["max"].max(0)).sum(0).max() > 1  # ranks tie
     gradient = jax.jit(jax.grad(lambda x: loss(calls(x), comm.rank)))(part(xs, comm.rank))
-    assert_close(gradient, part(jax.device_get(jax.jit(jax.grad(total_loss(comm.size)))(xs)), comm.rank))
+    assert_close(gradient, part(once(comm, lambda: jax.jit(jax.grad(total_loss(comm.size)))(xs)), comm.rank))
 
 
 def check_tangents(comm):
@@ -31,8 +32,8 @@ def check_tangents(comm):
     actual = jax.jit(lambda *pair: jax.jvp(on_a_rank(comm.size, comm=comm), *pair))(
         (part(xs, comm.rank),), (part(tangents, comm.rank),)
     )
-    expected = jax.jit(lambda *pair: jax.jvp(in_one_process(comm.size, jnp), *pair))((xs,), (tangents,))
-    assert_close(actual, part(jax.device_get(expected), comm.rank))
+    reference = jax.jit(lambda *pair: jax.jvp(in_one_process(comm.size, jnp), *pair))
+    assert_close(actual, part(once(comm, lambda: reference((xs,), (tangents,))), comm.rank))
 
 
 def check_eager_gradients_and_unused_results(comm):
@@ -53,7 +54,7 @@ def check_scan_remat_vmap_and_second_derivatives(comm):
 
     weights, x = data(2, 3, 3, 4) / 4, data(2, 3, 4, seed=1)  # batch, layer, rank, position
     actual = model(lambda y: cj.all_reduce(y, comm))(weights[:, :, comm.rank], x[:, comm.rank])
-    expected = np.asarray(model(lambda y: y.sum(0, keepdims=True))(weights, x))[:, :, comm.rank]
+    expected = once(comm, lambda: model(lambda y: y.sum(0, keepdims=True))(weights, x))[:, :, comm.rank]
     np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
 
 
@@ -75,7 +76,7 @@ def check_a_pipeline_in_a_loop(comm):
     def whole(weights):
         return jnp.sin(jnp.sin(jnp.sin(batches * weights[0]) * weights[1]) * weights[2]).sum()
 
-    expected = np.asarray(jax.jit(jax.grad(whole))(weights))[comm.rank]
+    expected = once(comm, lambda: jax.jit(jax.grad(whole))(weights))[comm.rank]
     for function in (stage, jax.checkpoint(stage)):
         assert_close(jax.jit(jax.grad(function))(weights[comm.rank]), expected)
 

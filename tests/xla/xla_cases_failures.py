@@ -38,6 +38,8 @@ def check_a_bad_argument_costs_nothing(comm):
     ]:
         with pytest.raises(kind, match=message):
             call()
+    with pytest.raises(covey.StateError, match="cannot be in a Covey group"), comm.group():
+        cj.all_reduce(x, comm)
     assert cj.all_reduce(x, comm)[0, 0] == 3
 
 

@@ -18,6 +18,7 @@ from xla_reference import (
     keep_gloo_on_loopback,
     loss,
     on_a_rank,
+    once,
     part,
     slowly,
     total_loss,
@@ -69,9 +70,9 @@ def check_every_operation_along_each_axis(_):
         assert_shards(program(spread(xs, mesh, P(axes))), in_one_process(size)(xs))
 
 
-def check_gradients_need_no_collective_of_xla(_):
+def check_gradients_need_no_collective_of_xla(comm):
     mesh, xs = square(), inputs(4)
-    expected = jax.jit(jax.grad(total_loss(4)))(xs)
+    expected = once(comm, lambda: jax.jit(jax.grad(total_loss(4)))(xs))
 
     def total(x):
         results = cj.pvary(on_a_rank(4, axis_name=BOTH)(x), BOTH)
@@ -197,6 +198,28 @@ def check_a_disagreement_reaches_every_device_and_new_communicators_work(comm):
     assert_shards(run(False), np.stack([x.sum(0)] * 4))
 
 
+def check_nested_maps(_):
+    mesh, x = square(), data(4, 2)
+    inner = jax.shard_map(lambda y: cj.all_reduce(y, axis_name=BOTH), in_specs=P("b"), out_specs=P(), axis_names={"b"})
+    program = jax.jit(jax.shard_map(inner, mesh=mesh, in_specs=P("a"), out_specs=P(), axis_names={"a"}))
+    if jax.__version_info__ >= (0, 11):
+        assert_shards(program(spread(x, mesh, P(BOTH))), x.sum(0, keepdims=True))
+        return
+    with pytest.raises(ValueError, match="nested shard_maps need"):
+        program(spread(x, mesh, P(BOTH)))
+
+
+def check_a_program_with_no_result(_):
+    """Only the second program, a receive, shows that the first has run."""
+    mesh, x = square(), data(4, 2)
+    mapped = functools.partial(jax.shard_map, in_specs=P(BOTH))
+    spread_x = spread(x, mesh, P(BOTH))
+    with jax.set_mesh(mesh):
+        jax.jit(mapped(lambda y: cj.send(y, peer=[1, 0], axis_name="a"), out_specs=None))(spread_x)
+        result = jax.jit(mapped(lambda y: cj.recv(y, peer=[1, 0], axis_name="a"), out_specs=P(BOTH)))(spread_x)
+    assert_shards(result, x[[2, 3, 0, 1]])
+
+
 def check_refusals(comm):
     mesh, x = square(), np.ones((4, 2), np.float32)
 
@@ -210,6 +233,8 @@ def check_refusals(comm):
         lower(lambda y: cj.all_reduce(y, axis_name=("a", "a")))
     with pytest.raises(ValueError, match="make every axis of the mesh manual"):
         lower(lambda y: cj.all_reduce(y, axis_name="a"), axis_names={"a"})
+    with pytest.raises(ValueError, match=r"inside jax\.set_mesh"):
+        jax.jit(jax.shard_map(lambda: cj.barrier(axis_name="a"), mesh=mesh, in_specs=(), out_specs=None)).lower()
     with pytest.raises(ValueError, match="counts needs a communicator"):
         lower(lambda y: cj.all_gather(y, axis_name="a", counts=[2, 2]))
     with pytest.raises(ValueError, match="the program runs on 4 devices"):

@@ -19,6 +19,7 @@ platforms = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", mark
 def environment(platform, devices=1):
     return {
         "JAX_PLATFORMS": "cpu" if platform == "cpu" else "cuda",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0" if platform == "cpu" else "",  # compiles sooner
         "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_DEFAULT_MATMUL_PRECISION": "highest",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -82,11 +82,12 @@ def in_one_process(size, xp=np):
 
 def loss(results, rank):
     """A rank's own, which tells ranks and positions apart."""
-    return sum(jnp.sin(y.ravel() + jnp.arange(y.size) + rank).sum() for y in jax.tree.leaves(results))
+    flat = jnp.concatenate([y.ravel() for y in jax.tree.leaves(results)])
+    return jnp.sin(flat + np.arange(flat.size) % 7 + rank).sum()
 
 
 def total_loss(size):
-    return lambda xs: sum(loss(part(in_one_process(size, jnp)(xs), rank), rank) for rank in range(size))
+    return lambda xs: jax.vmap(loss)(in_one_process(size, jnp)(xs), np.arange(size)).sum()
 
 
 def part(tree, index):
@@ -110,12 +111,17 @@ def slowly(x, steps=60):
     return x * jax.lax.fori_loop(0, steps, lambda _, m: m @ m, square)[0, 0].astype(x.dtype)
 
 
+def once(comm, compute):
+    """What is the same for all ranks, so that only one need compile it."""
+    return comm.broadcast_object(jax.device_get(compute()) if comm.rank == 0 else None)
+
+
 def example():
     return types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/jax/data_parallel.py")))
 
 
 def assert_follows_one_process(losses, training, comm):
     """One rank trains on whole batches, with no call of Covey's."""
-    alone = training.train(jax.value_and_grad(training.loss_of), np.asarray, len(losses)) if comm.rank == 0 else None
-    np.testing.assert_allclose(losses, comm.broadcast_object(alone), rtol=2e-3)
+    alone = once(comm, lambda: training.train(jax.value_and_grad(training.loss_of), np.asarray, len(losses)))
+    np.testing.assert_allclose(losses, alone, rtol=2e-3)
     assert losses[-1] < losses[0] / 2

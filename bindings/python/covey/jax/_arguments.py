@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from covey import _core, _types
+from covey._errors import StateError
 from covey.jax import _private, _registry
 from covey.jax._call import ALONG_ROWS, JOINING, NOBODY, Call, Kind, Ranks
 from covey.jax._native import library
@@ -40,10 +41,10 @@ def axes_of(axis_name: Any) -> tuple[Any, ...]:
                 f"axis_name {axis!r} is no axis of an enclosing jax.shard_map, "
                 + (f"which has {', '.join(map(repr, mesh.manual_axes))}" if mesh.manual_axes else "and there is none")
             )
-    if automatic := [axis for axis, size in mesh.shape.items() if axis not in mesh.manual_axes and size > 1]:
+    if automatic := [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]:
         raise ValueError(
             f"XLA cannot divide a call among the devices of {', '.join(map(repr, automatic))}; "
-            "make every axis of the mesh manual, with a further jax.shard_map if need be"
+            "make every axis of the mesh manual, by leaving out shard_map's axis_names"
         )
     return axes
 
@@ -83,6 +84,8 @@ def new_call(
         raise TypeError(f"{kind.name} has no option {name!r} in JAX; its options are timeout and max_blocks")
     if isinstance(op, _core.Communicator):
         raise TypeError("the communicator comes right after x, or as comm=")
+    if library.covey_group_depth():
+        raise StateError(f"JAX's {kind.name} cannot be in a Covey group; pass a pytree, whose leaves form one")
     if not isinstance(op, str) or op not in OPS:
         raise ValueError(f"op is {op!r}, but in JAX must be one of {', '.join(map(repr, OPS))}")
     if to not in ("varying", "invariant"):

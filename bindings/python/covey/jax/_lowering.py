@@ -1,5 +1,6 @@
 """From a traced call to XLA's custom call, which xla/call_read.c reads."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,9 +29,14 @@ def _placement(context: Any, call: Call) -> dict[str, Any]:
             )
         _registry.bind(call.ranks.key, devices[0])
         return {"key": call.ranks.key, "family": call.ranks.key, "rank": call.ranks.rank if call.counts else None}
+    shape = context.module_context.axis_context.mesh.shape
+    if math.prod(shape.values()) != len(devices):
+        raise ValueError(
+            "JAX cannot tell this program's devices, since its shard_map uses no argument and has no result; "
+            "call it inside jax.set_mesh(mesh)"
+        )
     if local:
         _registry.expect_programs_on(tuple(sorted(local, key=lambda device: device.id)))
-    shape = context.module_context.axis_context.mesh.shape
     return _meshes.address(devices, shape, call.ranks.axes, call.ranks.size)._asdict() | {"threaded": len(local) > 1}
 
 

@@ -107,7 +107,22 @@ def _changed(program: Any, **changes: Any) -> Any:
     return type(program)(program.jaxpr.replace(**changes), constants)
 
 
+def _mapped_depth(body: Any) -> int:
+    """How many shard_maps lie around the innermost call."""
+    return max(
+        (
+            (equation.primitive.name == "shard_map") + _mapped_depth(inner)
+            for equation in body.eqns
+            if ORDER in equation.effects
+            for inner in core.jaxprs_in_params(equation.params)
+        ),
+        default=0,
+    )
+
+
 def _with_own_token(program: Any) -> Any:
+    if jax.__version_info__ < (0, 11) and _mapped_depth(program) > 1:  # its XLA would abort the process
+        raise ValueError("Covey's calls inside nested shard_maps need jax 0.11; use one shard_map over all the axes")
     begin = core.new_jaxpr_eqn([], [], _begin_p, {}, core.no_effects)
     return _changed(program, eqns=[begin, *program.eqns], effects=program.effects - {ORDER})
 
