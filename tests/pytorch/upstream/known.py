@@ -11,7 +11,18 @@ class Known(NamedTuple):
     why: str
 
 
+NOT_ASYNC = "It wants the profiler's event marked as asynchronous, which only a backend in C++ can ask for."
+RANK_0 = "It wants Gloo's message that blames rank 0 for another rank's absence. Covey names the absent rank to all."
+
 KNOWN = [
+    Known("test_send_recv_autograd_profiler", "is_async", NOT_ASYNC),
+    Known("test_send_recv_torch_profiler", "is_async", NOT_ASYNC),
+    Known("test_send_recv_any_source_*_profiler", "is_async", NOT_ASYNC),
+    Known("test_send_recv_with_tag_*_profiler", "is_async", NOT_ASYNC),
+    Known("test_isend_*_profiler", "is_async", NOT_ASYNC),
+    Known("test_ddp_profiling_torch_profiler", "is_async", NOT_ASYNC),
+    Known("test_monitored_barrier_gloo", 'successfully reached.*match "Rank 1 failed', RANK_0),
+    Known("test_monitored_barrier_failure_order", 'successfully reached.*match "Rank 2 failed', RANK_0),
     Known(
         "test_nccl_high_priority_stream",
         "MASTER_ADDR",
