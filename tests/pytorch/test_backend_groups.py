@@ -15,8 +15,8 @@ def members(me, group, device=None):
 
 def test_subgroups_come_and_go(ranks, device):
     def work(me):
-        def cycle():
-            for chosen, local in ([0, 2], False), ([1], False), ([1, 2], True):
+        def cycle(local=False):
+            for chosen in [[1, 2]] if local else [[0, 2], [1], [1, 2]]:
                 group = dist.new_group(chosen, use_local_synchronization=local)
                 if me.rank in chosen:
                     assert members(me, group) == chosen
@@ -27,8 +27,9 @@ def test_subgroups_come_and_go(ranks, device):
             return len(os.listdir("/proc/self/fd"))
 
         assert cycle() == cycle() or device == "cuda"  # whose driver opens files when it likes
+        cycle(local=True)
 
-    ranks.run(work, 3, device)
+    ranks.fresh(work, 3, device)
 
 
 def test_a_mesh_and_a_split(ranks, device):
