@@ -107,6 +107,8 @@ class CudaChannel(Channel):
         self.device: Any = None
         self.index = -1
         self.side: Any = None
+        self._beside: Options = {}
+        self._streams: dict[int, Any] = {}  # by handle, since making the object costs more than a launch
         self._fork: Any = None
         self._latest: Any = lambda: None  # the event that ends the side stream
         self._is_watched = _watchdog.ends_process()
@@ -115,6 +117,7 @@ class CudaChannel(Channel):
         with self.lock:
             if self.device is None:
                 self.side, self._fork = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()
+                self._beside = {"stream": self.side.cuda_stream}
                 self.index, self.device = device.index, device
                 if self._is_watched:
                     _watchdog.watch(self)
@@ -123,6 +126,13 @@ class CudaChannel(Channel):
                 f"this group's CUDA tensors have been on {self.device}, and this one is on {device}; a rank has one "
                 "GPU in a group, so call torch.cuda.set_device first, or make another group"
             )
+
+    def current_stream(self) -> Any:
+        handle = torch._C._cuda_getCurrentRawStream(self.index)
+        stream = self._streams.get(handle)
+        if stream is None:
+            stream = self._streams[handle] = torch.cuda.current_stream(self.index)
+        return stream
 
     def start(self, job: Job, options: Options, source: int | None = None) -> Work:
         if job.device != self.device:
@@ -143,12 +153,12 @@ class CudaChannel(Channel):
         return DONE
 
     def _run_beside(self, job: Job, options: Options) -> Work:
-        origin, side, end = torch.cuda.current_stream(self.index), self.side, torch.cuda.Event()
+        origin, side, end = self.current_stream(), self.side, torch.cuda.Event()
         with self.lock:
             self._fork.record(origin)
             self._fork.wait(side)
             try:
-                self._submit(job, {"stream": side.cuda_stream, **options})
+                self._submit(job, self._beside | options)
                 if job.copies:
                     with torch.cuda.stream(side):
                         job.copy_out()
@@ -170,7 +180,7 @@ class CudaChannel(Channel):
     def drain(self) -> None:
         """Blocks until the current stream and the side stream are done."""
         if self.device is not None:
-            torch.cuda.current_stream(self.index).synchronize()
+            self.current_stream().synchronize()
             self.side.synchronize()
             self.check()
 

@@ -183,9 +183,9 @@ class StreamWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         channel = self._channel
-        stream = torch.cuda.current_stream(channel.index)
+        stream = channel.current_stream()
         self._end.wait(stream)
-        if stream == self._origin:
+        if stream is self._origin:
             self._buffers = []
         if (timeout or channel.is_blocking) and not torch.cuda.is_current_stream_capturing():
             self._block(timeout)
