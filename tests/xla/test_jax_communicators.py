@@ -2,7 +2,7 @@
 
 from xla_jobs import cases_of, environment, needs_jax, platforms, run_case
 
-pytestmark = [needs_jax, platforms]
+pytestmark = needs_jax
 
 
 @cases_of("xla_cases_calls")
@@ -10,7 +10,7 @@ def test_calls(pools, case, platform):
     run_case(pools[platform], "xla_cases_calls", case, 3, environment(platform))
 
 
-@cases_of("xla_cases_derivatives")
+@cases_of("xla_cases_derivatives", slow=["scan_remat_vmap_and_second_derivatives"])
 def test_derivatives(pools, case, platform):
     run_case(pools[platform], "xla_cases_derivatives", case, 3, environment(platform))
 
@@ -20,5 +20,6 @@ def test_failures(pools, case, platform):
     run_case(pools[platform], "xla_cases_failures", case, 3, environment(platform))
 
 
+@platforms
 def test_a_death_names_its_rank_and_the_survivors_go_on(pools, platform):
     run_case(pools[platform], "xla_cases_failures", "survive_a_death", 3, environment(platform), dying=[1])

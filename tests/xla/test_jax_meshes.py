@@ -6,10 +6,20 @@ from xla_jobs import cases_of, environment, needs_jax, run_case
 pytestmark = needs_jax
 
 
-@cases_of("xla_cases_meshes")
+@cases_of("xla_cases_meshes", slow=["training_follows_one_process"])
+def test_meshes(pools, case, platform):
+    processes = 2 if platform == "cpu" else 4
+    run_case(pools[platform], "xla_cases_meshes", case, processes, environment(platform, 4 // processes))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("platform", "processes"),
-    [("cpu", 2), pytest.param("cpu", 4, marks=pytest.mark.slow), pytest.param("gpu", 4, marks=pytest.mark.gpu)],
+    "case",
+    [
+        "every_operation_along_each_axis",
+        "order_on_two_axes_and_between_programs",
+        "a_disagreement_reaches_every_device_and_new_communicators_work",
+    ],
 )
-def test_meshes(pools, case, platform, processes):
-    run_case(pools[platform, processes], "xla_cases_meshes", case, processes, environment(platform, 4 // processes))
+def test_one_cpu_device_in_each_process(pools, case):
+    run_case(pools["apart"], "xla_cases_meshes", f"check_{case}", 4, environment("cpu"))

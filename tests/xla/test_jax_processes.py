@@ -2,13 +2,17 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from xla_jobs import FOLDER, ROOT, needs_jax, platforms, run_python
+from xla_jobs import FOLDER, ROOT, needs_jax, run_python
 
 pytestmark = needs_jax
+slow_or_gpu = pytest.mark.parametrize(
+    "platform", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 
 
 def succeeds(*arguments, **options):
@@ -71,7 +75,7 @@ def test_more_devices_than_cores_beside_the_collectives_of_xla():
     succeeds("-c", program, devices=8)
 
 
-@platforms
+@slow_or_gpu
 def test_exit_waits_for_programs(platform):
     program = """if True:
         import jax, numpy as np, covey.jax as cj
@@ -112,9 +116,7 @@ def test_an_exception_reaches_the_peers_before_jax_waits_for_them():
     assert "blamed [1]" in output, output
 
 
-@pytest.mark.parametrize(
-    "platform", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
-)
+@slow_or_gpu
 def test_a_cached_program_runs_in_another_process(platform, tmp_path):
     program = """if True:
         import jax, numpy as np, covey.jax as cj
@@ -137,3 +139,15 @@ def test_the_benchmark(tmp_path):
     assert "Geometric mean" in succeeds(ROOT / "bench/jax_all_reduce.py", *options)
     cells = json.loads((tmp_path / "times.json").read_text())
     assert len(cells) == 4 and all(cell["gloo"] > 0 and cell["covey"] > 0 for cell in cells)
+
+
+@pytest.mark.slow
+def test_the_example_as_a_command():
+    def curve(*options, **launch):
+        output = succeeds(ROOT / "examples/jax/data_parallel.py", "--steps", 8, *options, **launch)
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    alone = curve()
+    assert len(alone) == 8
+    assert curve(ranks=2) == pytest.approx(alone, rel=1e-3)
+    assert curve("--mesh", devices=2) == pytest.approx(alone, rel=1e-3)

@@ -28,10 +28,18 @@ def environment(platform, devices=1):
     }
 
 
-def cases_of(module):
+def cases_of(module, slow=()):
+    """Each check of the module, on each platform. Those in `slow` are so on the CPU."""
     tree = ast.parse((FOLDER / f"{module}.py").read_text())
-    names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("check_")]
-    return pytest.mark.parametrize("case", names, ids=lambda name: name.removeprefix("check_"))
+    functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+    names = [name.removeprefix("check_") for name in functions if name.startswith("check_")]
+    assert set(slow) <= set(names)
+    cases = [
+        pytest.param(f"check_{name}", platform, id=f"{platform}-{name}", marks=marks)
+        for name in names
+        for platform, marks in (("cpu", [pytest.mark.slow] * (name in slow)), ("gpu", [pytest.mark.gpu]))
+    ]
+    return pytest.mark.parametrize(("case", "platform"), cases)
 
 
 def run_case(pool, module, case, size, settings, **options):
