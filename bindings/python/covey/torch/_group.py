@@ -121,7 +121,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return Channel.run(channel, job, self._options_for(options.timeout), False)
 
     def barrier(self, *arguments: Any, **named: Any) -> Any:
-        options = named.get("opts", arguments[0] if arguments else None)
+        options: Any = named.get("opts", arguments[0] if arguments else None)
         if type(options) is not c10d.BarrierOptions:
             options, timeout = c10d.BarrierOptions(), named.get("timeout", options)
             options.timeout = options.timeout if timeout is None else timeout

@@ -50,7 +50,7 @@ class Listener(Work):
 
     def exception(self) -> Exception | None:
         outcome = self._outcome_of_match
-        return outcome if outcome is None or isinstance(outcome, Exception) else outcome.exception()  # type: ignore[no-any-return]
+        return outcome if outcome is None or isinstance(outcome, Exception) else outcome.exception()
 
     def source_rank(self) -> int:
         return int(self._receive().source_rank())

@@ -143,5 +143,5 @@ def at_exit() -> None:
 @functools.cache
 def prepare_exit(process: int) -> None:
     """A forked worker of multiprocessing skips atexit, and its peers would take its end for a crash."""
-    if multiprocessing.parent_process() is not None:
+    if multiprocessing.parent_process() is not None and multiprocessing.get_start_method(allow_none=True) != "spawn":
         multiprocessing.util.Finalize(None, at_exit, exitpriority=0)
