@@ -11,7 +11,7 @@ class Known(NamedTuple):
     why: str
 
 
-NOT_ASYNC = "It wants the profiler's event marked as asynchronous, which only a backend in C++ can ask for."
+NOT_ASYNC = "It wants the profiler's event marked as asynchronous. Covey's spans the call, on the caller's thread."
 RANK_0 = "It wants Gloo's message that blames rank 0 for another rank's absence. Covey names the absent rank to all."
 
 KNOWN = [
