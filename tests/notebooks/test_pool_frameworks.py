@@ -8,7 +8,9 @@ import pytest
 import covey
 
 pytestmark = pytest.mark.timeout(400)
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_device = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 @on_each_device
@@ -35,9 +37,7 @@ def test_a_process_group_needs_no_argument_and_can_be_made_again(device, capsys)
             assert pool["total().tolist(), comm.all_reduce(1)"] == [([3, 3], 2)] * 2
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@on_each_device
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_jax_takes_the_communicator_and_the_next_one(device, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", device)

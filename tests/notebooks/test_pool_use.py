@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import textwrap
@@ -161,6 +162,15 @@ def test_kernels_are_checked_unless_they_say_otherwise(pool):
     pool.send(made=made, sent=made(), unchecked=made(checked=False))
     assert pool.fetch("made().checked, sent.checked, unchecked.checked", 1) == (True, True, False)
     assert (made().checked, made(checked=True).checked) == (False, True)
+
+
+def test_the_ranks_have_torchruns_variables_and_a_free_port_and_init_still_works(pool):
+    names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    found = pool.run(lambda comm: [os.environ[name] for name in names])
+    port = found[0][-1]
+    assert found == [[str(rank), str(rank), "3", "127.0.0.1", port] for rank in range(3)]
+    pool.run(lambda comm: socket.create_server(("127.0.0.1", int(port))).close(), ranks=0)
+    assert pool.run("with covey.init() as other: n = other.all_reduce(1)\nn") == [3] * 3
 
 
 def test_threads_take_turns(pool):

@@ -131,8 +131,12 @@ class Pool:
 
     def _do(self, work: Callable[[Errand], None]) -> Errand:
         errand = Errand()
-        self._conductor.submit(work, errand)
-        self._attend(errand)
+        try:
+            self._conductor.submit(work, errand)
+            self._attend(errand)
+        finally:
+            if not errand.is_done:  # an interrupt came outside the wait, and the work must not go on unwatched
+                errand.interrupts.append(time.monotonic())
         return errand
 
     def _call(self, ranks: naming.Ranks, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
