@@ -83,8 +83,9 @@ def _connect_device(key: int, family: int, ordinal: int, text: bytes) -> None:
     _registry.attach(comm, key, family, ordinal)
 
 
-@Connector
-def _connector(key: int, family: int, ordinal: int, groups: int, length: int, reason: int, capacity: int) -> int:
+def _connect_or_explain(
+    key: int, family: int, ordinal: int, groups: int, length: int, reason: int, capacity: int
+) -> int:
     try:
         _connect_device(key, family, ordinal, ctypes.string_at(groups, length))
     except BaseException as error:  # nothing can be raised through XLA
@@ -95,6 +96,7 @@ def _connector(key: int, family: int, ordinal: int, groups: int, length: int, re
     return 0
 
 
+_connector = Connector(_connect_or_explain)
 library.covey_xla_set_connector(_connector)
 
 

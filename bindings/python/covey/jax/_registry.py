@@ -144,4 +144,4 @@ def _finish() -> None:
         comm._before_use = None
     _markers.clear()
     if _private.distributed_job():  # its shutdown waits for all processes, so none may be waiting for this one
-        _lifetime._close_all()
+        _lifetime.close_all()
