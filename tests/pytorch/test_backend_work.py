@@ -166,3 +166,25 @@ def test_dispatch_modes_subclasses_and_the_profiler_see_the_calls(ranks, device)
         assert [event.input_shapes for event in profile.function_events if event.name == "covey:all_gather"] == [[[6]]]
 
     ranks.run(work, 2, device)
+
+
+def test_compiled_code_takes_a_group_and_leaves_its_calls_alone(ranks):
+    def work(me):
+        group = dist.group.WORLD
+
+        def whole(x):
+            x = x + 0
+            dist.all_reduce(x, group=group)
+            return x / group.size()
+
+        def broken(x):
+            x = x + 0
+            dist.broadcast(x, 1)
+            dist.all_reduce(x, async_op=True).wait()
+            return x / 2
+
+        assert torch.compile(whole, fullgraph=True, backend="eager")(ramp(me, me.rank)).equal(total(me) / 2)
+        assert torch.compile(broken, backend="eager")(ramp(me, me.rank)).equal(ramp(me, 1))
+
+    ranks.preload("torch._dynamo")
+    ranks.fresh(work)

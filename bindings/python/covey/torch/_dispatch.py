@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from covey.torch._compiler import untraced
+
 # The group's call for each operator.
 _OPERATORS = {
     "allreduce_": "allreduce",
@@ -119,6 +121,7 @@ def _kernel(operator: Any, call: str) -> Callable[..., Any]:
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     returns = len(operator._schema.returns)
 
+    @untraced
     def kernel(keys: Any, *arguments: Any) -> Any:
         group = dist.ProcessGroup.unbox(arguments[group_at])
         device = _device_of(arguments[:group_at]) if group in _groups else None

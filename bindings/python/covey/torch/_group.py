@@ -19,6 +19,7 @@ import _covey_torch
 from covey._communicator import Communicator
 from covey.torch import _calls, _dispatch, _methods, _rendezvous, _sparse
 from covey.torch._channels import Channel, CudaChannel, Options
+from covey.torch._compiler import LikeProcessGroup, untraced
 from covey.torch._facade import Facade, anchor
 from covey.torch._failures import Roster
 from covey.torch._job import ForeignTensorError, Job
@@ -29,7 +30,8 @@ _NO_TIME = timedelta()
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-class Group(dist.ProcessGroup):  # type: ignore[misc]
+@untraced
+class Group(dist.ProcessGroup, metaclass=LikeProcessGroup):  # type: ignore[misc]
     """Serves the kinds of device in `kinds`. Other backends may be registered with it for the rest."""
 
     def __init__(self, store: Any, roster: Roster, timeout: float, kinds: Sequence[str]) -> None:

@@ -15,6 +15,7 @@ from covey import _errors
 from covey._communicator import Communicator
 from covey.torch import _futures
 from covey.torch._channels import Channel, Options
+from covey.torch._compiler import untraced
 from covey.torch._failures import Roster
 from covey.torch._job import Job
 from covey.torch._work import Work, timed_out
@@ -22,6 +23,7 @@ from covey.torch._work import Work, timed_out
 _LONGEST_NAP = 0.01
 
 
+@untraced
 class Listener(Work):
     def __init__(self, job: Job, target: Tensor, tag: int, options: Options, timeout: float) -> None:
         Work.__init__(self, job.results)

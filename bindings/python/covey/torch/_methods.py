@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from covey.torch import _calls, _dispatch
+from covey.torch._compiler import untraced
 from covey.torch._job import ForeignTensorError
 
 # Each collective's steps, how many arguments it has, and the class of the last.
@@ -70,7 +71,7 @@ def _method(call: str, name: str, count: int, last: type) -> Callable[..., Any]:
     # pybind11 knows by the frame's name that the inherited method is meant, and not this one again.
     method.__code__ = method.__code__.replace(co_name=name)
     method.__name__ = method.__qualname__ = name
-    return method
+    return untraced(method)
 
 
 def add_to(group: type) -> None:

@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import WorkResult
 from covey._core import Request
 from covey._errors import Error
 from covey.torch import _futures
+from covey.torch._compiler import untraced
 from covey.torch._job import Job
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def timed_out(timeout: timedelta) -> Exception:
     return error
 
 
+@untraced
 class Work(dist.Work):  # type: ignore[misc]
     """Work that has ended, and the base of the rest."""
 
@@ -81,6 +83,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return _futures.after(self._outcome)
 
 
+@untraced
 class RequestWork(Work):
     """Work on the host, and messages on the GPU."""
 
@@ -150,6 +153,7 @@ class RequestWork(Work):
         return self._future
 
 
+@untraced
 class ReductionWork(RequestWork):
     """An all-reduce on the host, which may be DDP's."""
 
@@ -161,6 +165,7 @@ class ReductionWork(RequestWork):
         return super().get_future()
 
 
+@untraced
 class StreamWork(Work):
     """Work on the channel's side stream.
 
@@ -227,6 +232,7 @@ class StreamWork(Work):
         return self._future
 
 
+@untraced
 class JointWork(Work):
     """Several works as one. Waiting for them ends with `then`."""
 
