@@ -105,7 +105,8 @@ def test_an_interrupt_ends_kernels_that_wait(pool, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_kernel_that_never_ends_costs_the_state(pool, tmp_path):
+def test_a_kernel_that_never_ends_costs_the_state(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("covey._pool.supervision._UNTIL_RESTART", 3.0)
     old = pool.pids
     assert "state is lost" in str(interrupt(pool, "act.launch(window, 0, 2, None)", tmp_path))
     assert_gone(old)

@@ -62,4 +62,7 @@ class Casualties:
             self._told_communicators.add(comm)
             if all(id(comm) != held for _, held in ended):
                 names.append(_described(comm))
+        # Or destroy_process_group would raise the failure once more, and stop half-way.
+        for channel in list(getattr(sys.modules.get("covey.torch._watchdog"), "_watched", ())):
+            channel.is_reported |= channel.comm in self._told_communicators
         return names
