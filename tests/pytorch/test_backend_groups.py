@@ -77,8 +77,7 @@ def test_other_backends_work_beside_it(ranks):
     def work(me):
         import covey.torch
 
-        me.init("cpu:gloo")
-        assert dist.group.WORLD.name() == "gloo"
+        me.init("gloo")
         with pytest.raises(ValueError, match='backend is "gloo"'):
             covey.torch.communicator()
         ours = dist.new_group(backend="covey")

@@ -19,13 +19,16 @@ def works(me):
 def test_the_entry_point_loads_no_core(ranks):
     program = """if True:
         import sys, torch, torch.distributed as dist
-        assert "covey" not in sys.modules
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert dist.group.WORLD.name() == "gloo" and "covey" not in sys.modules
+        dist.destroy_process_group()
         dist.init_process_group("covey", store=dist.HashStore(), rank=0, world_size=1)
         dist.irecv(torch.ones(1), 0).get_future()
         dist.irecv(torch.ones(1))
         print(dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item())
     """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stdout) == (0, "1.0\n"), done.stderr
 
 

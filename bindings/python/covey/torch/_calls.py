@@ -15,7 +15,7 @@ from covey.torch._job import NATIVE_TYPES, Job
 
 Tensors = Sequence[Tensor]
 
-_OPS = {  # by number, since hashing the enumeration takes microseconds
+OPS = {  # by number, since hashing the enumeration takes microseconds
     ReduceOp.SUM.value: "sum",
     ReduceOp.AVG.value: "avg",
     ReduceOp.PRODUCT.value: "product",
@@ -69,7 +69,7 @@ def _if_uneven(counts: list[int]) -> list[int] | None:
 def _reduction(job: Job, op: Any, tensor: Tensor) -> dict[str, Any]:
     if tensor.dtype not in NATIVE_TYPES:
         raise TypeError(f"Covey moves {tensor.dtype}, but cannot reduce it; convert it to a wider type")
-    name = _OPS.get(op.op.value)
+    name = OPS.get(op.op.value)
     if name is not None:
         return {"op": name}
     if op.op != _PREMUL_SUM:

@@ -3,10 +3,11 @@
 import contextlib
 import threading
 import time
-import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from covey import _core
 from covey._communicator import Communicator
@@ -14,6 +15,7 @@ from covey._errors import Error
 from covey.torch import _segments, _watchdog
 from covey.torch._failures import Roster
 from covey.torch._job import Job
+from covey.torch._shortcuts import REFUSALS, Shortcut
 from covey.torch._work import DONE, ReductionWork, RequestWork, StreamWork, Work
 
 Options = dict[str, Any]  # those that every call of a communicator takes
@@ -85,6 +87,26 @@ class Channel:
             job.copy_out()
         return DONE
 
+    def _take(self, shortcut: Shortcut, arguments: Sequence[Any], tensors: list[Tensor], options: Options) -> bool:
+        try:
+            with self.lock:
+                if _segments.in_use:
+                    self._sharing.cover(*tensors)
+                shortcut(self.comm, options, *arguments)
+        except Error as error:
+            raise self.report(error) from error
+        except REFUSALS:
+            return False
+        return True
+
+    def try_shortcut(
+        self, shortcut: Shortcut, arguments: Sequence[Any], tensors: list[Tensor], options: Options
+    ) -> Work | None:
+        """The first of the tensors is the result. None means that nothing was sent."""
+        if self.uncopied or arguments[-1].asyncOp:
+            return None
+        return DONE if self._take(shortcut, arguments, tensors, options) else None
+
     def abort(self) -> None:
         self.is_reported = True
         _watchdog.note_report()
@@ -110,7 +132,8 @@ class CudaChannel(Channel):
         self._beside: Options = {}
         self._streams: dict[int, Any] = {}  # by handle, since making the object costs more than a launch
         self._fork: Any = None
-        self._latest: Any = lambda: None  # the event that ends the side stream
+        self.spare_events: list[Any] = []
+        self._latest: Any = None  # the event that ends the side stream. A weak reference to one would dangle
         self._is_watched = _watchdog.ends_process()
 
     def _bind(self, device: Any) -> None:
@@ -142,36 +165,58 @@ class CudaChannel(Channel):
     def run(self, job: Job, options: Options, is_async: bool) -> Work:
         if job.device != self.device:
             self._bind(job.device)
-        if is_async:
-            return self._run_beside(job, options)
-        if self.is_blocking:
-            self._run_beside(job, options).wait()
+        if not is_async and not self.is_blocking:
+            self._submit(job, options)
+            if job.copies:
+                job.copy_out()
             return DONE
+        work = self._run_beside(self._submit_and_copy, (job,), options, job.buffers, job.results)
+        assert work is not None
+        if not is_async:
+            work.wait()
+        return work
+
+    def _submit_and_copy(self, job: Job, options: Options) -> bool:
         self._submit(job, options)
         if job.copies:
-            job.copy_out()
-        return DONE
+            with torch.cuda.stream(self.side):
+                job.copy_out()
+        return True
 
-    def _run_beside(self, job: Job, options: Options) -> Work:
-        origin, side, end = self.current_stream(), self.side, torch.cuda.Event()
+    def try_shortcut(
+        self, shortcut: Shortcut, arguments: Sequence[Any], tensors: list[Tensor], options: Options
+    ) -> Work | None:
+        if self.is_blocking or tensors[0].get_device() != self.index:
+            return None
+        if arguments[-1].asyncOp:
+            return self._run_beside(self._take, (shortcut, arguments, tensors), options, tensors[:], tensors[:1])
+        return DONE if self._take(shortcut, arguments, tensors, options) else None
+
+    def _run_beside(
+        self,
+        launch: Callable[..., bool],
+        arguments: tuple[Any, ...],
+        options: Options,
+        buffers: list[Tensor],
+        results: list[Tensor],
+    ) -> Work | None:
+        origin, side = self.current_stream(), self.side
         with self.lock:
             self._fork.record(origin)
             self._fork.wait(side)
             try:
-                self._submit(job, self._beside | options)
-                if job.copies:
-                    with torch.cuda.stream(side):
-                        job.copy_out()
+                if not launch(*arguments, self._beside | options):
+                    return None
             except BaseException:
                 origin.wait_stream(side)  # a failed call may still write, and a capture must be joined
                 raise
+            self._latest = end = self.spare_events.pop() if self.spare_events else torch.cuda.Event()
             end.record(side)
-            self._latest = weakref.ref(end)
-        return StreamWork(self, job, origin, end)
+        return StreamWork(self, buffers, results, origin, end)
 
     def stream_after(self, end: Any) -> Any:
         """A stream that has reached `end`, and if possible holds nothing later."""
-        if self._latest() is end:
+        if self._latest is end:
             return self.side
         stream = torch.cuda.Stream(self.device)
         end.wait(stream)

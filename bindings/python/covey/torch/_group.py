@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 import _covey_torch
@@ -24,6 +25,7 @@ from covey.torch._facade import Facade, anchor
 from covey.torch._failures import Roster
 from covey.torch._job import ForeignTensorError, Job
 from covey.torch._mail import MessageChannel
+from covey.torch._shortcuts import Shortcut
 from covey.torch._work import DONE, JointWork, Work
 
 _NO_TIME = timedelta()
@@ -77,6 +79,23 @@ class Group(dist.ProcessGroup, metaclass=LikeProcessGroup):  # type: ignore[misc
             with _methods.profiled(call, arguments):
                 return _SERVERS[call](self, call, arguments)
         return _SERVERS[call](self, call, arguments)
+
+    def try_shortcut(self, shortcut: Shortcut, arguments: Sequence[Any]) -> Work | None:
+        tensors = arguments[0] if len(arguments) == 2 else [arguments[0], arguments[1]]
+        if type(tensors) is not list or not tensors or (len(arguments) == 5 and (arguments[2] or arguments[3])):
+            return None
+        for tensor in tensors:
+            if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_contiguous():
+                return None
+        channel = self._by_device.get(tensor.device)
+        if channel is None or self._batches or _is_profiling():
+            return None
+        timeout = arguments[-1].timeout
+        work = channel.try_shortcut(
+            shortcut, arguments, tensors, {"timeout": timeout} if timeout > _NO_TIME else self._options
+        )
+        self._sequence += work is not None
+        return work
 
     def _options_for(self, timeout: timedelta) -> Options:
         return {"timeout": timeout} if timeout > _NO_TIME else self._options

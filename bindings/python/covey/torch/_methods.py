@@ -10,6 +10,7 @@ from torch._C import _distributed_c10d as c10d
 from covey.torch import _calls, _dispatch
 from covey.torch._compiler import untraced
 from covey.torch._job import ForeignTensorError
+from covey.torch._shortcuts import SHORTCUTS
 
 # Each collective's steps, how many arguments it has, and the class of the last.
 COLLECTIVES: dict[str, tuple[Callable[..., None], int, Any]] = {
@@ -52,8 +53,12 @@ def _method(call: str, name: str, count: int, last: type) -> Callable[..., Any]:
     """All but the usual form of the call goes to the inherited method, and comes back through the dispatcher."""
     inherited = getattr(dist.ProcessGroup, name)
 
+    shortcut = SHORTCUTS.get(call)
+
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
         if len(arguments) == count and type(arguments[-1]) is last and not named and not _count_modes():
+            if shortcut is not None and (work := self.try_shortcut(shortcut, arguments)) is not None:
+                return work
             try:
                 return self.serve(call, arguments)
             except ForeignTensorError:

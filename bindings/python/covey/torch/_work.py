@@ -173,15 +173,19 @@ class StreamWork(Work):
     it never does the allocator is told of the side stream, which costs more and delays their reuse.
     """
 
-    def __init__(self, channel: "CudaChannel", job: Job, origin: Any, end: Any) -> None:
-        Work.__init__(self, job.results)
+    def __init__(
+        self, channel: "CudaChannel", buffers: list[Tensor], results: list[Tensor], origin: Any, end: Any
+    ) -> None:
+        dist.Work.__init__(self)
+        self._results = results
         self._channel = channel
-        self._buffers = job.buffers
+        self._buffers = buffers
         self._origin = origin
         self._end = end
         self._future = None
 
     def __del__(self) -> None:
+        self._channel.spare_events.append(self._end)  # a wait that is queued keeps to the record that it saw
         for buffer in self._buffers:
             with contextlib.suppress(RuntimeError):  # its storage may be gone, or CUDA itself
                 buffer.record_stream(self._channel.side)
