@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8])
     parser.add_argument("--types", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--sizes", type=int, default=len(SIZES), help="how many, from the smallest")
-    parser.add_argument("--cores", type=int, default=1, help="for each rank; 0 pins none")
+    parser.add_argument("--cores", type=int, default=0, help="pin each rank to so many, which slows Gloo's threads")
     parser.add_argument("--seconds", type=float, default=0.1, help="for each library in each cell")
     parser.add_argument("--json", help="a file for the times")
     options = parser.parse_args()

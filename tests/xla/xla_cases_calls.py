@@ -1,5 +1,7 @@
 """Calls on a communicator of three processes."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -102,6 +104,14 @@ def check_a_large_ring_does_not_deadlock(comm):
     moved, total = jax.jit(lambda x: (cj.permute(x, comm, ring), cj.all_reduce(x, comm)))(x + comm.rank)
     np.testing.assert_array_equal(moved, x + (comm.rank - 1) % 3)
     np.testing.assert_array_equal(total, 3 * x + 3)
+
+
+def check_a_result_whose_pages_other_threads_fault_in(comm):
+    """Alone, a rank has cores to spare."""
+    with comm.split(0 if comm.rank == 0 else None) or contextlib.nullcontext() as alone:
+        if alone:
+            xs = [np.arange(count, dtype=np.int32) for count in (5_000_001, 7, 6_000_003)]
+            assert all(map(np.array_equal, cj.all_gather(xs, alone), xs))
 
 
 def check_order_within_a_program(comm):

@@ -13,13 +13,13 @@ from harness.placements import Placement
 FOLDER = Path(__file__).parent
 ROOT = FOLDER.parents[1]
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
-platforms = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+QUICK_COMPILATION = {"cpu": "--xla_backend_optimization_level=0", "gpu": "--xla_gpu_autotune_level=0"}
 
 
 def environment(platform, devices=1):
     return {
         "JAX_PLATFORMS": "cpu" if platform == "cpu" else "cuda",
-        "XLA_FLAGS": "--xla_backend_optimization_level=0" if platform == "cpu" else "",  # compiles sooner
+        "XLA_FLAGS": QUICK_COMPILATION[platform],
         "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_DEFAULT_MATMUL_PRECISION": "highest",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -28,7 +28,7 @@ def environment(platform, devices=1):
     }
 
 
-def cases_of(module, slow=()):
+def cases_of(module, slow=(), platforms=("cpu", "gpu")):
     """Each check of the module, on each platform. Those in `slow` are so on the CPU."""
     tree = ast.parse((FOLDER / f"{module}.py").read_text())
     functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
@@ -38,6 +38,7 @@ def cases_of(module, slow=()):
         pytest.param(f"check_{name}", platform, id=f"{platform}-{name}", marks=marks)
         for name in names
         for platform, marks in (("cpu", [pytest.mark.slow] * (name in slow)), ("gpu", [pytest.mark.gpu]))
+        if platform in platforms
     ]
     return pytest.mark.parametrize(("case", "platform"), cases)
 

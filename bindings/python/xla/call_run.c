@@ -1,19 +1,7 @@
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "call.h"
-
-enum { HUGE_PAGE = 2 << 20 };
-
-/* XLA maps a large result afresh for each run, and to fault its small pages in takes longer than the collective. */
-static void ask_for_huge_pages(const covey_xla_leaf *leaf)
-{
-    const size_t bytes = leaf->output_count * covey_type_size(leaf->type);
-    if (bytes >= 2 * HUGE_PAGE && leaf->output != leaf->input) {
-        const size_t head = -(uintptr_t)leaf->output % HUGE_PAGE;
-        madvise((char *)leaf->output + head, (bytes - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-    }
-}
+#include "pages.h"
 
 static int64_t peer_of(covey_xla_list peers, int rank)
 {
@@ -104,9 +92,6 @@ static covey_status issue(covey_comm *comm, const covey_xla_call *call, uint64_t
     }
     for (size_t index = 0; index < call->leaf_count && status == COVEY_OK; index++) {
         const covey_xla_leaf *leaf = &call->leaves[index];
-        if (call->options.memory == COVEY_MEMORY_HOST) {
-            ask_for_huge_pages(leaf);
-        }
         status = counts ? issue_uneven(comm, call, leaf, counts) : issue_even(comm, call, leaf);
     }
     if (grouped && status != COVEY_OK) {
@@ -140,7 +125,10 @@ static covey_status run_on(covey_comm *comm, const covey_xla_call *call, const c
     }
     covey_status status = covey_comm_claim(comm);
     if (status == COVEY_OK) {
+        const bool on_host = call->options.memory == COVEY_MEMORY_HOST;
+        covey_xla_pages *pages = on_host ? covey_xla_pages_prepare(call, covey_comm_local_size(comm)) : NULL;
         status = issue(comm, call, counts);
+        covey_xla_pages_finish(pages);
         covey_comm_unclaim(comm);
     }
     *reason = covey_error_message();
@@ -155,7 +143,7 @@ bool covey_xla_call_run(const covey_xla_call *call, char *message)
         const char *reason = NULL;
         const covey_status status = run_on(comm, call, &reason);
         if (status != COVEY_OK) {
-            covey_xla_describe(message, status, comm, reason);
+            covey_xla_describe(message, status, reason);
         }
         covey_comm_release(comm);
         if (status == COVEY_OK) {

@@ -28,7 +28,7 @@ static xla_error *error_of(const xla_api *api, const char *message)
 static xla_error *exhausted(const xla_api *api, const char *reason)
 {
     char message[COVEY_XLA_MESSAGE_BYTES];
-    covey_xla_describe(message, COVEY_ERROR_MEMORY, NULL, reason);
+    covey_xla_describe(message, COVEY_ERROR_MEMORY, reason);
     return error_of(api, message);
 }
 

@@ -80,13 +80,13 @@ covey_comm *covey_xla_find(const covey_xla_address *address, char *message)
             connector(address->key, address->family, address->ordinal, address->groups.characters,
                       address->groups.length, reason, sizeof reason);
         if (status != COVEY_OK) {
-            covey_xla_describe(message, status, NULL, reason);
+            covey_xla_describe(message, status, reason);
             return NULL;
         }
         comm = retain(address);
     }
     if (!comm) {
-        covey_xla_describe(message, COVEY_ERROR_STATE, NULL, "the communicator is closed");
+        covey_xla_describe(message, COVEY_ERROR_STATE, "the communicator is closed");
     }
     return comm;
 }
@@ -103,9 +103,7 @@ void covey_xla_abandon(const covey_xla_address *address, const char *message)
     pthread_rwlock_unlock(&lock);
 }
 
-void covey_xla_describe(char *message, covey_status status, const covey_comm *comm, const char *reason)
+void covey_xla_describe(char *message, covey_status status, const char *reason)
 {
-    const char *name = covey_comm_name(comm);
-    snprintf(message, COVEY_XLA_MESSAGE_BYTES, "%s%s%.200s: %s", covey_status_name(status), *name ? " on " : "", name,
-             reason);
+    snprintf(message, COVEY_XLA_MESSAGE_BYTES, "%s: %s", covey_status_name(status), reason);
 }

@@ -31,7 +31,7 @@ covey_comm *covey_xla_find(const covey_xla_address *address, char *message);
 /* A failed call ends its program, so the peers must not wait for this device's later calls, along any axis. */
 void covey_xla_abandon(const covey_xla_address *address, const char *message);
 
-/* In the form that covey/jax/_failures.py reads. `comm` may be NULL. */
-void covey_xla_describe(char *message, covey_status status, const covey_comm *comm, const char *reason);
+/* In the form that covey/jax/_failures.py reads. */
+void covey_xla_describe(char *message, covey_status status, const char *reason);
 
 #endif

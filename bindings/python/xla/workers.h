@@ -1,4 +1,4 @@
-/* Threads for calls that must not block one of XLA's. There is one for each task, and they end when idle. */
+/* Threads for work that must not block one of XLA's. There is one for each task, and they end when idle. */
 #ifndef COVEY_XLA_WORKERS_H
 #define COVEY_XLA_WORKERS_H
 

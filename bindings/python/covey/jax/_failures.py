@@ -11,7 +11,7 @@ from covey.jax import _registry
 from covey.jax._native import library
 
 _STATUSES = {library.covey_status_name(status).decode(): status for status in range(2, 16)}
-_FORM = re.compile(rf"\b({'|'.join(_STATUSES)})(?: on .*?)?: (.*)", re.DOTALL)
+_FORM = re.compile(rf"\b({'|'.join(_STATUSES)}): (.*)", re.DOTALL)
 _SYSTEM = 12
 last_creation_failure: BaseException | None = None
 
@@ -28,7 +28,7 @@ def _failures(comms: list[_core.Communicator]) -> list[_errors.Error]:
             comm.check()
         except _errors.Error as error:
             found.append(error)
-    return sorted(found, key=lambda error: len(_FORM.findall(str(error))))
+    return sorted(found, key=lambda error: _FORM.search(str(error)) is not None)
 
 
 def _translate(text: str) -> BaseException | None:
@@ -37,7 +37,7 @@ def _translate(text: str) -> BaseException | None:
         return None
     status, reason = _STATUSES[match[1]], match[2]
     for error in (*_failures(_registry.communicators()), last_creation_failure):
-        if error is not None and reason.startswith(str(error).partition("\n")[0][:1000]):
+        if error is not None and (line := str(error).partition("\n")[0][:1000]) and line in match[0]:
             return error
     return _errors.from_status(status, reason, [])
 

@@ -56,9 +56,12 @@ def _cuda_ordinal(device: Any) -> int | None:
     return None if device.platform == "cpu" else int(device.local_hardware_id)
 
 
+def _listed(group: list[Any], attribute: str) -> str:
+    return ", ".join(str(getattr(each, attribute)) for each in group[:8]) + ", ..." * (len(group) > 8)
+
+
 def _create(key: int, group: list[Any], device: Any) -> Communicator:
-    listed = ", ".join(f"{each.id} of process {each.process_index}" for each in group[:4]) + ", ..." * (len(group) > 4)
-    name = f"the JAX devices {listed}"
+    name = f"JAX devices {_listed(group, 'id')} (processes {_listed(group, 'process_index')})"
     if all(each.process_index == device.process_index for each in group):
         with _registry.lock:
             if (key, device.id) not in _comms:

@@ -5,7 +5,7 @@ import os
 
 import jax
 
-import covey
+from covey import _core
 
 TARGET = "covey_call"
 Connector = ctypes.CFUNCTYPE(
@@ -20,7 +20,7 @@ Connector = ctypes.CFUNCTYPE(
 )
 
 # It finds the core that the package has loaded, whose functions it also leads to.
-library = ctypes.CDLL(os.path.join(os.path.dirname(covey.__file__), "lib", "libcovey_xla.so"))
+library = ctypes.CDLL(os.path.join(os.path.dirname(_core.__file__), "lib", "libcovey_xla.so"))
 library.covey_xla_set_connector.argtypes = [Connector]
 library.covey_xla_attach.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int32, ctypes.c_void_p]
 library.covey_xla_detach.argtypes = [ctypes.c_void_p]

@@ -77,7 +77,9 @@ def _program(call: Call) -> Any:
 
 def _run_eagerly(*leaves: Any, call: Call) -> Any:
     """As the communicator's own methods do, it blocks on the host, and on a GPU only queues."""
-    device = _registry.device_of(call.ranks.key) or jax.config.jax_default_device
+    entry = _registry.entry_of(call.ranks.key)
+    entry.comm.check()  # a GPU's program would raise that only where its result is needed
+    device = entry.device or jax.config.jax_default_device
     with _failures.errors(), jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         with jax.default_device(device):
             results, done = _program(call)(*leaves)

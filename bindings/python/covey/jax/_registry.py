@@ -78,15 +78,16 @@ def communicators() -> list[_core.Communicator]:
     return [entry.comm for entry in _entries_now()]
 
 
-def device_of(key: int) -> Any:
-    return next((entry.device for entry in _entries_now() if entry.key == key), None)
+def entry_of(key: int) -> Entry:
+    entry = next((entry for entry in _entries_now() if entry.key == key), None)
+    if entry is None:
+        raise StateError("the communicator is closed")
+    return entry
 
 
 def bind(key: int, device: Any) -> None:
     """Only one device's programs are in order, so a communicator keeps to the first."""
-    entry = next((entry for entry in _entries_now() if entry.key == key), None)
-    if entry is None:
-        raise StateError("the communicator is closed")
+    entry = entry_of(key)
     if entry.device not in (None, device):
         raise ValueError(
             f"this program is for {device}, but the communicator's programs run on {entry.device}; "
@@ -111,7 +112,7 @@ def expect_programs_on(devices: tuple[Any, ...]) -> None:
 
 
 def _wait_on(devices: tuple[Any, ...]) -> None:
-    if os.getpid() == _process:
+    if os.getpid() == _process and devices in _markers:
         marker, x = _markers[devices]
         marker(x).block_until_ready()
 
@@ -140,8 +141,6 @@ def _finish() -> None:
     except KeyboardInterrupt:
         _lifetime.abort(communicators())
         wait_for_programs()
-    for comm in communicators():
-        comm._before_use = None
     _markers.clear()
     if _private.distributed_job():  # its shutdown waits for all processes, so none may be waiting for this one
         _lifetime.close_all()
