@@ -110,6 +110,22 @@ def test_a_graph_replays_every_kind_of_call(ranks):
     ranks.run(work, 2, "cuda")
 
 
+def test_many_works_may_come_and_go(ranks):
+    """Their events are reused, and the group ends before some of them."""
+
+    def work(me):
+        group, x, kept = dist.new_group(), torch.zeros(1000, device=me.device), []
+        for step in range(200):
+            pending = dist.all_reduce(x.copy_(ramp(me, me.rank, step, 1000)), group=group, async_op=True)
+            (pending.get_future() if step % 3 else pending).wait()
+            kept = [*kept[-step % 5 :], (pending, step, x.clone())]
+        assert all(result.equal(total(me, step, 1000)) for _, step, result in kept)
+        dist.destroy_process_group(group)
+        assert all(each.wait() and each.is_completed() for each, _, _ in kept)
+
+    ranks.run(work, 2, "cuda")
+
+
 def test_what_a_gpu_cannot_do_is_refused(ranks):
     def work(me):
         x = torch.ones(4, device=me.device)

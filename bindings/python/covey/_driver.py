@@ -13,6 +13,7 @@ _POINTER_DEVICE_ORDINAL = 9
 _EVENT_DISABLE_TIMING = 2
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
+_MPS_ENABLED = 133
 _CAPTURE_ERRORS = range(900, 909)
 
 
@@ -70,6 +71,13 @@ def architecture(ordinal: int) -> int:
     _call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
     _call("cuDeviceGetAttribute", byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
     return 10 * major.value + minor.value
+
+
+def is_under_mps(ordinal: int) -> bool:
+    """The driver must have been started. One that is too old to tell counts as no."""
+    device, enabled = c_int(), c_int()
+    _call("cuDeviceGet", byref(device), ordinal)
+    return _library().cuDeviceGetAttribute(byref(enabled), _MPS_ENABLED, device) == 0 and enabled.value != 0
 
 
 def synchronize(ordinal: int) -> None:

@@ -15,16 +15,10 @@ from covey.torch._job import NATIVE_TYPES, Job
 
 Tensors = Sequence[Tensor]
 
-OPS = {  # by number, since hashing the enumeration takes microseconds
-    ReduceOp.SUM.value: "sum",
-    ReduceOp.AVG.value: "avg",
-    ReduceOp.PRODUCT.value: "product",
-    ReduceOp.MIN.value: "min",
-    ReduceOp.MAX.value: "max",
-    ReduceOp.BAND.value: "and",
-    ReduceOp.BOR.value: "or",
-    ReduceOp.BXOR.value: "xor",
-}
+_NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "product", "MIN": "min", "MAX": "max"}
+_NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
+# A ReduceOp's hash is its kind's number, and is quicker to get than that.
+OPS = {hash(ReduceOp(getattr(ReduceOp, theirs))): ours for theirs, ours in _NAMES.items()}
 _PREMUL_SUM = ReduceOp.RedOpType.PREMUL_SUM
 
 
@@ -69,7 +63,7 @@ def _if_uneven(counts: list[int]) -> list[int] | None:
 def _reduction(job: Job, op: Any, tensor: Tensor) -> dict[str, Any]:
     if tensor.dtype not in NATIVE_TYPES:
         raise TypeError(f"Covey moves {tensor.dtype}, but cannot reduce it; convert it to a wider type")
-    name = OPS.get(op.op.value)
+    name = OPS.get(hash(op))
     if name is not None:
         return {"op": name}
     if op.op != _PREMUL_SUM:

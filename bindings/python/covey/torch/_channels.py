@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey import _core
+from covey import _core, _driver, _settings
 from covey._communicator import Communicator
 from covey._errors import Error
 from covey.torch import _segments, _watchdog
@@ -19,6 +19,10 @@ from covey.torch._shortcuts import REFUSALS, Shortcut
 from covey.torch._work import DONE, ReductionWork, RequestWork, StreamWork, Work
 
 Options = dict[str, Any]  # those that every call of a communicator takes
+
+# Under MPS a large call would take half of every multiprocessor, and hold it while it waits for a rank that computes.
+_BLOCKS_BESIDE_COMPUTE = 16
+_FEW_BYTES = 1 << 16  # such a call takes few blocks anyway
 
 
 class Channel:
@@ -130,6 +134,9 @@ class CudaChannel(Channel):
         self.index = -1
         self.side: Any = None
         self._beside: Options = {}
+        self._is_budgeted = _settings.get_setting("max_blocks").value != "0"
+        self._yields = False  # its calls take few blocks where they overlap computation
+        self._priorities: dict[int, int] = {}
         self._streams: dict[int, Any] = {}  # by handle, since making the object costs more than a launch
         self._fork: Any = None
         self.spare_events: list[Any] = []
@@ -141,6 +148,7 @@ class CudaChannel(Channel):
             if self.device is None:
                 self.side, self._fork = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()
                 self._beside = {"stream": self.side.cuda_stream}
+                self._yields = not self._is_budgeted and _driver.is_under_mps(device.index)
                 self.index, self.device = device.index, device
                 if self._is_watched:
                     _watchdog.watch(self)
@@ -157,6 +165,19 @@ class CudaChannel(Channel):
             stream = self._streams[handle] = torch.cuda.current_stream(self.index)
         return stream
 
+    def _has_high_priority(self, stream: Any) -> bool:
+        handle = stream.cuda_stream
+        if handle not in self._priorities and not torch.cuda.is_current_stream_capturing():  # which a query may spoil
+            self._priorities[handle] = stream.priority
+        return self._priorities.get(handle, 0) < 0
+
+    def _budgeted(self, options: Options, is_async: bool) -> Options:
+        """DDP overlaps asynchronous calls in the backward pass, and FSDP2 blocking ones on high-priority streams."""
+        overlaps = (
+            torch._C._current_graph_task_id() != -1 if is_async else self._has_high_priority(self.current_stream())
+        )
+        return options | {"max_blocks": _BLOCKS_BESIDE_COMPUTE} if overlaps else options
+
     def start(self, job: Job, options: Options, source: int | None = None) -> Work:
         if job.device != self.device:
             self._bind(job.device)
@@ -165,6 +186,8 @@ class CudaChannel(Channel):
     def run(self, job: Job, options: Options, is_async: bool) -> Work:
         if job.device != self.device:
             self._bind(job.device)
+        if self._yields:
+            options = self._budgeted(options, is_async)
         if not is_async and not self.is_blocking:
             self._submit(job, options)
             if job.copies:
@@ -188,7 +211,10 @@ class CudaChannel(Channel):
     ) -> Work | None:
         if self.is_blocking or tensors[0].get_device() != self.index:
             return None
-        if arguments[-1].asyncOp:
+        is_async = arguments[-1].asyncOp
+        if self._yields and tensors[-1].nbytes > _FEW_BYTES:
+            options = self._budgeted(options, is_async)
+        if is_async:
             return self._run_beside(self._take, (shortcut, arguments, tensors), options, tensors[:], tensors[:1])
         return DONE if self._take(shortcut, arguments, tensors, options) else None
 

@@ -1,4 +1,4 @@
-"""The commonest calls, handed to the communicator as they are, which halves the host's cost of a small one.
+"""The commonest calls, handed to the communicator as they are, which saves a small one some microseconds.
 
 The communicator refuses what it cannot use before it sends anything, and the call then becomes a job. Either way makes
 the same call of Covey's, so ranks need not take the same one.
@@ -18,7 +18,7 @@ REFUSALS = (ValueError, TypeError, KeyError)
 
 def _all_reduce(comm: Communicator, extra: dict[str, Any], tensors: list[Tensor], options: Any) -> None:
     (tensor,) = tensors
-    comm.all_reduce(tensor, OPS[options.reduceOp.op.value], **extra)
+    comm.all_reduce(tensor, OPS[hash(options.reduceOp)], **extra)
 
 
 def _broadcast(comm: Communicator, extra: dict[str, Any], tensors: list[Tensor], options: Any) -> None:
@@ -31,7 +31,7 @@ def _all_gather(comm: Communicator, extra: dict[str, Any], output: Tensor, tenso
 
 
 def _reduce_scatter(comm: Communicator, extra: dict[str, Any], output: Tensor, tensor: Tensor, options: Any) -> None:
-    comm.reduce_scatter(tensor, OPS[options.reduceOp.op.value], out=output, **extra)
+    comm.reduce_scatter(tensor, OPS[hash(options.reduceOp)], out=output, **extra)
 
 
 def _all_to_all(comm: Communicator, extra: dict[str, Any], output: Tensor, tensor: Tensor, *rest: Any) -> None:

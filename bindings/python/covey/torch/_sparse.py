@@ -46,6 +46,10 @@ def all_reduce(channel: Channel, options: Options, tensor: Tensor, op: Any) -> W
         counts = [theirs[0] for theirs in everyone]
         indices = _gather(channel, options, mine.indices().t(), counts).t()
         values = _gather(channel, options, mine.values(), counts)
+    layout = {"dtype": mine.dtype, "layout": mine.layout, "device": mine.device}
+    axes = mine.sparse_dim(), mine.dense_dim(), mine.shape
+    # Unlike torch.sparse_coo_tensor, this does not warn that the indices go unchecked.
+    entries = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(*axes, indices.contiguous(), values, **layout)
     with torch.no_grad():
-        tensor.copy_(torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=False).coalesce())
+        tensor.copy_(entries.coalesce())
     return Work([tensor])
