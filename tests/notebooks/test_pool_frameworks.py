@@ -33,6 +33,7 @@ def test_a_process_group_needs_no_argument_and_can_be_made_again(device, capsys)
             with pytest.raises(AssertionError):
                 pool.run("assert comm.rank\ntotal().tolist()")
             assert "make these again: the process group" in capsys.readouterr().err
+            assert pool["any(channel.is_reported for channel in dist.group.WORLD.channels)"] == [True] * 2
             pool.run("dist.destroy_process_group(); dist.init_process_group('covey')")
             assert pool["total().tolist(), comm.all_reduce(1)"] == [([3, 3], 2)] * 2
 

@@ -106,6 +106,24 @@ def test_a_call_that_a_failed_cell_left_unmatched_does_not_reach_the_next(pool, 
     assert_whole(pool)
 
 
+@pytest.mark.parametrize(
+    ("call", "waits_for", "made_by_the_other", "stalls"),
+    [
+        ("all_reduce #2 of 1 float32 on the GPU", [], 1, True),
+        ("all_reduce #2 of 1 float32 on the GPU", [], 2, False),
+        ("all_reduce #2 of 1 float32 on the GPU", [0], 2, False),
+        ("recv of 1 float32 from rank 0", [0], 2, True),
+        ("recv of 1 float32 from rank 2", [2], 2, False),
+    ],
+)
+def test_a_slow_call_that_the_failed_rank_has_made_too_is_no_stall(call, waits_for, made_by_the_other, stalls):
+    from covey._pool import waits
+
+    rank = {"rank": 1, "host_collectives": 0, "gpu_collectives": 2, "waits_for": waits_for}
+    gone = [{"rank": 0, "host_collectives": 0, "gpu_collectives": made_by_the_other}]
+    assert waits._is_stalled(rank, call, 1.5, gone, waits.Suspects.PERHAPS_FOR_FINISHED) == stalls
+
+
 def test_a_mismatch_blames_the_odd_rank_and_is_not_raised_again_once_caught(pool, capsys):
     call = "comm.all_reduce(np.ones(4 + (comm.rank == 1)))"
     with pytest.raises(covey.MismatchError) as caught:

@@ -170,6 +170,9 @@ def test_the_ranks_have_torchruns_variables_and_a_free_port_and_init_still_works
     port = found[0][-1]
     assert found == [[str(rank), str(rank), "3", "127.0.0.1", port] for rank in range(3)]
     pool.run(lambda comm: socket.create_server(("127.0.0.1", int(port))).close(), ranks=0)
+    with pytest.raises(NameError):
+        pool.run("misspelt")
+    assert len(set(pool["os.environ['MASTER_PORT']"])) == 1
     assert pool.run("with covey.init() as other: n = other.all_reduce(1)\nn") == [3] * 3
 
 

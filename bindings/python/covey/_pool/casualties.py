@@ -11,6 +11,7 @@ from covey._errors import FAILURES
 from covey._window import Window
 
 POOLS_NAME = "pool"  # of its communicator, which splits inherit
+_UNHELD = {POOLS_NAME: "the splits of comm", "": "other communicators"}
 
 
 def failure_of(value: Any) -> Exception | None:
@@ -34,13 +35,12 @@ def _has_ended(value: Any) -> bool:
     return failure_of(value) is not None and not value.closed
 
 
-def _described(comm: _core.Communicator) -> str:
-    """For one that no variable holds."""
-    if comm.name == POOLS_NAME:
-        return "the splits of comm"
-    if "covey.torch" in sys.modules and sys.modules["torch"].distributed.is_initialized():
-        return "the process group (after destroy_process_group)"
-    return f"the communicator {comm.name!r}" if comm.name else "other communicators"
+def _torch_channels() -> list[Any]:
+    """Those of the process groups, each of which has a communicator."""
+    if "covey.torch" not in sys.modules:
+        return []
+    groups = list(sys.modules["torch"].distributed.distributed_c10d._world.pg_map)
+    return [channel for group in groups for channel in getattr(group, "channels", ())]
 
 
 class Casualties:
@@ -60,9 +60,9 @@ class Casualties:
         self._told_variables = ended
         for comm in self.untold_communicators():
             self._told_communicators.add(comm)
-            if all(id(comm) != held for _, held in ended):
-                names.append(_described(comm))
-        # Or destroy_process_group would raise the failure once more, and stop half-way.
-        for channel in list(getattr(sys.modules.get("covey.torch._watchdog"), "_watched", ())):
-            channel.is_reported |= channel.comm in self._told_communicators
+            if channel := next((each for each in _torch_channels() if each.comm is comm), None):
+                channel.is_reported = True  # or destroy_process_group would raise the failure, and stop half-way
+                names.append("the process group (after destroy_process_group)")
+            elif all(id(comm) != held for _, held in ended):
+                names.append(_UNHELD.get(comm.name, f"the communicator {comm.name!r}"))
         return names

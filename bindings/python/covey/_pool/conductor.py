@@ -171,10 +171,10 @@ class Conductor:
             settling = self._order(errand, packed(Session.settle), crew.ranks, shows_figures)
             settling.watch_gpus()
             errand.failure = max(reply.health.broken or "" for reply in settling.replies.values())
-            self._mend(errand, tells_why=not has_failed)
+            self._mend(crew, errand, tells_why=not has_failed)
 
-    def _mend(self, errand: Errand, tells_why: bool) -> None:
-        call = packed(Session.mend, _local_id() if errand.failure else None)
+    def _mend(self, crew: Crew, errand: Errand, tells_why: bool) -> None:
+        call = packed(Session.mend, _local_id() if errand.failure else None, crew.reserve_port())
         try:
             replies = self._meet(errand, call, is_interruptible=False)
         except StateLost:

@@ -53,7 +53,8 @@ class Crew:
         self._hung_up: set[int] = set()
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as ending:
             self._job = ending.enter_context(_job.Job())
-            port = self._reserve_port(stack)
+            self._port_holder = stack.enter_context(contextlib.ExitStack())
+            port = self.reserve_port()
             for rank, environment in enumerate(_job.environments(size, inherited)):
                 environment["PYTHONIOENCODING"] = "utf-8:backslashreplace"
                 # By default a process group whose GPU work was aborted ends its process, and so would cost the state.
@@ -63,11 +64,11 @@ class Crew:
             self._stack = stack.pop_all()
         self.processes = self._job.processes
 
-    @staticmethod
-    def _reserve_port(stack: contextlib.ExitStack) -> int | None:
-        """Nothing listens there. The system gives it to nobody else, but PyTorch's store can ask for it by number."""
+    def reserve_port(self) -> int | None:
+        """In place of the last. Nothing listens there, and the system gives it to none but who asks for its number."""
+        self._port_holder.close()
         try:
-            holder = stack.enter_context(socket.socket())
+            holder = self._port_holder.enter_context(socket.socket())
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(("127.0.0.1", 0))
         except OSError:  # there is no loopback

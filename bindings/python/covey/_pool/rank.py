@@ -140,7 +140,7 @@ class _Rank:
             return
         _flush()
         number = next(self._displays)
-        self._awaited[number] = answer = queue.SimpleQueue()
+        answer = self._awaited.setdefault(number, queue.SimpleQueue())
         self.line.send(Display(number, shown))
         answer.get()
 

@@ -32,6 +32,7 @@ class Session:
         self._display = display
         self._shows_figures = False
         self._casualties = Casualties()
+        self._port = os.environ.get("MASTER_PORT")
         self._search_path = set(sys.path)
         # A module of that name, so that pickle finds the classes that cells define.
         sys.modules["__main__"] = main = types.ModuleType("__main__")
@@ -91,8 +92,11 @@ class Session:
     def settle(self) -> None:
         """Nothing: the reply tells the health."""
 
-    def mend(self, unique_id: bytes | None) -> list[str]:
+    def mend(self, unique_id: bytes | None, port: int | None) -> list[str]:
         """With an id it replaces the communicator. It names what else has ended since it last did so."""
+        # In the next init_process_group a quick rank must not reach the store that a slow one is about to end.
+        if port and os.environ.get("MASTER_PORT") == self._port:
+            os.environ["MASTER_PORT"] = self._port = str(port)
         if unique_id:
             self._renew(unique_id)
         return self._casualties.tell(self.variables)

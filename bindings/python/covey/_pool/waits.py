@@ -10,6 +10,7 @@ from covey._errors import Error
 
 _LONG = 0.3  # seconds, after which a wait for a rank that has finished is no accident of timing
 _LONG_FOR_ANYONE = 1.0  # likewise, where it is not known who is waited for
+_LONG_FOR_A_MATCHED_CALL = 2.0
 _CLOCK_SLACK = 2.0  # a call is dated by the monitor's look before it
 
 
@@ -43,20 +44,28 @@ def _wait_of(rank: dict[str, Any]) -> tuple[str, float] | None:
     return None
 
 
+def _is_stalled(rank: dict[str, Any], call: str, seconds: float, gone: list[dict[str, Any]], kind: Suspects) -> bool:
+    counts = "host_collectives", "gpu_collectives"
+    if any(other.get(count, 0) < rank[count] for other in gone for count in counts):
+        return True
+    if kind is Suspects.ALL:
+        return seconds >= _LONG
+    is_for_gone = any(other["rank"] in rank["waits_for"] for other in gone)
+    if "#" in call:  # a collective that they have all made, unless a graph replays it: it may only be loading a kernel
+        return is_for_gone and seconds >= _LONG_FOR_A_MATCHED_CALL
+    if kind is Suspects.PERHAPS_FOR_FINISHED and not rank["waits_for"]:
+        return seconds >= _LONG_FOR_ANYONE
+    return is_for_gone and seconds >= _LONG
+
+
 def stalls(running: Collection[int], finished: Collection[int], suspects: Suspects) -> list[Stall]:
     """The waits of the running processes."""
     found = []
     for comm in _open_communicators(min(running)) or ():
-        gone = {rank["rank"] for rank in comm["ranks"] if rank.get("pid") in finished}
+        gone = [rank for rank in comm["ranks"] if rank.get("pid") in finished]
         for rank in comm["ranks"]:
-            if rank.get("pid") in running and (wait := _wait_of(rank)):
-                call, seconds = wait
-                if suspects is Suspects.PERHAPS_FOR_FINISHED and not rank["waits_for"]:
-                    counts = seconds >= _LONG_FOR_ANYONE
-                else:
-                    counts = seconds >= _LONG and (suspects is Suspects.ALL or not gone.isdisjoint(rank["waits_for"]))
-                if counts:
-                    found.append(Stall(comm["name"], rank["pid"], call))
+            if rank.get("pid") in running and (wait := _wait_of(rank)) and _is_stalled(rank, *wait, gone, suspects):
+                found.append(Stall(comm["name"], rank["pid"], wait[0]))
     return found
 
 
