@@ -65,3 +65,5 @@ def test_an_install_runs_the_readme_example(tmp_path, monkeypatch, kind):
     package = next(scripts.parent.glob("lib/*/site-packages/covey"))
     assert Path(library).is_relative_to(package.resolve())
     assert (package / "py.typed").exists()
+    handlers = package / "lib/libcovey_xla.so"  # which build and load without JAX
+    run(tmp_path, scripts / "python", "-c", f"import ctypes; ctypes.CDLL({str(handlers)!r}).covey_xla_host")
