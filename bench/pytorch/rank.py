@@ -71,6 +71,7 @@ class Rank:
         found = []
         for blocks in dict.fromkeys([min(BUDGET_BLOCKS, most), most if sharers > 1 else None]):
             options = dist.ProcessGroupNCCL.Options()
+            options._timeout = self.timeout
             if blocks:
                 options.config.max_ctas = blocks
             found.append(Contender(f"NCCL, {blocks or 'default'} blocks", self._new_group("nccl", options)))
@@ -78,7 +79,8 @@ class Rank:
         return found
 
     def _share_of_cores(self) -> list[int] | None:
-        return self.machine.cores[self.index :: self.size] if self.size <= len(self.machine.cores) else None
+        """As many for every rank, or none if there are too few."""
+        return self.machine.cores[self.index :: self.size][: len(self.machine.cores) // self.size] or None
 
     def _gloo(self) -> list[Contender]:
         group, share = self._new_group("gloo"), self._share_of_cores()

@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("-s", "--sizes", type=options.sizes, help="of the whole buffer, as in 128,64K")
     add("-t", "--types", type=options.names(TYPES), default=TYPES, help=", ".join(TYPES))
     add("--model", choices=("gpt2", "tiny"), default="gpt2")
+    add("--sequences", type=options.whole_number(1024), default=8, help="that a GPU trains on in a step")
     add("--train-on", choices=("cuda", "cpu"), default="cuda", help="on the CPU the peer is Gloo")
     add("--blocks", type=options.rank_counts, default=[], help="also trains with each as COVEY_MAX_BLOCKS")
     add("--nccl", metavar="LIBRARY", help="a libnccl.so.2 in place of PyTorch's; ranks that share a GPU need 2.32")

@@ -22,7 +22,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import covey.torch
 
-SEQUENCES_A_GPU = 8
 WARM_UP_STEPS = 3  # which leave the weights as they are; DDP makes its lasting buckets in the second
 LEARNING_RATE = 1e-4
 STEPS_A_TURN = 3
@@ -90,7 +89,7 @@ def _are_close(gradients: list[Any], reference: list[Any]) -> bool:
 def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     shape = gpt2.SHAPES[options.model]
     sequences = max(
-        1, SEQUENCES_A_GPU // (rank.machine.sharers(rank.size) if rank.device.type == "cuda" else rank.size)
+        1, options.sequences // (rank.machine.sharers(rank.size) if rank.device.type == "cuda" else rank.size)
     )
     steps = WARM_UP_STEPS + options.rounds * STEPS_A_TURN
     # Low numbers are the likelier, so that there is something to learn.

@@ -15,7 +15,7 @@ FOLDER = Path(__file__).resolve().parents[2] / "bench/pytorch"
 report = types.SimpleNamespace(**runpy.run_path(str(FOLDER / "report.py")))
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
-# Runs the benchmark with rank 1's Covey all-reduces of 4 KiB going astray.
+# Runs the benchmark with rank 1's Covey all-reduces of 4 KiB going astray, on cores that two ranks cannot share evenly.
 PLANTED = """
 import sys, torch.distributed as dist
 sys.path.insert(0, sys.argv.pop(1))
@@ -27,6 +27,8 @@ def all_reduce(tensor, *args, group=None, real=dist.all_reduce):
         {fault}
 
 dist.all_reduce = all_reduce
+cores = run.machine._cores()
+run.machine._cores = lambda: (cores * 3)[:3]
 sys.exit(run.main())
 """
 

@@ -21,7 +21,8 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+# Not marked `gpu`, since it would add minutes to `make test-gpu`.
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_only_the_known_tests_fail(device, tmp_path):
     probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
     if device == "cuda" and subprocess.run(probe, timeout=60).returncode:

@@ -21,7 +21,7 @@ from adapt import Test
 
 GRACE_SECONDS = 0.5  # after one rank has failed, for the others to say what they saw
 REASON_CHARACTERS = 300
-LOG_CHARACTERS = 6000
+LOG_CHARACTERS = 30000
 
 
 @dataclass
@@ -42,6 +42,8 @@ def _run(module: types.ModuleType, test: Test, rank: int, folder: Path, timeout:
     module.Barrier.barrier_id = 0
     case = type("Case", (module.TestDistBackend, module.DistributedTest._DistTestBase), {})(test.name)
     case.rank, case.file_name = rank, str(folder / "store")
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # makes the context, which can outlast a test's short timeouts
     seconds = module.CUSTOM_PG_TIMEOUT.get(test.name, module.default_pg_timeout)
     dist.init_process_group(
         module.BACKEND, case.init_method, timedelta(seconds=seconds), world_size=test.ranks, rank=rank
@@ -130,7 +132,7 @@ class Crew:
                 os.kill(self._ranks[rank][0].pid, signal.SIGUSR1)
                 time.sleep(0.05)  # keeps the ranks' stacks apart in the log
         if result.outcome != "passed":
-            result.detail += self._log.read_text(errors="replace")[-LOG_CHARACTERS:]
+            result.detail += self._log.read_text(errors="replace")[:LOG_CHARACTERS]
             self._dismiss()
         result.seconds = round(time.monotonic() - self._started, 1)
         self.test, self.waiting = None, {}

@@ -24,6 +24,11 @@ KNOWN = [
     Known("test_monitored_barrier_gloo", 'successfully reached.*match "Rank 1 failed', RANK_0),
     Known("test_monitored_barrier_failure_order", 'successfully reached.*match "Rank 2 failed', RANK_0),
     Known(
+        "test_DistributedDataParallel",
+        r"not close.*assertEqual\(p_gpu, p_DDP\)",
+        "PyTorch's fault: with a static graph, a DDP that is pickled in mid-training stops reducing, on any backend.",
+    ),
+    Known(
         "test_nccl_high_priority_stream",
         "MASTER_ADDR",
         "It builds a ProcessGroupNCCL itself, on a fixed port, and never calls the backend under test.",

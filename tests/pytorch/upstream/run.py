@@ -71,13 +71,15 @@ def summarize(tests: list[adapt.Test], results: dict[str, Result], title: str) -
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="tests' names, with shell wildcards")
+    parser.add_argument(
+        "patterns", nargs="*", metavar="PATTERN", help="tests' names, with shell wildcards, run in this order"
+    )
     parser.add_argument("--backend", default="covey", help="gloo shows what fails whatever the backend")
     parser.add_argument("--device", choices=list(adapt.USUAL_RANKS), default="cpu")
     parser.add_argument("-j", "--jobs", type=int, default=max(2, len(os.sched_getaffinity(0)) // 2))
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each test")
     parser.add_argument("--deadline", type=float, default=math.inf, help="seconds for all")
-    parser.add_argument("--results", type=Path, help="JSON lines, added to; tests that have passed there are not run")
+    parser.add_argument("--results", type=Path, help="JSON lines, added to; what is as expected there is not run")
     parser.add_argument("-v", "--verbose", action="store_true", help="print tracebacks and the ranks' output")
     arguments = parser.parse_args()
     if arguments.jobs < 1:
@@ -93,12 +95,13 @@ def main() -> int:
     if arguments.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     module, tests = adapt.load(arguments.backend, arguments.device)
-    tests = [test for test in tests if any(fnmatch.fnmatchcase(test.name, p) for p in arguments.patterns or ["*"])]
+    tests = list(dict.fromkeys(t for p in arguments.patterns or ["*"] for t in tests if fnmatch.fnmatchcase(t.name, p)))
     if not tests:
         sys.exit(f"no test for --device {arguments.device} matches {' '.join(arguments.patterns)}")
     results = read_results(arguments.results)
-    left = [test for test in tests if test.name not in results or results[test.name].outcome != "passed"]
-    left.sort(key=lambda test: test.name in results)
+    settled = {name for name, old in results.items() if old.outcome == "passed" or known.explain(name, old.reason)}
+    # A failure costs new ranks, which take seconds to start on a GPU, so those that are expected come last.
+    left = sorted((test for test in tests if test.name not in settled), key=lambda test: known.is_listed(test.name))
     for result in run(module, left, arguments.jobs, arguments.timeout, end):
         results[result.name] = result
         print(f"{result.outcome:9} {result.seconds:5.1f} s  {result.name}  {result.reason}".rstrip(), flush=True)
