@@ -262,6 +262,17 @@ def test_a_death_between_cells_is_told_before_the_next_one_runs(pool, tmp_path):
     assert_restarted(pool, caught.value, old)
 
 
+def test_without_the_flight_recorders_a_failure_still_frees_the_others(monkeypatch, capsys):
+    monkeypatch.setenv("COVEY_STATUS", "off")
+    with covey.Pool(2) as pool:
+        with pytest.raises(AssertionError):
+            pool.run("assert comm.rank\ncomm.barrier()")
+        with pytest.raises(NameError):
+            pool.run("misspelt")
+        assert capsys.readouterr().err.count("comm is a new communicator") == 2
+        assert pool["comm.all_reduce(1)"] == [2, 2]
+
+
 def test_closing_from_another_thread_ends_a_cell(tmp_path):
     pool = covey.Pool(1)
     old = pool.pids

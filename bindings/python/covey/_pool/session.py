@@ -90,7 +90,10 @@ class Session:
         self.comm = self.variables["comm"] = covey.init(**self._options)
 
     def settle(self) -> None:
-        """Nothing: the reply tells the health."""
+        """Shows the figures that a failed cell has left. It must not fail, since its reply tells the health."""
+        with contextlib.suppress(Exception):
+            self.end()
+        self._shows_figures = False
 
     def mend(self, unique_id: bytes | None, port: int | None) -> list[str]:
         """With an id it replaces the communicator. It names what else has ended since it last did so."""
