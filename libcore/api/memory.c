@@ -3,6 +3,7 @@
 
 #include "api/arguments.h"
 #include "api/group.h"
+#include "base/os.h"
 #include "collective/cluster_window.h"
 #include "collective/window_build.h"
 #include "comm/allocation.h"
@@ -211,23 +212,47 @@ covey_status covey_window_free(covey_window *window)
     return covey_window_destroy(window);
 }
 
-covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer)
+static covey_status register_buffer(const char *function, covey_comm *comm, void *memory, size_t bytes, bool waits,
+                                    covey_buffer **buffer)
 {
     if (!buffer) {
-        return COVEY_REFUSE("buffer_register: the place for the registration is NULL");
+        return COVEY_REFUSE("%s: the place for the registration is NULL", function);
     }
     *buffer = NULL;
-    COVEY_TRY(covey_comm_validate(comm, "buffer_register"));
-    COVEY_TRY(check_range("buffer_register", memory, bytes));
+    COVEY_TRY(covey_comm_validate(comm, function));
+    COVEY_TRY(check_range(function, memory, bytes));
     COVEY_TRY(covey_comm_enter(comm));
     int device = COVEY_DEVICE_HOST;
-    COVEY_TRY(locate("buffer_register", comm, memory, &device));
+    COVEY_TRY(locate(function, comm, memory, &device));
     if (device >= 0) {
         COVEY_TRY(covey_kernels_attach(comm, device));
     }
     const covey_error earlier = *covey_error_current();
     const covey_memory kind = device >= 0 ? COVEY_MEMORY_GPU : COVEY_MEMORY_HOST;
-    return covey_error_keep(&earlier, covey_buffer_create(comm, memory, bytes, kind, buffer));
+    return covey_error_keep(&earlier, covey_buffer_create(comm, memory, bytes, kind, waits, buffer));
+}
+
+covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer)
+{
+    return register_buffer("buffer_register", comm, memory, bytes, true, buffer);
+}
+
+covey_status covey_buffer_offer(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer)
+{
+    return register_buffer("buffer_offer", comm, memory, bytes, false, buffer);
+}
+
+covey_status covey_buffer_settle(covey_buffer *buffer, double timeout)
+{
+    if (!buffer) {
+        return COVEY_REFUSE("buffer_settle: the registration is NULL");
+    }
+    uint64_t patience = 0;
+    COVEY_TRY(covey_read_seconds("buffer_settle", "timeout", timeout, &patience));
+    COVEY_TRY(covey_comm_validate(covey_buffer_comm(buffer), "buffer_settle"));
+    COVEY_TRY(covey_comm_enter(covey_buffer_comm(buffer)));
+    const covey_error earlier = *covey_error_current();
+    return covey_error_keep(&earlier, covey_buffer_await(buffer, covey_deadline(patience)));
 }
 
 covey_status covey_buffer_deregister(covey_buffer *buffer)

@@ -14,7 +14,8 @@ struct covey_buffer {
     const void *memory;
     size_t bytes;
     bool is_shared;
-    uint32_t index; /* of its region, or 0 */
+    bool is_on_offer; /* its region is not active yet */
+    uint32_t index;   /* of its region, or 0 */
     void (*on_end)(void *context);
     void *context;
 };
@@ -36,20 +37,49 @@ static void withdraw(covey_regions *regions, uint32_t index)
     }
 }
 
-static covey_status share(covey_regions *regions, void *memory, size_t bytes, covey_memory kind, uint32_t *index)
+/* Ends the offer with `status`. That memory cannot be shared is no failure, unless the communicator has failed. */
+static covey_status conclude(covey_buffer *buffer, covey_regions *regions, covey_status status)
 {
-    COVEY_TRY(covey_regions_offer(regions, memory, bytes, kind, false, index));
-    const covey_status status = covey_regions_await_mapping(regions, *index);
-    if (status != COVEY_OK) {
-        withdraw(regions, *index);
-        *index = 0;
-        return status;
+    buffer->is_on_offer = false;
+    buffer->is_shared = status == COVEY_OK;
+    if (buffer->is_shared) {
+        if (buffer->index != 0) {
+            covey_regions_activate(regions, buffer->index);
+        }
+        return COVEY_OK;
     }
-    covey_regions_activate(regions, *index);
+    if (buffer->index != 0) {
+        withdraw(regions, buffer->index);
+        buffer->index = 0;
+    }
+    if (*covey_health_word(buffer->comm) != 0) {
+        return status == COVEY_ERROR_INTERRUPTED ? status : covey_health_check(buffer->comm);
+    }
+    if (!regions->warned_of_buffer) {
+        regions->warned_of_buffer = true;
+        covey_log(COVEY_LOG_SLOW, "rank %d: a registered buffer is not shared, so calls on it stage their data: %s",
+                  covey_comm_rank(buffer->comm), covey_error_current()->message);
+    }
     return COVEY_OK;
 }
 
-covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, covey_memory kind, covey_buffer **buffer)
+static covey_status share(covey_buffer *buffer, covey_regions *regions, void *memory, covey_memory kind, bool waits)
+{
+    const covey_status status =
+        buffer->bytes > 0 ? covey_regions_offer(regions, memory, buffer->bytes, kind, false, &buffer->index) : COVEY_OK;
+    if (buffer->index == 0) {
+        return conclude(buffer, regions, status);
+    }
+    if (waits) {
+        return conclude(buffer, regions, covey_regions_await_mapping(regions, buffer->index));
+    }
+    buffer->is_on_offer = true;
+    covey_regions_ask_for_mapping(regions);
+    return COVEY_OK;
+}
+
+covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, covey_memory kind, bool waits,
+                                 covey_buffer **buffer)
 {
     covey_regions *regions = covey_regions_of(covey_comm_on_host(comm));
     covey_buffer *made = malloc(sizeof *made);
@@ -57,21 +87,25 @@ covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, c
         return covey_fail_memory();
     }
     *made = (covey_buffer){.user.drop = drop_handle, .comm = comm, .memory = memory, .bytes = bytes};
-    const covey_status status = bytes > 0 ? share(regions, memory, bytes, kind, &made->index) : COVEY_OK;
-    if (status != COVEY_OK && *covey_health_word(comm) != 0) {
+    const covey_status status = share(made, regions, memory, kind, waits);
+    if (status != COVEY_OK) {
         free(made);
-        return status == COVEY_ERROR_INTERRUPTED ? status : covey_health_check(comm);
-    }
-    made->is_shared = status == COVEY_OK;
-    if (!made->is_shared && !regions->warned_of_buffer) {
-        regions->warned_of_buffer = true;
-        covey_log(COVEY_LOG_SLOW, "rank %d: a registered buffer is not shared, so calls on it stage their data: %s",
-                  covey_comm_rank(comm), covey_error_current()->message);
+        return status;
     }
     covey_transport_keep(memory, bytes);
     covey_regions_add_user(regions, &made->user);
     *buffer = made;
     return COVEY_OK;
+}
+
+covey_status covey_buffer_await(covey_buffer *buffer, uint64_t deadline)
+{
+    if (!buffer->is_on_offer) {
+        return COVEY_OK;
+    }
+    covey_regions *regions = covey_regions_of(covey_comm_on_host(buffer->comm));
+    const covey_status status = covey_regions_await_answers(regions, buffer->index, deadline);
+    return status == COVEY_IN_PROGRESS ? status : conclude(buffer, regions, status);
 }
 
 covey_comm *covey_buffer_comm(const covey_buffer *buffer)
@@ -110,7 +144,9 @@ covey_status covey_buffer_destroy(covey_buffer *buffer)
         const covey_status finished = finish_uses(buffer->comm, regions, buffer->index);
         status = finished != COVEY_OK ? finished : status;
         if (status != COVEY_OK && *covey_health_word(buffer->comm) == 0) { /* refused, as in a graph capture */
-            covey_regions_activate(regions, buffer->index);
+            if (!buffer->is_on_offer) {
+                covey_regions_activate(regions, buffer->index);
+            }
             return status;
         }
         withdraw(regions, buffer->index);

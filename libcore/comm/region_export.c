@@ -230,29 +230,25 @@ static covey_status explain_silence(covey_regions *regions, uint32_t index, int 
                       covey_outer_rank(regions->comm, lacking));
 }
 
-covey_status covey_regions_await_mapping(covey_regions *regions, uint32_t index)
+void covey_regions_ask_for_mapping(covey_regions *regions)
+{
+    if (regions->size > 1) {
+        covey_regions_start_helper(regions); /* peers tend to register at the same time */
+        ring_peers(regions);
+    }
+}
+
+covey_status covey_regions_await_answers(covey_regions *regions, uint32_t index, uint64_t deadline)
 {
     covey_board *board = own_board(regions);
-    if (regions->ranges[index].stamp != 0 || regions->size == 1) {
-        return COVEY_OK;
-    }
-    if (regions->has_waited_for_gpus && board->slots[index].kind == COVEY_MEMORY_GPU &&
-        find_peer_without_gpu(regions) >= 0) {
-        return explain_silence(regions, index, -1);
-    }
-    covey_regions_start_helper(regions); /* peers tend to register at the same time */
-    ring_peers(regions);
-
-    const uint64_t deadline = patience_deadline(regions);
     for (;;) {
         const uint32_t answer_count = board->answer_count;
-        const int silent = find_silent(regions, index);
-        if (silent < 0) {
+        if (find_silent(regions, index) < 0) {
             break;
         }
         COVEY_TRY(covey_health_poll(regions->comm));
         if (covey_now() >= deadline) {
-            return explain_silence(regions, index, silent);
+            return COVEY_IN_PROGRESS;
         }
         covey_futex_wait(&board->answer_count, answer_count, NAP);
     }
@@ -264,6 +260,27 @@ covey_status covey_regions_await_mapping(covey_regions *regions, uint32_t index)
         }
     }
     return COVEY_OK;
+}
+
+covey_status covey_regions_await_mapping(covey_regions *regions, uint32_t index)
+{
+    if (regions->ranges[index].stamp != 0 || regions->size == 1) {
+        return COVEY_OK;
+    }
+    if (regions->has_waited_for_gpus && own_board(regions)->slots[index].kind == COVEY_MEMORY_GPU &&
+        find_peer_without_gpu(regions) >= 0) {
+        return explain_silence(regions, index, -1);
+    }
+    covey_regions_ask_for_mapping(regions);
+    const uint64_t deadline = patience_deadline(regions);
+    covey_status status = COVEY_OK;
+    while ((status = covey_regions_await_answers(regions, index, deadline)) == COVEY_IN_PROGRESS) {
+        const int silent = find_silent(regions, index);
+        if (silent >= 0) { /* else it has just answered */
+            return explain_silence(regions, index, silent);
+        }
+    }
+    return status;
 }
 
 bool covey_regions_withdraw(covey_regions *regions, uint32_t index)

@@ -151,6 +151,11 @@ static inline _Atomic uint64_t *covey_regions_answer(const covey_regions *region
 covey_status covey_regions_offer(covey_regions *regions, void *memory, size_t bytes, covey_memory kind, bool is_slab,
                                  uint32_t *index);
 covey_status covey_regions_await_mapping(covey_regions *regions, uint32_t index);
+
+/* The two halves of await_mapping. The second gives COVEY_IN_PROGRESS if a peer is still silent at the deadline. */
+void covey_regions_ask_for_mapping(covey_regions *regions);
+covey_status covey_regions_await_answers(covey_regions *regions, uint32_t index, uint64_t deadline);
+
 void covey_regions_activate(covey_regions *regions, uint32_t index);
 void covey_regions_deactivate(covey_regions *regions, uint32_t index);
 

@@ -109,8 +109,10 @@ void covey_window_set_relay(covey_window *window, uint64_t address);
 void covey_window_set_multicast(covey_window *window, uint64_t address);
 uint64_t covey_window_multicast(const covey_window *window);
 
-covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, covey_memory kind,
+/* Unless it `waits`, the buffer is only on offer. */
+covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, covey_memory kind, bool waits,
                                  covey_buffer **buffer);
+covey_status covey_buffer_await(covey_buffer *buffer, uint64_t deadline);
 covey_comm *covey_buffer_comm(const covey_buffer *buffer);
 covey_status covey_buffer_destroy(covey_buffer *buffer);
 

@@ -631,6 +631,14 @@ covey_status covey_buffer_register(covey_comm *comm, void *memory, size_t bytes,
 int covey_buffer_is_shared(const covey_buffer *buffer);
 covey_status covey_buffer_deregister(covey_buffer *buffer);
 
+/* As covey_buffer_register, but it does not wait for the peers to map the memory, which a peer whose GPU waits for this
+ * rank may be unable to do. The buffer is not shared until covey_buffer_settle has seen that they all have. */
+covey_status covey_buffer_offer(covey_comm *comm, void *memory, size_t bytes, covey_buffer **buffer);
+
+/* Waits up to `timeout` seconds, with 0 not at all, for the peers to answer an offer. It gives COVEY_IN_PROGRESS while
+ * one has not. After COVEY_OK, covey_buffer_is_shared is final. */
+covey_status covey_buffer_settle(covey_buffer *buffer, double timeout);
+
 /* Calls `callback` as the handle is freed, by deregistering or by a close, when the memory is no longer needed. It
  * replaces an earlier one, and must not call the communicator. */
 void covey_buffer_notify(covey_buffer *buffer, void (*callback)(void *context), void *context);

@@ -176,6 +176,8 @@ def windows(c, _):
         c.buffer_notify(buffer, note_end, NULL)
         check(c.buffer_deregister(buffer))
         assert ends == [NULL]
+        buffer = made(c.buffer_offer, "covey_buffer", comm, memory, 32)
+        assert c.buffer_settle(buffer, 60) == lib.COVEY_OK and c.buffer_is_shared(buffer)
         check(c.memory_free(memory))
 
     on_two_ranks(c, work)

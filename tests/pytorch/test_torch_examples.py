@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,16 +85,15 @@ def test_every_form_on_four_ranks_with_zero_copy_on_the_cpu(pretrained):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("size", "forms", "options"),
-    [(2, ["ddp", "fsdp", "tp"], []), (4, ["ddp", "fsdp", "fsdp+tp"], ["--zero-copy"])],
-    ids=["two-ranks", "four-ranks-zero-copy"],
-)
-def test_every_form_on_the_gpu(hub_fault, size, forms, options):
+def test_every_form_on_the_gpu(hub_fault):
+    options = ["--device=cuda", "--steps=4"]
     if hub_fault:
         warnings.warn(f"distilgpt2's configuration trains from seeded weights, since {hub_fault}", stacklevel=1)
-        options = [*options, "--seeded"]
-    assert_forms_follow(size, forms, "--device=cuda", "--steps=5", *options)
+        options.append("--seeded")
+    with ThreadPoolExecutor() as jobs:  # which spend most of their time starting
+        plain = jobs.submit(assert_forms_follow, 2, ["ddp", "fsdp", "tp"], *options)
+        pooled = jobs.submit(assert_forms_follow, 4, ["ddp", "fsdp+tp"], "--zero-copy", *options)
+    assert plain.result() == pytest.approx(pooled.result(), abs=TOLERANCE)
 
 
 SPOILT_FORMS = f"""

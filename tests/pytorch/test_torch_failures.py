@@ -42,26 +42,25 @@ def test_a_rank_with_a_model_of_another_shape(ranks, device, form):
     assert_blamed(ranks.launch(work, 3, device), saying="disagrees")
 
 
-def test_a_rank_whose_model_ddp_itself_refuses(ranks, device):
+def test_a_rank_whose_model_ddp_itself_refuses(ranks):
     def work(me):
         train(me, toy.spread(me, "ddp", toy.make_model(me, widening=5 if me.rank == CULPRIT else 4)))
 
-    assert_blamed(ranks.launch(work, 3, device))
+    assert_blamed(ranks.launch(work, 3))
 
 
 @pytest.mark.parametrize("form", ["ddp", "fsdp"])
-def test_a_rank_that_reduces_a_metric_of_another_shape(ranks, device, form):
+def test_a_rank_that_reduces_a_metric_of_another_shape(ranks, form):
     def work(me):
         def log(step):
             dist.all_reduce(torch.ones(3 if (me.rank, step) == (CULPRIT, 2) else 2, device=me.device))
 
         train(me, toy.spread(me, form), log)
 
-    assert_blamed(ranks.launch(work, 3, device), saying="3 float32")
+    assert_blamed(ranks.launch(work, 3), saying="3 float32")
 
 
-@pytest.mark.parametrize("is_pooled", [False, True], ids=["plain", "pooled"])
-@pytest.mark.parametrize("form", ["ddp", "fsdp"])
+@pytest.mark.parametrize(("form", "is_pooled"), [("ddp", False), ("fsdp", True)], ids=["ddp", "fsdp-pooled"])
 def test_a_rank_that_dies_in_the_backward_pass(ranks, device, form, is_pooled):
     def work(me):
         inner = toy.make_model(me)

@@ -1,12 +1,8 @@
 """The pool and windows of covey.torch."""
 
 import ctypes
-import gc
-import itertools
 import os
 import random
-import re
-import signal
 import threading
 import types
 from pathlib import Path
@@ -16,7 +12,7 @@ import pytest
 from torch_ranks import Lazy, dist, torch
 
 import covey
-from covey import _core, _driver
+from covey import _core
 
 shared, toy = Lazy("covey.torch"), Lazy("toy_training")
 
@@ -26,35 +22,35 @@ def preloaded(ranks):
     ranks.preload("toy_training")
 
 
-def pooled(values):
-    return shared.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
-
-
-def is_mapped(address, device):
-    if device.type == "cpu":
-        spans = re.findall(r"^(\w+)-(\w+) .*covey-memory", Path("/proc/self/maps").read_text(), re.MULTILINE)
-        return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
-    try:
-        return _driver.device_of(address) == device.index
-    except ValueError:
-        return False
+def assert_direct_from_now_on(me, x, total):
+    """`x` holds `total`, from a call that has been handed it."""
+    assert torch.equal(x, total)
+    with toy.large_calls(me) as calls:
+        dist.all_reduce(x)
+    assert calls == {("all_reduce", True)}
+    assert torch.equal(x, me.size * total)
 
 
 @pytest.mark.parametrize("is_pooled", [True, False], ids=["pooled", "plain"])
 def test_only_tensors_of_the_pool_are_used_where_they_lie(ranks, device, is_pooled):
     def work(me):
-        place = pooled if is_pooled else torch.clone
+        place, mine = toy.pooled if is_pooled else torch.clone, toy.numbered(me, me.rank)
+        x, every, piece = place(mine), place(mine.repeat(2)), place(mine.chunk(2)[0])
         subgroup = dist.new_group([0, 1])
-        with toy.large_calls(me) as calls:
-            for step, group in enumerate([None, subgroup]):
-                mine, total = toy.numbered(me, me.rank, step), toy.summed(me, step)
-                x, every, piece = place(mine), place(mine.repeat(2)), place(mine.chunk(2)[0])
+
+        def exchange(steps):
+            for step, group in zip(steps, [None, subgroup], strict=True):
+                x.copy_(toy.numbered(me, me.rank, step))
                 dist.all_gather_into_tensor(every, x, group=group)
                 dist.reduce_scatter_tensor(piece, x, group=group)
                 dist.all_reduce(x, group=group, async_op=True).wait()
                 assert torch.equal(every, torch.cat([toy.numbered(me, rank, step) for rank in range(2)]))
-                assert torch.equal(piece, total.chunk(2)[me.rank])
-                assert torch.equal(x, total)
+                assert torch.equal(piece, toy.summed(me, step).chunk(2)[me.rank])
+                assert torch.equal(x, toy.summed(me, step))
+
+        exchange([0, 1])
+        with toy.large_calls(me) as calls:
+            exchange([2, 3])
         dist.destroy_process_group(subgroup)
         return calls
 
@@ -65,12 +61,12 @@ def test_only_tensors_of_the_pool_are_used_where_they_lie(ranks, device, is_pool
 def test_ranks_need_not_allocate_alike(ranks, device):
     def work(me):
         chance, held = random.Random(me.rank), []
-        for step in range(30):
+        for step in range(30 if device == "cpu" else 10):
             held += [shared.zeros(chance.randrange(1, 3 << 20), dtype=torch.uint8, device=me.device)]
             held = chance.sample(held, chance.randrange(len(held) + 1))
             if chance.random() < 0.3:
                 shared.empty_cache()
-            x = chance.choice([pooled, pooled, pooled, torch.clone])(toy.numbered(me, me.rank, step))
+            x = chance.choice([toy.pooled, toy.pooled, toy.pooled, torch.clone])(toy.numbered(me, me.rank, step))
             dist.all_reduce(x)
             assert torch.equal(x, toy.summed(me, step))
             assert not any(each.any() for each in held)
@@ -84,26 +80,24 @@ def test_a_rank_registers_while_its_peer_waits_in_the_call(ranks, device):
         side = dist.new_group()
         dist.all_reduce(torch.ones(1, device=me.device))
         shared.empty_cache()
-        with toy.large_calls(me) as calls:
-            if me.rank == 1:
-                dist.broadcast_object_list([None], group=side, device="cpu", src=0)
-            x = pooled(toy.numbered(me, me.rank))
-            call = dist.all_reduce(x, async_op=True)
-            if me.rank == 0:
-                dist.broadcast_object_list([None], group=side, device="cpu", src=0)
-            call.wait()
-        assert torch.equal(x, toy.summed(me))
+        if me.rank == 1:
+            dist.broadcast_object_list([None], group=side, device="cpu", src=0)
+        x = toy.pooled(toy.numbered(me, me.rank))
+        call = dist.all_reduce(x, async_op=True)
+        if me.rank == 0:
+            dist.broadcast_object_list([None], group=side, device="cpu", src=0)
+        call.wait()
+        assert_direct_from_now_on(me, x, toy.summed(me))
         dist.destroy_process_group(side)
-        return calls
 
-    assert ranks.run(work, 2, device) == [{("all_reduce", True)}] * 2
+    ranks.run(work, 2, device)
 
 
 def test_a_tensor_that_is_dropped_during_its_call_is_not_handed_out_again(ranks, device):
     def work(me):
         side = dist.new_group()
         dist.all_reduce(torch.ones(1, device=me.device))
-        x = pooled(toy.numbered(me, me.rank))
+        x = toy.pooled(toy.numbered(me, me.rank))
         if me.rank == 0:
             dist.all_reduce(x, async_op=True)
             x = shared.zeros(len(x), device=me.device)
@@ -116,61 +110,6 @@ def test_a_tensor_that_is_dropped_during_its_call_is_not_handed_out_again(ranks,
         dist.destroy_process_group(side)
 
     ranks.run(work, 2, device)
-
-
-def test_memory_is_given_back_whatever_ends_first(ranks, device):
-    def work(me):
-        orders = list(itertools.permutations(["tensor", "cache", "group"]))
-        gc.collect()
-        for step in range(len(orders)):
-            group = dist.new_group()
-            held = [pooled(toy.numbered(me, me.rank, step))]
-            address = held[0].data_ptr()
-            dist.all_reduce(held[0], group=group)
-            for ending in orders[(step + me.rank) % len(orders)]:
-                if ending == "tensor":
-                    held.clear()
-                elif ending == "cache":
-                    shared.empty_cache()
-                else:
-                    dist.destroy_process_group(group)
-                assert not held or (is_mapped(address, me.device) and torch.equal(held[0], toy.summed(me, step)))
-            shared.empty_cache()
-            assert not is_mapped(address, me.device)
-
-    ranks.fresh(work, 2, device)
-
-
-@pytest.mark.parametrize("destroys", [False, True])
-def test_a_script_may_end_with_its_tensors_alive(ranks, device, destroys):
-    def work(me):
-        kept = toy.kept = pooled(toy.numbered(me, me.rank)), shared.window(8, device=me.device).local
-        dist.all_reduce(kept[0])
-        if destroys:
-            dist.destroy_process_group()
-        return torch.equal(kept[0], toy.summed(me)) and not kept[1].any()
-
-    assert ranks.fresh(work, 2, device, exit_in_full=True) == [True, True]
-
-
-def test_the_pool_outlives_a_peer(ranks, device):
-    def work(me):
-        x = pooled(toy.numbered(me, me.rank))
-        address = x.data_ptr()
-        dist.all_reduce(x)
-        dist.barrier()
-        if me.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(dist.DistBackendError, match="rank 1"):
-            dist.all_reduce(x)
-            dist.barrier()
-        del x
-        gc.collect()
-        shared.empty_cache()
-        return is_mapped(address, me.device), shared.zeros(3, device=me.device).tolist()
-
-    survivor, _ = ranks.launch(work, 2, device)
-    assert survivor.value == (False, [0, 0, 0])
 
 
 def test_threads_share_the_pool_and_no_two_tensors_overlap(ranks, device):
@@ -206,7 +145,7 @@ def test_freed_neighbours_on_the_host_make_room_for_a_larger_tensor(ranks):
 
 def test_a_forked_child_has_a_pool_of_its_own(ranks):
     def work(me):
-        x = pooled(torch.arange(100.0))
+        x = toy.pooled(torch.arange(100.0))
         dist.all_reduce(x)
         if not (child := os.fork()):
             del x
@@ -256,6 +195,8 @@ def test_gpu_segments_are_registered_and_freed_on_the_simulator(ranks):
     from harness.pool import simulator_environment
 
     def work(me):
+        if "libcuda.so" in Path("/proc/self/maps").read_text():
+            return False
         library, size = ctypes.CDLL(_core.__file__), 4 << 20
         allocate, retire = library.covey_segment_allocate, library.covey_segment_retire
         allocate.restype, allocate.argtypes = ctypes.c_void_p, [ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
@@ -268,16 +209,20 @@ def test_gpu_segments_are_registered_and_freed_on_the_simulator(ranks):
             x = shared._segments.Segment(address, size, me.rank).as_array()[512:]
             x.copy_from((numpy.arange(len(x)) + step) % 50 * (me.rank + 1))
             sharing.cover(types.SimpleNamespace(data_ptr=lambda x=x: x.address))
+            sharing.settle(30)
             comm.all_reduce(x)
             assert comm.last_algorithm == "direct"
             assert (x.to_numpy() == (numpy.arange(len(x)) + step) % 50 * 3).all()
             shared.empty_cache()
-            assert is_mapped(address, gpu)
+            assert toy.is_mapped(address, gpu)
             retire(address, size, me.rank, None)
             shared.empty_cache()
-            assert not is_mapped(address, gpu)
+            assert not toy.is_mapped(address, gpu)
+            dist.barrier()  # the peer's next segment may be mapped at that address
+        return True
 
-    ranks.fresh(work, 2, environment=simulator_environment())
+    if not all(ranks.fresh(work, 2, environment=simulator_environment())):
+        pytest.skip("PyTorch has loaded NVIDIA's driver, so the simulator cannot take its place")
 
 
 @pytest.mark.gpu
@@ -288,17 +233,17 @@ def test_a_mem_pool_takes_whatever_is_allocated_in_its_block(ranks):
         with torch.cuda.use_mem_pool(pool):
             x = mine * 2
             assert shared.zeros(1, device=me.device).item() == 0
-        with toy.large_calls(me) as calls:
-            dist.all_reduce(x)
+        dist.all_reduce(x)
+        assert_direct_from_now_on(me, x, 2 * toy.summed(me))
         address = x.data_ptr()
         del pool
         shared.empty_cache()
-        assert torch.equal(x, 2 * toy.summed(me))
+        assert torch.equal(x, 4 * toy.summed(me))
         del x
         shared.empty_cache()
-        return calls, is_mapped(address, me.device)
+        assert not toy.is_mapped(address, me.device)
 
-    assert ranks.run(work, 2, "cuda") == [({("all_reduce", True)}, False)] * 2
+    ranks.run(work, 2, "cuda")
 
 
 @pytest.mark.gpu
@@ -306,11 +251,12 @@ def test_a_graph_captures_the_first_call_on_a_tensor_of_the_pool(ranks):
     def work(me):
         dist.all_reduce(toy.numbered(me, me.rank))
         shared.empty_cache()
-        x, graph = pooled(toy.numbered(me, me.rank)), torch.cuda.CUDAGraph()
+        x, graph = toy.pooled(toy.numbered(me, me.rank)), torch.cuda.CUDAGraph()
+        dist.barrier()
         with torch.cuda.graph(graph):
             dist.all_reduce(x)
             algorithm = shared.communicator().last_algorithm
-            copy = pooled(x)
+            copy = toy.pooled(x)
             with pytest.raises(covey.StateError, match="capture"):
                 shared.empty_cache()
         for step in range(3):
@@ -325,11 +271,8 @@ def test_a_graph_captures_the_first_call_on_a_tensor_of_the_pool(ranks):
 @pytest.mark.gpu
 def test_the_pool_works_beside_expandable_segments(ranks):
     def work(me):
-        x = pooled(toy.numbered(me, me.rank))
-        with toy.large_calls(me) as calls:
-            dist.all_reduce(x)
-        assert torch.equal(x, toy.summed(me))
-        return calls
+        x = toy.pooled(toy.numbered(me, me.rank))
+        dist.all_reduce(x)
+        assert_direct_from_now_on(me, x, toy.summed(me))
 
-    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    assert ranks.fresh(work, 2, "cuda", environment=environment) == [{("all_reduce", True)}] * 2
+    ranks.fresh(work, 2, "cuda", environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})

@@ -7,7 +7,7 @@ from torch_ranks import Lazy, dist, torch
 
 shared, toy = Lazy("covey.torch"), Lazy("toy_training")
 CALLS = {"ddp": ("all_reduce",), "fsdp": ("all_gather", "reduce_scatter")}
-WARM_UP = 2  # steps before the one in which DDP has its lasting buckets, even with a static graph
+WARM_UP = 4  # steps in which DDP makes its lasting buckets, and the pool stops growing
 
 
 @pytest.fixture(autouse=True)
@@ -152,9 +152,10 @@ def test_hybrid_sharding_is_direct_along_both_axes(ranks, device):
     def work(me):
         model = shared.zero_copy(toy.shard(toy.make_model(me, widening=8), toy.make_mesh(me, 2, 2)))
         alone = toy.make_model(me, widening=8)
+        optimizer = toy.train(me, model, range(WARM_UP))
         with toy.large_calls(me) as calls:
-            toy.train(me, model, range(2))
-        toy.train(me, alone, range(2), (0, 1))
+            toy.train(me, model, [WARM_UP], optimizer=optimizer)
+        toy.train(me, alone, range(WARM_UP + 1), (0, 1))
         toy.assert_same_parameters(model, alone)
         return calls
 

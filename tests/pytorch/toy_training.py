@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import re
 import tempfile
 from pathlib import Path
 
 import torch
 import torch._dynamo  # optimizers load it on first use, which would cost each rank two seconds
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -15,6 +17,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import covey
+from covey import _driver
+from covey.torch import _segments
 
 ROWS = 12  # of a batch
 LARGE = {"cpu": 64 << 10, "cuda": 3 << 20}  # from these bytes on, a call of two ranks stages plain buffers
@@ -100,9 +104,18 @@ def assert_trained(me, model, steps):
     assert_same_parameters(model, alone)
 
 
+def await_mappings():
+    """Until the peers have mapped every segment that a call has been handed, which calls on a GPU do not wait for."""
+    dist.barrier()
+    for sharing in list(_segments._table.sharings):
+        with contextlib.suppress(covey.StateError):  # its group is gone
+            sharing.settle(30)
+
+
 @contextlib.contextmanager
 def large_calls(me):
     """Gives a set, which afterwards holds the name of each large collective in the trace, and whether it was direct."""
+    await_mappings()
     found = set()
     with tempfile.TemporaryDirectory() as folder:
         covey.trace_start(folder)
@@ -116,6 +129,20 @@ def large_calls(me):
     for shape in (shapes[line["shape"]] for line in lines if line["kind"] == "call"):
         if shape["bytes"] >= LARGE[me.device.type]:
             found.add((shape["name"], shape["algorithm"] in ("direct", "host_direct")))
+
+
+def pooled(values):
+    return covey.torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
+
+
+def is_mapped(address, device):
+    if device.type == "cpu":
+        spans = re.findall(r"^(\w+)-(\w+) .*covey-memory", Path("/proc/self/maps").read_text(), re.MULTILINE)
+        return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+    try:
+        return _driver.device_of(address) == device.index
+    except ValueError:
+        return False
 
 
 def numbered(me, rank, step=0, count=None):

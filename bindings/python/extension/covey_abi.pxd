@@ -246,6 +246,8 @@ cdef extern from "covey.h" nogil:
     void covey_window_retain(covey_window *)
     void covey_window_release(covey_window *)
     covey_status covey_buffer_register(covey_comm *, void *, size_t, covey_buffer **)
+    covey_status covey_buffer_offer(covey_comm *, void *, size_t, covey_buffer **)
+    covey_status covey_buffer_settle(covey_buffer *, double)
     int covey_buffer_is_shared(const covey_buffer *)
     covey_status covey_buffer_deregister(covey_buffer *)
 

@@ -97,6 +97,20 @@ cdef class Region:
         comm.unclaim()
         check(status)
 
+    def settle(self, Communicator comm not None, double seconds):
+        """Whether the peers have answered the offer of a buffer within that time."""
+        if self.buffer == NULL or not self.is_open(comm):
+            raise _errors.StateError("the registration has ended")
+        comm.claim(None)
+        with nogil:
+            status = covey_buffer_settle(self.buffer, seconds)
+        self.describe()
+        comm.unclaim()
+        if status == COVEY_IN_PROGRESS:
+            return False
+        check(status)
+        return True
+
     cdef void describe(self) noexcept:
         self.process = getpid()
         if self.window != NULL:
@@ -180,7 +194,7 @@ def allocate_window(Communicator comm not None, shape, covey_type type, size_t s
     return create_window(comm, None, shape, type, size, device)
 
 
-def register(Communicator comm not None, x, bint as_window):
+def register(Communicator comm not None, x, bint as_window, bint waits=True):
     cdef View view = view_of(x, producer_of(x), "x", True, 0)
     cdef size_t size = view.count * covey_type_size(view.type)
     if as_window:
@@ -189,5 +203,8 @@ def register(Communicator comm not None, x, bint as_window):
     region.view = view
     cdef covey_comm *handle = comm.claim(None)
     with nogil:
-        status = covey_buffer_register(handle, view.data, size, &region.buffer)
+        if waits:
+            status = covey_buffer_register(handle, view.data, size, &region.buffer)
+        else:
+            status = covey_buffer_offer(handle, view.data, size, &region.buffer)
     return region.opened(comm, status)

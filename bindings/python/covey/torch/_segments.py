@@ -15,13 +15,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from covey import _array, _core, _driver, _types
 from covey._communicator import Communicator
 from covey._errors import Error
 from covey._frameworks import HOST, Kind
-from covey._window import Registration
 
-_ATTEMPTS = 3  # a peer may have been stopped, or have had no GPU yet
+# Seconds for the peers to map a new segment, after which calls stage it until they have.
+_PATIENCE = 5.0
+_GPU_PATIENCE = 0.2  # the driver may hold a peer back until the very call that this rank is about to make
 
 in_use = False  # until then, calls skip `cover`
 
@@ -104,14 +107,19 @@ def release() -> None:
             _core.free_segment(segment.address)
 
 
+def _is_capturing(segment: Segment) -> bool:
+    """A graph keeps the choice that its capture made, so that is worth waiting for."""
+    return segment.device != HOST and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class Sharing:
     """One communicator's registrations. `lock` makes a thread its one user. Closing it ends them all."""
 
     def __init__(self, comm: Communicator, lock: AbstractContextManager[Any]) -> None:
         self._comm = comm
         self._lock = lock
-        self._registrations: dict[Segment, Registration] = {}
-        self._refusals: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
+        self._regions: dict[Segment, _core.Region] = {}
+        self._on_offer: set[Segment] = set()
         with _table.lock:
             _table.sharings.add(self)
 
@@ -121,21 +129,36 @@ class Sharing:
             _table.read_notes()
             segments = {_table.find(tensor.data_ptr()) for tensor in tensors}
         for segment in segments:
-            if segment is not None and segment not in self._registrations:
-                self._register(segment)
+            if segment is None:
+                continue
+            if segment not in self._regions:
+                self._offer(segment)
+            elif segment in self._on_offer:
+                self._settle(segment, _PATIENCE if _is_capturing(segment) else 0)
 
-    def _register(self, segment: Segment) -> None:
-        registration = self._comm.register(segment.as_array())
-        if not registration.shared:
-            self._refusals[segment] = self._refusals.get(segment, 0) + 1
-            if self._refusals[segment] < _ATTEMPTS:
-                registration.free()  # no call has used it, so this does not wait
-                return
-        self._registrations[segment] = registration
+    def _offer(self, segment: Segment) -> None:
+        self.settle(0)
+        if segment.device == HOST or _is_capturing(segment):
+            patience = _PATIENCE
+        else:
+            patience = 0 if self._on_offer else _GPU_PATIENCE
+        self._regions[segment] = _core.register(self._comm, segment.as_array(), False, waits=False)
+        self._on_offer.add(segment)
+        self._settle(segment, patience)
+
+    def _settle(self, segment: Segment, seconds: float) -> None:
+        if self._regions[segment].settle(self._comm, seconds):
+            self._on_offer.remove(segment)
+
+    def settle(self, seconds: float) -> None:
+        """Waits that long for the answers to each offer. The caller holds the lock."""
+        for segment in tuple(self._on_offer):
+            self._settle(segment, seconds)
 
     def forget(self, segments: Collection[Segment]) -> None:
         for segment in segments:
-            if segment in self._registrations:
+            if segment in self._regions:
                 # A failed communicator deregisters all the same, and its group reports the failure.
                 with self._lock, contextlib.suppress(Error):
-                    self._registrations.pop(segment).free()
+                    self._on_offer.discard(segment)
+                    self._regions.pop(segment).free(self._comm)

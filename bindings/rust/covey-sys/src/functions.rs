@@ -184,6 +184,10 @@ functions! {
     ) -> covey_status;
     fn covey_buffer_is_shared(buffer: *const covey_buffer) -> c_int;
     fn covey_buffer_deregister(buffer: *mut covey_buffer) -> covey_status;
+    fn covey_buffer_offer(
+        comm: *mut covey_comm, memory: *mut c_void, bytes: usize, buffer: *mut *mut covey_buffer,
+    ) -> covey_status;
+    fn covey_buffer_settle(buffer: *mut covey_buffer, timeout: f64) -> covey_status;
     fn covey_buffer_notify(
         buffer: *mut covey_buffer, callback: Option<unsafe extern "C" fn(context: *mut c_void)>, context: *mut c_void,
     );
