@@ -37,8 +37,11 @@ class Channel:
         self.uncopied: dict[Work, None] = {}  # whose results are not in place until somebody looks
 
     def report(self, error: Error) -> Exception:
-        self.is_reported = True
-        _watchdog.note_report()
+        try:
+            self.comm.check()
+        except Error:  # else it was a refusal, and a failure that comes later is still news
+            self.is_reported = True
+            _watchdog.note_report()
         return self.roster.translate(error)
 
     def check(self) -> None:
