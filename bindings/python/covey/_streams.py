@@ -18,6 +18,8 @@ def _handle(value: Any, what: str, last_special: int) -> int:
 
 
 def stream_handle(stream: Any) -> int:
+    if type(stream) is int and _FIRST_ADDRESS <= stream < 2**64:
+        return stream
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is not None:
         version, stream = protocol() if callable(protocol) else protocol

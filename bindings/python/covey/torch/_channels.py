@@ -25,6 +25,11 @@ _BLOCKS_BESIDE_COMPUTE = 16
 _FEW_BYTES = 1 << 16  # such a call takes few blocks anyway
 
 
+def _new_event() -> Any:
+    """torch.cuda.Event only wraps each of its methods, and a call uses four."""
+    return torch._C._CudaEventBase(enable_timing=False)
+
+
 class Channel:
     """For host memory."""
 
@@ -149,7 +154,7 @@ class CudaChannel(Channel):
     def _bind(self, device: Any) -> None:
         with self.lock:
             if self.device is None:
-                self.side, self._fork = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()
+                self.side, self._fork = torch.cuda.Stream(device, priority=-1), _new_event()
                 self._beside = {"stream": self.side.cuda_stream}
                 self._yields = not self._is_budgeted and _driver.is_under_mps(device.index)
                 self.index, self.device = device.index, device
@@ -239,7 +244,7 @@ class CudaChannel(Channel):
             except BaseException:
                 origin.wait_stream(side)  # a failed call may still write, and a capture must be joined
                 raise
-            self._latest = end = self.spare_events.pop() if self.spare_events else torch.cuda.Event()
+            self._latest = end = self.spare_events.pop() if self.spare_events else _new_event()
             end.record(side)
         return StreamWork(self, buffers, results, origin, end)
 
