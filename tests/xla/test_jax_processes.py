@@ -28,6 +28,7 @@ def test_the_declarations_agree_with_jaxlib():
     subprocess.run([*command, FOLDER / "xla_layout.inc"], check=True, timeout=100)
 
 
+@pytest.mark.slow
 def test_importing_says_what_is_missing():
     program = """if True:
         import sys, pytest, covey
