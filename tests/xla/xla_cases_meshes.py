@@ -198,6 +198,22 @@ def check_a_disagreement_reaches_every_device_and_new_communicators_work(comm):
     assert_shards(run(False), np.stack([x.sum(0)] * 4))
 
 
+def check_a_process_that_never_comes_is_named(comm):
+    mesh = square()
+    body = jax.shard_map(lambda: cj.all_reduce(1, axis_name="a"), mesh=mesh, in_specs=(), out_specs=jax.P())
+    program = jax.jit(body).lower().compile()
+    cj.close_meshes()
+    if jax.process_index() == 0:
+        covey.set_setting("connect_timeout", "100ms")
+        for _ in range(2):
+            with pytest.raises(covey.TimeoutError, match=r"rank 1, in JAX's process \d, did not come"), cj.errors():
+                program().block_until_ready()
+        covey.set_setting("connect_timeout", None)
+    comm.barrier()
+    cj.close_meshes()
+    assert program().item() == 2
+
+
 def check_nested_maps(_):
     mesh, x = square(), data(4, 2)
     inner = jax.shard_map(lambda y: cj.all_reduce(y, axis_name=BOTH), in_specs=P("b"), out_specs=P(), axis_names={"b"})

@@ -6,24 +6,24 @@ from collections.abc import Iterator
 
 import jax
 
-from covey import _core, _errors
+from covey import _errors
 from covey.jax import _registry
 from covey.jax._native import library
 
 _STATUSES = {library.covey_status_name(status).decode(): status for status in range(2, 16)}
 _FORM = re.compile(rf"\b({'|'.join(_STATUSES)}): (.*)", re.DOTALL)
 _SYSTEM = 12
-last_creation_failure: BaseException | None = None
+of_creations: dict[tuple[int, int], BaseException] = {}  # by a mesh's key and a device's ordinal
 
 
 def status_of(error: BaseException) -> int:
     return next((status for status, kind in _errors._CLASSES.items() if type(error) is kind), _SYSTEM)
 
 
-def _failures(comms: list[_core.Communicator]) -> list[_errors.Error]:
+def _failures() -> list[BaseException]:
     """Those that only pass another on, from one axis to the next, come last."""
-    found = []
-    for comm in comms:
+    found = list(of_creations.values())
+    for comm in _registry.communicators():
         try:
             comm.check()
         except _errors.Error as error:
@@ -36,8 +36,8 @@ def _translate(text: str) -> BaseException | None:
     if not match:
         return None
     status, reason = _STATUSES[match[1]], match[2]
-    for error in (*_failures(_registry.communicators()), last_creation_failure):
-        if error is not None and (line := str(error).partition("\n")[0][:1000]) and line in match[0]:
+    for error in _failures():
+        if (line := str(error).partition("\n")[0][:1000]) and line in match[0]:
             return error
     return _errors.from_status(status, reason, [])
 
@@ -60,5 +60,5 @@ def errors() -> Iterator[None]:
 def synchronize() -> None:
     """Waits for all programs that make calls, on the GPU too, and raises the failure of any open communicator."""
     _registry.wait_for_programs()
-    if failures := _failures(_registry.communicators()):
+    if failures := _failures():
         raise failures[0]

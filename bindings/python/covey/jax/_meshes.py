@@ -1,6 +1,5 @@
 """The communicators behind `axis_name=`: one for each device and group, made by the first call that runs."""
 
-import collections
 import ctypes
 import hashlib
 import json
@@ -26,7 +25,7 @@ class Address(NamedTuple):
 
 
 _comms: dict[tuple[int, int], Communicator] = {}  # by key and device id
-_meetings: collections.Counter[tuple[int, int]] = collections.Counter()
+_closings = 0  # all processes count alike, so it keeps one creation's meeting apart from the next
 
 
 def _digest(value: object) -> int:
@@ -68,8 +67,7 @@ def _create(key: int, group: list[Any], device: Any) -> Communicator:
                 made = _connect.create_all(len(group), device=[_cuda_ordinal(each) for each in group], name=name)
                 _comms.update({(key, each.id): comm for each, comm in zip(group, made, strict=True)})
             return _comms[key, device.id]
-    _meetings[key, device.id] += 1
-    place = f"mesh/{key}/{group[0].id}/{_meetings[key, device.id]}"
+    place = f"mesh/{key}/{group[0].id}/{_closings}"
     meeting = _distributed.Meeting(place, group.index(device), [each.process_index for each in group])
     comm = _connect.connect(meeting, group.index(device), len(group), device=_cuda_ordinal(device), name=name)
     _comms[key, device.id] = comm
@@ -90,9 +88,11 @@ def _connect_or_explain(
     key: int, family: int, ordinal: int, groups: int, length: int, reason: int, capacity: int
 ) -> int:
     try:
+        if (key, ordinal) in _failures.of_creations:  # the peers may have given up, or may yet come
+            raise _failures.of_creations[key, ordinal]
         _connect_device(key, family, ordinal, ctypes.string_at(groups, length))
     except BaseException as error:  # nothing can be raised through XLA
-        _failures.last_creation_failure = error
+        _failures.of_creations[key, ordinal] = error
         text = (str(error) or type(error).__name__).encode(errors="replace")[: capacity - 1].decode(errors="ignore")
         ctypes.memmove(reason, text.encode() + b"\0", len(text.encode()) + 1)
         return _failures.status_of(error)
@@ -108,8 +108,11 @@ def close_meshes() -> None:
 
     All processes call it. The next call along an axis makes a new one.
     """
+    global _closings
     _registry.wait_for_programs()
     with _registry.lock:
+        _closings += 1
+        _failures.of_creations.clear()
         comms = list(_comms.values())
         _comms.clear()
     _registry.close(comms)

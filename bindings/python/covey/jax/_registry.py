@@ -124,9 +124,8 @@ def _wait_before_direct_call(device: Any) -> None:
 
 
 def wait_for_programs() -> None:
-    if _entries_now():
-        for devices in list(_markers):
-            _wait_on(devices)
+    for devices in list(_markers):
+        _wait_on(devices)
 
 
 @atexit.register
