@@ -122,4 +122,7 @@ def window(*size: int | Sequence[int], dtype: Any = None, device: Any = None, gr
 
     place = _place(device)
     layout = torch.empty(*size, dtype=dtype, device="meta")
-    return communicator(group, place).window(tuple(layout.shape), layout.dtype, place)
+    comm = communicator(group, place)
+    if place.type == "cuda":  # a group's barriers wait for the GPU only once it has been handed a CUDA tensor
+        torch.distributed.all_reduce(torch.zeros(1, device=place), group=group)
+    return comm.window(tuple(layout.shape), layout.dtype, place)
