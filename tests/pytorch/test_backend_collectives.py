@@ -148,6 +148,19 @@ def coalesced_lists(me, call, make, everyone):
     same(tensors, [sum(make(rank, *shape) for rank in everyone) for shape in shapes])
 
 
+def overlapping_tensors(me, call, make, everyone):
+    """The piece is at the front, which is in place only for rank 0."""
+    whole = make(me.rank, SIZE * 2, 7)
+    call(dist.all_gather_into_tensor, whole, whole[:2])
+    gathered = torch.cat([make(rank, SIZE * 2, 7)[:2] for rank in everyone])
+    same(whole, gathered)
+    call(dist.reduce_scatter_tensor, whole[:2], whole)
+    same(whole[:2], SIZE * gathered.chunk(SIZE)[me.rank])
+    x, splits = make(me.rank, SIZE + 1, 7), torch.ones(SIZE, dtype=torch.int64)
+    call(dist.all_to_all_single, x[1:], x[:-1], splits, splits.numpy())
+    same(x[1:], torch.stack([make(rank, SIZE + 1, 7)[me.rank] for rank in everyone]))
+
+
 def coalescing_manager(me, call, make, everyone):
     for device in None, me.device:
         coalescing = functools.partial(dist._coalescing_manager, device=device)
@@ -187,6 +200,7 @@ def coalescing_manager(me, call, make, everyone):
         scatter,
         all_to_all_list,
         all_to_all_tensor,
+        overlapping_tensors,
         coalesced_lists,
         coalescing_manager,
     ],
@@ -302,6 +316,16 @@ def test_parameters_and_inference_tensors(ranks, device):
         assert parameter.is_leaf
 
     ranks.run(work, SIZE, device)
+
+
+def test_autocast_changes_nothing(ranks):
+    def work(me):
+        x = data(me, me.rank, 5, dtype=torch.float16)
+        with torch.autocast("cpu", torch.bfloat16):
+            dist.reduce_scatter(x, [x.clone() for _ in range(SIZE)])
+        same(x, total(me, 5, dtype=torch.float16))
+
+    ranks.run(work, SIZE)
 
 
 def test_tensors_at_odd_addresses(ranks):

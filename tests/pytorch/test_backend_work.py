@@ -28,7 +28,7 @@ def test_work_is_pending_until_all_have_called(ranks, device):
         if me.rank == 0:
             assert not pending.is_completed()
             with pytest.raises(dist.DistBackendError, match="timed out"):
-                pending.wait(timedelta(milliseconds=20))
+                pending.wait(0.02)
             dist.send(torch.empty(1), 1)
         assert pending.wait(timedelta(seconds=30))
         assert pending.is_completed() and pending.is_success() and pending.exception() is None

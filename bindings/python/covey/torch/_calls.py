@@ -3,6 +3,7 @@
 Which of Covey's calls serves must depend only on what all ranks know, never on how one rank's tensors lie in memory.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,8 +116,10 @@ def all_gather_coalesced(job: Job, roster: Roster, outputs: Sequence[Tensors], i
 
 
 def all_gather_single(job: Job, roster: Roster, output: Tensor, tensor: Tensor, options: Any) -> None:
-    job.steps.append((Communicator.all_gather, (job.read(tensor),), {"out": job.write(output)}))
+    source, target = job.read(tensor), job.write(output)
     _require_whole(output, tensor, roster, ("output", "input"))
+    source = job.apart(source, target, roster.rank * source.nbytes)
+    job.steps.append((Communicator.all_gather, (source,), {"out": target}))
 
 
 def all_gather_single_coalesced(job: Job, roster: Roster, outputs: Tensors, inputs: Tensors, options: Any) -> None:
@@ -133,9 +136,11 @@ def reduce_scatter(job: Job, roster: Roster, outputs: Tensors, inputs: Sequence[
 
 
 def reduce_scatter_single(job: Job, roster: Roster, output: Tensor, tensor: Tensor, options: Any) -> None:
-    rest = {"out": job.write(output), **_reduction(job, options.reduceOp, output)}
-    job.steps.append((Communicator.reduce_scatter, (job.read(tensor),), rest))
+    source, target = job.read(tensor), job.write(output)
     _require_whole(tensor, output, roster, ("input", "output"))
+    source = job.apart(source, target, -roster.rank * target.nbytes)
+    rest = {"out": target, **_reduction(job, options.reduceOp, output)}
+    job.steps.append((Communicator.reduce_scatter, (source,), rest))
 
 
 def reduce_scatter_single_coalesced(job: Job, roster: Roster, outputs: Tensors, inputs: Tensors, options: Any) -> None:
@@ -157,6 +162,7 @@ def gather_single(job: Job, roster: Roster, output: Tensor, tensor: Tensor, opti
     if root == roster.rank:
         _require_whole(output, tensor, roster, ("output", "input"))
         whole = job.write(output)
+        source = job.apart(source, whole, root * source.nbytes)
     job.steps.append((Communicator.gather, (source, root), {"out": whole}))
 
 
@@ -179,6 +185,7 @@ def all_to_all(job: Job, roster: Roster, outputs: Tensors, inputs: Tensors, opti
 
 def _split_counts(tensor: Tensor, flat: Tensor, splits: Sequence[int], roster: Roster, name: str) -> list[int]:
     rows = len(tensor) if tensor.dim() else 1
+    splits = [operator.index(split) for split in splits]  # they may come as an array or a tensor
     if not splits and rows % roster.size:
         raise ValueError(f"the {name}'s {rows} rows do not divide among {roster.size} ranks; pass {name}_split_sizes")
     splits = splits or [rows // roster.size] * roster.size
@@ -197,10 +204,12 @@ def all_to_all_single(
     input_splits: Sequence[int],
     options: Any,
 ) -> None:
+    is_uneven = len(input_splits) + len(output_splits) > 0
     source, target = job.read(tensor), job.write(output)
+    source = job.apart(source, target, None if is_uneven else 0)
     sent = _split_counts(tensor, source, input_splits, roster, "input")
     received = _split_counts(output, target, output_splits, roster, "output")
-    uneven = {"send_counts": sent, "recv_counts": received} if input_splits or output_splits else {}
+    uneven = {"send_counts": sent, "recv_counts": received} if is_uneven else {}
     job.steps.append((Communicator.all_to_all, (source,), {"out": target, **uneven}))
 
 

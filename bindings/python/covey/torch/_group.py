@@ -82,7 +82,7 @@ class Group(dist.ProcessGroup, metaclass=LikeProcessGroup):  # type: ignore[misc
 
     def try_shortcut(self, shortcut: Shortcut, arguments: Sequence[Any]) -> Work | None:
         tensors = arguments[0] if len(arguments) == 2 else [arguments[0], arguments[1]]
-        if type(tensors) is not list or not tensors or (len(arguments) == 5 and (arguments[2] or arguments[3])):
+        if type(tensors) is not list or not tensors or (len(arguments) == 5 and len(arguments[2]) + len(arguments[3])):
             return None
         for tensor in tensors:
             if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_contiguous():

@@ -79,6 +79,13 @@ class Job:
         self._copy_back(tensor, dense)
         return self._flat(dense.copy_(tensor) if is_read else dense)
 
+    def apart(self, source: Tensor, target: Tensor, in_place_at: int | None) -> Tensor:
+        """A flat input, copied if it overlaps the flat output, unless it lies that many bytes into it."""
+        offset = source.data_ptr() - target.data_ptr()
+        if offset == in_place_at or not -source.nbytes < offset < target.nbytes:
+            return source
+        return self._flat(source.clone())
+
     def _copy_back(self, target: Tensor, source: Tensor) -> None:
         if not target.is_contiguous() and torch._debug_has_internal_overlap(target) == 1:
             raise ValueError("elements of this tensor share memory, as after expand(), so it cannot take a result")
@@ -95,7 +102,8 @@ class Job:
     def read_joined(self, tensors: Sequence[Tensor], like: Tensor) -> tuple[Tensor, list[int]]:
         """The tensors back to back, and the length of each."""
         pieces = [self.read(tensor) for tensor in self._admit_alike(tensors, like)]
-        return self._flat(torch.cat(pieces)), [piece.numel() for piece in pieces]
+        counts = [piece.numel() for piece in pieces]
+        return self._flat(torch.cat(pieces, out=pieces[0].new_empty(sum(counts)))), counts  # autocast skips out=
 
     def write_joined(self, tensors: Sequence[Tensor], like: Tensor) -> tuple[Tensor, list[int]]:
         self.results += tensors

@@ -6,7 +6,6 @@ ordinary receive once a message has come. Those with one tag are served in the o
 
 import threading
 import time
-from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +17,7 @@ from covey.torch._channels import Channel, Options
 from covey.torch._compiler import untraced
 from covey.torch._failures import Roster
 from covey.torch._job import Job
-from covey.torch._work import Work, timed_out
+from covey.torch._work import Timeout, Work, seconds_of, timed_out
 
 _LONGEST_NAP = 0.01
 
@@ -36,14 +35,14 @@ class Listener(Work):
         self._outcome_of_match = outcome
         self._settled.set()
 
-    def _receive(self, timeout: timedelta | None = None) -> Any:
-        if not self._settled.wait(timeout.total_seconds() if timeout else None):
-            raise timed_out(timeout or timedelta())
+    def _receive(self, timeout: Timeout = None) -> Any:
+        if not self._settled.wait(seconds_of(timeout) or None):
+            raise timed_out(timeout)
         if isinstance(self._outcome_of_match, Exception):
             raise self._outcome_of_match
         return self._outcome_of_match
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: Timeout = None) -> bool:
         return bool(self._receive(timeout).wait(timeout))
 
     def is_completed(self) -> bool:

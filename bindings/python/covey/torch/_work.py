@@ -23,11 +23,17 @@ from covey.torch._job import Job
 if TYPE_CHECKING:
     from covey.torch._channels import Channel, CudaChannel
 
+Timeout = timedelta | float | None  # as PyTorch's own work takes it: 0 is no limit
 
-def timed_out(timeout: timedelta) -> Exception:
+
+def seconds_of(timeout: Timeout) -> float:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0
+
+
+def timed_out(timeout: Timeout) -> Exception:
     error: Exception = dist.DistBackendError(
-        f"Covey caught collective operation timeout: the wait timed out after {timeout.total_seconds():g} s, and the "
-        "work goes on"
+        f"Covey caught collective operation timeout: the wait timed out after {seconds_of(timeout):g} s, and the work "
+        "goes on"
     )
     return error
 
@@ -40,7 +46,7 @@ class Work(dist.Work):  # type: ignore[misc]
         dist.Work.__init__(self)
         self._results = results
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: Timeout = None) -> bool:
         return True
 
     def is_completed(self) -> bool:
@@ -106,9 +112,9 @@ class RequestWork(Work):
         finally:
             os.close(descriptor)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: Timeout = None) -> bool:
         try:
-            if timeout and not self._request.done() and not self._ends_within(timeout.total_seconds()):
+            if timeout and not self._request.done() and not self._ends_within(seconds_of(timeout)):
                 raise timed_out(timeout)
             self._request.wait()
         except Error as error:
@@ -190,7 +196,7 @@ class StreamWork(Work):
             with contextlib.suppress(RuntimeError):  # its storage may be gone, or CUDA itself
                 buffer.record_stream(self._channel.side)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: Timeout = None) -> bool:
         channel = self._channel
         stream = channel.current_stream()
         self._end.wait(stream)
@@ -201,11 +207,11 @@ class StreamWork(Work):
         channel.check()
         return True
 
-    def _block(self, timeout: timedelta | None) -> None:
+    def _block(self, timeout: Timeout) -> None:
         start = time.monotonic()
         while not self._end.query():  # a wait in the driver could not be interrupted
             waited = time.monotonic() - start
-            if timeout and waited > timeout.total_seconds():
+            if timeout and waited > seconds_of(timeout):
                 raise timed_out(timeout)
             time.sleep(0 if waited < 0.001 else min(waited / 16, 0.01))
 
@@ -245,7 +251,7 @@ class JointWork(Work):
         self._parts = parts
         self._then = then
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: Timeout = None) -> bool:
         for part in self._parts:
             part.wait(timeout)
         self._then()
