@@ -88,7 +88,8 @@ static bool has_port(const char *entry, size_t *length, int port, bool excludes)
         return true;
     }
     *length = (size_t)(colon - entry);
-    return port == COVEY_ANY_PORT ? !excludes : strtol(colon + 1, NULL, 10) == port;
+    const long named = strtol(colon + 1, NULL, 10); /* 0 if it is left out, as NCCL allows in "mlx5_0::2" */
+    return named == 0 || (port == COVEY_ANY_PORT ? !excludes : named == port);
 }
 
 bool covey_name_is_chosen(const char *list, const char *name)

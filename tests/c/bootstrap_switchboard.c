@@ -217,6 +217,7 @@ static void lists_choose_names_by_prefix_or_exactly(void)
     CHECK(covey_port_is_chosen("=mlx5_0:2,mlx5_1", "mlx5_0", 2) &&
           covey_port_is_chosen("=mlx5_0:2,mlx5_1", "mlx5_1", 1));
     CHECK(!covey_port_is_chosen("=mlx5_0:2", "mlx5_0", 1) && covey_port_is_chosen("mlx5:2", "mlx5_0", COVEY_ANY_PORT));
+    CHECK(covey_port_is_chosen("mlx5_0::2", "mlx5_0", 1) && !covey_port_is_chosen("^mlx5_0:", "mlx5_0", 1));
     CHECK(!covey_port_is_chosen("^mlx5_0:2", "mlx5_0", 2) && covey_port_is_chosen("^mlx5_0:2", "mlx5_0", 1));
     CHECK(covey_port_is_chosen("^mlx5_0:2", "mlx5_0", COVEY_ANY_PORT));
     CHECK_ERROR(covey_endpoint_of_host("=no such", &(covey_endpoint){0}), COVEY_ERROR_UNAVAILABLE, "this host has: lo");

@@ -113,6 +113,14 @@ def test_nccls_variables_choose_the_network(ranks):
     ranks.fresh(work, 1, init=False)
 
 
+def test_an_error_names_the_variable_that_chose_the_network(ranks):
+    def work(me):
+        with pytest.raises(dist.DistBackendError, match='NCCL_SOCKET_IFNAME="absent0" chooses no'):
+            me.init()
+
+    ranks.fresh(work, init=False, environment={"COVEY_INTERFACE": "", "NCCL_SOCKET_IFNAME": "absent0"})
+
+
 @pytest.mark.parametrize("name", ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_BLOCKING_WAIT"])
 def test_a_bad_variable_is_refused(ranks, name):
     def work(me):

@@ -139,7 +139,7 @@ class CudaChannel(Channel):
         self.is_blocking = _watchdog.waits_block()
         self.created_at = time.monotonic()
         self.device: Any = None
-        self.index = -1
+        self.index: Any = None
         self.side: Any = None
         self._beside: Options = {}
         self._is_budgeted = _settings.get_setting("max_blocks").value != "0"

@@ -19,27 +19,29 @@ from covey.torch._failures import Roster
 
 _ROUND = "covey/round"
 _LONGEST_NAP = 0.05
+_SETTING_OF = {"NCCL_SOCKET_IFNAME": "interface", "GLOO_SOCKET_IFNAME": "interface", "NCCL_IB_HCA": "verbs_devices"}
 
 _settings_lock = threading.Lock()
 
 
-def _inherited_settings() -> dict[str, str]:
-    """What NCCL's and Gloo's variables choose, where Covey's own settings say nothing."""
-    chosen = {
-        "interface": os.environ.get("NCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME"),
-        "verbs_devices": os.environ.get("NCCL_IB_HCA"),
-    }
-    return {name: value for name, value in chosen.items() if value and not _settings.get_setting(name).value}
-
-
 @contextlib.contextmanager
 def _network_settings() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+    """Where Covey's own settings say nothing, NCCL's and Gloo's variables choose, and errors name them."""
+    taken = {}
+    try:
         with _settings_lock:
-            for name, value in _inherited_settings().items():
-                _settings.set_setting(name, value)
-                stack.callback(_settings.set_setting, name, None)
+            for variable, name in _SETTING_OF.items():
+                if os.environ.get(variable) and not _settings.get_setting(name).value:
+                    _settings.set_setting(name, os.environ[variable])
+                    taken[name] = variable
         yield
+    except _errors.Error as error:
+        for name, variable in taken.items():
+            error.args = (str(error).replace(f"COVEY_{name.upper()}", variable),)
+        raise
+    finally:
+        for name in taken:
+            _settings.set_setting(name, None)
 
 
 class _Exchange:
