@@ -6,7 +6,8 @@
 #include "comm/recorder.h"
 
 /* Any batch. The inline function below takes only the commonest call. */
-void covey_record_calls(covey_ring *ring, const covey_operation *batch, int count, bool has_request);
+void covey_record_calls(const covey_comm *comm, covey_ring *ring, const covey_operation *batch, int count,
+                        bool has_request);
 void covey_record_error(const covey_comm *comm, covey_ring *ring, const covey_operation *batch, int count);
 
 /* After covey_comm_enter, and before the engine gets the batch. */
@@ -15,7 +16,7 @@ static inline covey_ring *covey_record_batch(const covey_comm *comm, const covey
 {
     covey_ring *ring = covey_recorder_of(comm);
     if (count != 1 || has_request || batch->counts || batch->custom || batch->verb > COVEY_VERB_BARRIER) {
-        covey_record_calls(ring, batch, count, has_request);
+        covey_record_calls(comm, ring, batch, count, has_request);
     } else {
         covey_ring_add(
             ring, batch->count, covey_ring_count(ring, batch->on_gpu),

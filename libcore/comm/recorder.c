@@ -92,6 +92,7 @@ static uint32_t read_ring(const covey_ring *ring, covey_last_calls *last)
                                .age = since != 0 && since < now ? now - since : 0,
                                .is_in_call = state % 2,
                                .has_captured = ring->has_captured != 0,
+                               .message_tally = ring->message_tally,
                                .count = (uint32_t)covey_smaller(state / 2, COVEY_LAST_CALLS)};
     const uint64_t first = last->total - last->count;
     for (uint32_t index = 0; index < last->count; index++) {

@@ -50,7 +50,7 @@ typedef struct covey_last_calls {
     uint64_t age;                                /* nanoseconds since a call last began or returned, to within a tick */
     uint8_t is_in_call;                          /* the latest has not returned */
     uint8_t has_captured;                        /* so its GPU may run more collectives than it counted */
-    uint16_t zero;                               /* for later use */
+    uint16_t message_tally;                      /* all ranks' sum to 0 if each send has its receive */
     uint32_t count;                              /* of `calls` */
     covey_recorded_call calls[COVEY_LAST_CALLS]; /* the oldest first */
 } covey_last_calls;
@@ -84,6 +84,7 @@ typedef struct covey_ring {
     _Atomic uint64_t collectives[2];
     _Atomic uint64_t has_captured; /* 0, or 1 + the calls recorded before the first capture */
     _Atomic uint64_t entries[COVEY_RING_ENTRIES][3];
+    _Atomic uint16_t message_tally;
 
     /* The monitor's. */
     alignas(COVEY_APART) _Atomic uint64_t seen_state;

@@ -51,6 +51,7 @@ static void write_calls(covey_json *json, const covey_record *record)
     covey_json_unsigned(json, "calls", last->total);
     covey_json_unsigned(json, "host_collectives", last->collectives[0]);
     covey_json_unsigned(json, "gpu_collectives", last->collectives[1]);
+    covey_json_unsigned(json, "message_tally", last->message_tally);
     if (last->is_in_call && last->count > 0) {
         write_call(json, "call", &last->calls[last->count - 1]);
     } else {
