@@ -55,6 +55,15 @@ def assert_whole(pool):
     assert pool["comm.all_gather(kept).tolist()"] == [[100, 101, 102]] * 3
 
 
+def assert_no_stale_message(pool):
+    ring = """
+        comm.send(np.full(1, 7.0), (comm.rank + 1) % 3), comm.send(np.full(1, 7.0), (comm.rank - 1) % 3)
+        comm.recv(np.ones(1), (comm.rank + 1) % 3)[0] + comm.recv(np.ones(1), (comm.rank - 1) % 3)[0]
+    """
+    assert pool.run(ring) == [14] * 3
+    assert_whole(pool)
+
+
 def assert_restarted(pool, error, old):
     assert "has been restarted, and its state is lost" in str(error)
     assert_gone(old)
@@ -86,7 +95,13 @@ def test_an_exception_frees_the_ranks_that_wait_and_comes_first(pool, wait):
 def test_a_mistake_that_leaves_the_ranks_in_step_costs_no_window(pool, capsys):
     pool.run("window = comm.window(4)")
     with pytest.raises(NameError) as caught:
-        pool.run("comm.barrier()\nmisspelt")
+        pool.run("""
+            for tag in range(20):
+                if comm.rank: comm.send(np.ones(1), 0, tag)
+                else: comm.recv(np.ones(1), 1, tag), comm.recv(np.ones(1), 2, tag)
+            comm.barrier()
+            misspelt
+        """)
     assert str(caught.value.__cause__).count("Traceback") == 1
     pool.run("window.signal(comm.rank); window.wait(0); window.free()")
     assert "new communicator" not in capsys.readouterr().err
@@ -98,12 +113,32 @@ def test_a_mistake_that_leaves_the_ranks_in_step_costs_no_window(pool, capsys):
 def test_a_call_that_a_failed_cell_left_unmatched_does_not_reach_the_next(pool, unmatched):
     with pytest.raises(AssertionError):
         pool.run(f"assert comm.rank == 0\n{unmatched}")
-    ring = """
-        comm.send(np.full(1, 7.0), (comm.rank + 1) % 3), comm.send(np.full(1, 7.0), (comm.rank - 1) % 3)
-        comm.recv(np.ones(1), (comm.rank + 1) % 3)[0] + comm.recv(np.ones(1), (comm.rank - 1) % 3)[0]
-    """
-    assert pool.run(ring) == [14] * 3
-    assert_whole(pool)
+    assert_no_stale_message(pool)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for _ in range(40 + (comm.rank == 0)): comm.rank < 2 and [comm.send, comm.recv][comm.rank](x, 1 - comm.rank)",
+        "comm.rank or comm.send(x, 1)\nfor _ in range(40): comm.barrier()",
+    ],
+)
+def test_nor_does_a_message_that_more_calls_have_followed_than_a_recorder_holds(pool, source):
+    with pytest.raises(NameError):
+        pool.run(f"x = np.ones(1)\n{source}\nmisspelt")
+    assert_no_stale_message(pool)
+
+
+def test_nor_does_one_of_a_cell_that_caught_its_interrupt(pool, interrupted):
+    interrupted("""
+        try:
+            comm.rank or comm.send(np.ones(1), 1)
+            arrive()
+            while True: time.sleep(0.01)
+        except KeyboardInterrupt:
+            pass
+    """)
+    assert_no_stale_message(pool)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +190,18 @@ def test_exits_and_odd_exceptions_are_ordinary_failures(pool):
         pool.run("if comm.rank == 1: sys.exit(3)")
     with pytest.raises(covey.Error, match=r"rank \d raised Odd"):
         pool.run("class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a)\nraise Odd(1, 2)")
+    with pytest.raises(KeyError):
+        pool.run("class Empty(KeyError):\n    def __len__(self): return 0\nraise Empty")
+    assert_whole(pool)
+
+
+def test_an_interrupt_that_meets_an_exception_costs_no_state(pool):
+    # C makes both calls, so the signal is still to be handled when the exception leaves the cell.
+    with pytest.raises((ZeroDivisionError, KeyboardInterrupt)):
+        pool.run("""
+            steps = partial(getattr(ctypes.CDLL(None), "raise"), signal.SIGINT), partial(divmod, 1, 0)
+            list(map(operator.methodcaller("__call__"), steps))
+        """)
     assert_whole(pool)
 
 

@@ -163,7 +163,7 @@ class Conductor:
         errand.replies = replies = cell.replies
         cell.watch_cell()
         errand.hint = ""
-        has_failed = any(reply.report for reply in replies.values())
+        has_failed = bool(errand.interrupts) or any(reply.report for reply in replies.values())  # a cell may catch one
         if has_failed:
             crew.abort(waits.out_of_step(crew.processes[0], time.monotonic() - began))
         is_hurt = any(reply.health.broken or reply.health.has_casualties for reply in replies.values())

@@ -123,7 +123,7 @@ class Pool:
                 errand.interrupts.append(time.monotonic())
                 raised = raised if isinstance(error, KeyboardInterrupt) else error
         view.finish(errand)
-        if raised := raised or blame.error_of(errand):
+        if raised is not None or (raised := blame.error_of(errand)) is not None:
             try:
                 raise raised
             finally:

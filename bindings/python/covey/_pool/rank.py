@@ -71,17 +71,19 @@ class _Runner:
         if self.thread is threading.main_thread():
             signal.signal(signal.SIGINT, self.on_signal)  # an earlier order may have taken it
         try:
-            self._inside = True
-            if self._stops:
-                self.on_signal()
-            errors = _errors.made
-            session.begin(order)
-            function, arguments = pickle.loads(order.call)
-            result = values.packed(function(session, *arguments))
-            session.end()
-            saw_error = _errors.made != errors
-            health = session.health()._replace(saw_error=saw_error)
-            self._leave()
+            try:
+                self._inside = True
+                if self._stops:
+                    self.on_signal()
+                errors = _errors.made
+                session.begin(order)
+                function, arguments = pickle.loads(order.call)
+                result = values.packed(function(session, *arguments))
+                session.end()
+                saw_error = _errors.made != errors
+                health = session.health()._replace(saw_error=saw_error)
+            finally:
+                self._leave()  # where an interrupt may still strike, on top of the order's own exception
         except BaseException as error:
             self._leave()
             return Reply(order.number, report=tracebacks.report(error, stopped=self._raised or self._stops > 0))

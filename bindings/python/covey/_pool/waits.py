@@ -1,6 +1,5 @@
 """What the ranks' flight recorders say of their communicators. Reading those needs nothing of their interpreters."""
 
-import collections
 import enum
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ _LONG = 0.3  # seconds, after which a wait for a rank that has finished is no ac
 _LONG_FOR_ANYONE = 1.0  # likewise, where it is not known who is waited for
 _LONG_FOR_A_MATCHED_CALL = 2.0
 _CLOCK_SLACK = 2.0  # a call is dated by the monitor's look before it
+_TALLY_MODULUS = 1 << 16
 
 
 class Suspects(enum.Enum):
@@ -74,17 +74,9 @@ def _is_in_step(ranks: list[dict[str, Any]], seconds: float) -> bool:
         return False
     if len({(rank["host_collectives"], rank["gpu_collectives"]) for rank in ranks}) > 1:
         return False
-    # A recorder holds only the latest calls, so messages may look unmatched that an earlier cell had matched.
-    if all(rank["seconds"] > seconds + _CLOCK_SLACK for rank in ranks):
+    if all(rank["seconds"] > seconds + _CLOCK_SLACK for rank in ranks):  # a message may wait for a later cell
         return True
-    unmatched: collections.Counter[tuple[int, int, int]] = collections.Counter()
-    for rank in ranks:
-        for call in rank["last_calls"]:
-            if call["name"] == "send":
-                unmatched[rank["rank"], call["peer"], call["tag"]] += 1
-            elif call["name"] == "recv":
-                unmatched[call["peer"], rank["rank"], call["tag"]] -= 1
-    return not any(unmatched.values())
+    return not sum(rank["message_tally"] for rank in ranks) % _TALLY_MODULUS
 
 
 def out_of_step(process: int, seconds: float) -> set[str] | None:
