@@ -42,7 +42,7 @@ f"{{{kept > 1}}}"
         "[ranks 1-2] '{True}'",
     ]
     assert outputs.stream("stderr") == "[ranks 0-2] <b>\n"
-    assert notebook.run("%%covey\nkept;").stream("stdout") == ""
+    assert notebook.run("%%covey\n    kept\n    kept;").stream("stdout") == ""
 
 
 def test_a_long_cell_shows_its_output_as_it_runs_and_once_at_the_end(notebook, tmp_path):
@@ -87,6 +87,8 @@ def test_a_communicator_is_one_table_and_its_name_is_text(notebook):
     [html], [text] = outputs.shown("text/html"), outputs.shown("text/plain")
     assert "&lt;script&gt;" in html and "<script>" not in html
     assert [line.split()[:2] for line in text.splitlines()[2:]] == [["0", "2"], ["1", "1"], ["2", "0"]]
+    outputs = notebook.run("%%covey\nprint('before'); display(comm); print(comm.rank == 2)")
+    assert [html.count("<tr>") - 1 for html in outputs.shown("text/html")] == [2, 1]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
@@ -150,6 +152,15 @@ def test_the_latest_open_pool_is_used(notebook):
     assert notebook.run("%%covey -p pool\ncomm.size").stream("stdout") == "[ranks 0-2] 3\n"
     notebook.run("other.close()")
     assert_whole(notebook)
+
+
+def test_a_pool_that_is_made_again_after_an_error_ends_the_old_one(notebook):
+    old = notebook.value("other = covey.Pool(1)\nother.pids")
+    notebook.run("other.run(5)", fails=True)
+    notebook.run("%%covey\nraise MemoryError", fails=True)
+    notebook.run("other = covey.Pool(1)")
+    assert_gone(old)
+    notebook.run("other.close()")
 
 
 @pytest.mark.parametrize("ending", ["restart", "kill"])

@@ -212,6 +212,13 @@ def test_communicators_and_windows_display_their_names_as_text():
     assert "freed" in window._repr_html_()
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
+def test_a_process_that_inherits_the_ranks_backend_can_show_a_figure():
+    from covey._pool.figures import FigureManager
+
+    assert FigureManager.pyplot_show() is None
+
+
 def test_restart_and_close_leave_nothing_and_a_pool_outlives_the_thread_that_made_it():
     before = set(os.listdir("/proc/self/fd"))
     made = []

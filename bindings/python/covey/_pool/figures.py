@@ -5,16 +5,18 @@ from typing import Any
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from covey._pool import session
+from covey._pool.session import in_this_process
 
 
 class FigureManager(FigureManagerBase):
     @classmethod
     def pyplot_show(cls, **_: Any) -> None:
-        session.current().show_figures()
+        for session in in_this_process:
+            session.show_figures()
 
     def show(self) -> None:
-        session.current().show_figure(self.canvas.figure)
+        for session in in_this_process:
+            session.show_figure(self.canvas.figure)
 
 
 class FigureCanvas(FigureCanvasAgg):

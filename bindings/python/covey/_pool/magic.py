@@ -2,9 +2,13 @@
 
 import argparse
 import contextlib
+import gc
 import itertools
+import os
 import shlex
+import textwrap
 import weakref
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from covey._pool import naming, views
@@ -69,6 +73,8 @@ def _cell_of(shell: Any, line: str, source: str) -> Cell:
     history = getattr(shell.history_manager, "input_hist_raw", ())
     number = max(1, len(history) - 1)
     names = (f"<%%covey cell {number}{f', run {run}' * (run > 1)}>" for run in itertools.count(1))
+    if source.lstrip("\n").startswith((" ", "\t")):  # as pasted from a function's body, which IPython also takes
+        source = textwrap.dedent(source)
     cell = Cell(next(name for name in names if name not in _names), f"# %%covey {line}\n{source}")
     _names.add(cell.name)
     try:
@@ -94,7 +100,7 @@ def _run(shell: Any, line: str, source: str) -> None:
         pool._assign({name: shell.user_ns[name] for name in options.send}, ranks)
     with pool.trace() if options.trace else contextlib.nullcontext() as trace:
         values = pool._call(ranks, Session.show, cell)
-    views.for_here(pool._transcript).show_values({rank: values[rank] for rank in sorted(values) if values[rank]})
+    views.for_here(pool._transcript).write("stdout", {rank: [values[rank]] for rank in sorted(values) if values[rank]})
     for name in options.fetch:
         shell.user_ns[name] = pool.run(name, ranks=ranks)
     if trace:
@@ -114,8 +120,18 @@ def register(shell: Any) -> None:
     shell.register_magic_function(no_var_expand(covey), "cell")
 
 
+def _release(pools: "list[Pool]") -> None:
+    """IPython keeps the frames of errors, which would keep a pool that has been replaced, and its GPU memory."""
+    for frame in gc.get_referrers(*pools) if pools else ():
+        if type(frame) is FrameType and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
+            with contextlib.suppress(RuntimeError):  # it still runs
+                frame.clear()
+                _ = frame.f_locals  # which renews the copy that the error's display has made
+
+
 def activate(pool: "Pool") -> None:
     _pools[:] = [*(reference for reference in _pools if reference() not in (None, pool)), weakref.ref(pool)]
     if shell := views.shell():
         _held[:] = [pool]
+        _release([other for reference in _pools[:-1] if (other := reference()) is not None])
         register(shell)

@@ -17,18 +17,14 @@ from covey._pool.casualties import POOLS_NAME, Casualties, failure_of
 from covey._pool.cells import Cell
 from covey._pool.messages import Health, Order, Shown
 
-_sessions: list["Session"] = []
-
-
-def current() -> "Session":
-    return _sessions[-1]
+in_this_process: list["Session"] = []  # one in a rank, and none in a process that a rank has started
 
 
 class Session:
     comm: Communicator
 
     def __init__(self, display: Callable[[Shown], None]) -> None:
-        _sessions.append(self)
+        in_this_process.append(self)
         self._display = display
         self._shows_figures = False
         self._casualties = Casualties()

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey._display import Table
@@ -44,6 +44,26 @@ def _text(piece: Piece) -> str:
     return piece if isinstance(piece, str) else _bundle(piece)["text/plain"] + "\n"
 
 
+def _joined(ranks: list[int], tables: Sequence[Any]) -> Table:
+    columns, rows = tables[0].columns, [row for table in tables for row in table.rows]
+    if [row[0] for row in rows] != list(map(str, ranks)):  # of a split
+        columns, rows = ("pool rank", *columns), [(str(r), *row) for r, row in zip(ranks, rows, strict=True)]
+    return Table(tables[0].title, columns, rows)
+
+
+def _grouped(output: Mapping[int, Sequence[Piece]]) -> list[tuple[list[int], list[Piece]]]:
+    """Each different output with its ranks, whose views of a communicator or a window become one table."""
+    outlines = {
+        rank: [piece._replace(rows=()) if isinstance(piece, Table) else piece for piece in pieces]
+        for rank, pieces in output.items()
+    }
+    groups = []
+    for ranks, _ in fold(outlines):
+        alike = zip(*(output[rank] for rank in ranks), strict=True)
+        groups.append((ranks, [_joined(ranks, each) if isinstance(each[0], Table) else each[0] for each in alike]))
+    return groups
+
+
 def _tidied(output: Mapping[int, list[Piece]], failure: str) -> dict[int, list[Piece]]:
     """Covey's log lines lose their process and rank, so that they fold. A failure that is told anyway is dropped."""
 
@@ -73,40 +93,29 @@ class Terminal:
     def _show_rich(self, ranks: list[int] | None, bundle: Bundle) -> bool:
         return False
 
-    def _write(self, name: str, output: Mapping[int, list[Piece]]) -> None:
-        stream, groups = getattr(sys, name), fold(output)
+    def write(self, name: str, output: Mapping[int, Sequence[Piece]]) -> None:
+        stream, groups = getattr(sys, name), _grouped(output)
         for ranks, pieces in groups if stream else ():
             for piece in pieces:
-                if isinstance(piece, str) or not self._show_rich(ranks, _bundle(piece)):
-                    text = _labelled(ranks, _text(piece), _width(groups))
+                is_table = isinstance(piece, Table)  # whose rows name their ranks
+                if isinstance(piece, str) or not self._show_rich(None if is_table else ranks, _bundle(piece)):
+                    text = _text(piece) if is_table else _labelled(ranks, _text(piece), _width(groups))
                     encoding = getattr(stream, "encoding", None) or "utf-8"
                     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
 
     def update(self, errand: Errand, seconds: float) -> None:
         for name in _STREAMS:
-            self._write(name, _tidied(self._transcript.take(name, whole_lines=True), _failure(errand)))
+            self.write(name, _tidied(self._transcript.take(name, whole_lines=True), _failure(errand)))
         if (hint := errand.hint) and hint != self._hint:
             self._hint = hint
             print(f"covey: {hint}", file=sys.stderr, flush=True)
 
     def finish(self, errand: Errand) -> None:
         for name in _STREAMS:
-            self._write(name, _tidied(self._transcript.take(name), _failure(errand)))
+            self.write(name, _tidied(self._transcript.take(name), _failure(errand)))
         for notice in errand.notices:
             print(f"covey: {notice}", file=sys.stderr, flush=True)
-
-    def show_values(self, values: Mapping[int, Shown]) -> None:
-        """The ranks' views of one communicator or window become one table."""
-        tables = {rank: value for rank, value in values.items() if isinstance(value, Table)}
-        groups = fold({rank: (table.title, table.columns) for rank, table in tables.items()})
-        for ranks, (title, columns) in groups:
-            rows = [row for rank in ranks for row in tables[rank].rows]
-            if [row[0] for row in rows] != list(map(str, ranks)):  # of a split
-                columns, rows = ("pool rank", *columns), [(str(r), *row) for r, row in zip(ranks, rows, strict=True)]
-            if not self._show_rich(None, bundle := _bundle(Table(title, columns, rows))):
-                print(bundle["text/plain"])
-        self._write("stdout", {rank: [value] for rank, value in values.items() if rank not in tables})
 
 
 class Notebook(Terminal):
