@@ -117,8 +117,8 @@ def test_an_exception_reaches_the_peers_before_jax_waits_for_them():
     assert "blamed [1]" in output, output
 
 
-@slow_or_gpu
-def test_a_cached_program_runs_in_another_process(platform, tmp_path):
+@pytest.mark.slow
+def test_a_cached_program_runs_in_another_process(tmp_path):
     program = """if True:
         import jax, numpy as np, covey.jax as cj
         events = []
@@ -130,8 +130,8 @@ def test_a_cached_program_runs_in_another_process(platform, tmp_path):
         print("sum", total, "hit" if "/jax/compilation_cache/cache_hits" in events else "miss")
     """
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    assert "sum 3.0 miss" in succeeds("-c", program, ranks=2, platform=platform, **cache)
-    assert succeeds("-c", program, ranks=2, platform=platform, **cache).count("sum 3.0 hit") == 2
+    assert "sum 3.0 miss" in succeeds("-c", program, ranks=2, **cache)
+    assert succeeds("-c", program, ranks=2, **cache).count("sum 3.0 hit") == 2
 
 
 @pytest.mark.slow

@@ -152,9 +152,12 @@ def check_order_between_programs(comm):
 
 
 def check_effects_barrier_waits_for_programs(comm):
-    result = jax.jit(lambda x: cj.all_reduce(slowly(x, 300), comm))(np.float32(comm.rank))
+    before, late = comm.last_algorithm, jax.jit(lambda x: slowly(x, 300))
+    program = jax.jit(lambda x: cj.all_reduce(x, comm)).lower(np.float32(0)).compile()
+    result = program(late(np.float32(comm.rank)))
     jax.effects_barrier()
-    assert result.is_ready() and result.item() == 3
+    assert comm.last_algorithm != before
+    assert result.item() == 3
 
 
 def check_close_waits_for_programs(comm):

@@ -44,8 +44,9 @@ def check_a_bad_argument_costs_nothing(comm):
 
 
 def check_a_wrong_shape_names_its_rank(comm):
-    program = jax.jit(lambda x: cj.all_reduce(x, comm))
     x = np.ones(5 if comm.rank == 1 else 4, np.float32)
+    program = jax.jit(lambda x: cj.all_reduce(x, comm)).lower(x).compile()
+    comm.barrier()  # so that all three are there to be counted
     with pytest.raises(covey.MismatchError, match="rank 1 passed 5 float32") as raised, cj.errors():
         result = program(x).block_until_ready()
         assert np.isnan(result).all()  # a GPU fails after the launch
@@ -62,6 +63,7 @@ def check_a_timeout_names_the_absent_rank(comm):
     if child:
         cj.barrier(child)
         child.synchronize()
+    comm.barrier()
     if comm.rank == 0:
         with pytest.raises(covey.TimeoutError) as raised:
             cj.barrier(child, timeout=0.2)

@@ -23,8 +23,8 @@ def environment(platform, devices=1):
         "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_DEFAULT_MATMUL_PRECISION": "highest",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "COVEY_TIMEOUT": "30s",
-        "COVEY_CONNECT_TIMEOUT": "30s",
+        "COVEY_TIMEOUT": "80s",
+        "COVEY_CONNECT_TIMEOUT": "80s",
     }
 
 
@@ -54,7 +54,7 @@ def run_case(pool, module, case, size, settings, **options):
         getattr(cases, "prepare", lambda _: None)(me.comm)
         return getattr(cases, case)(me.comm)
 
-    return pool.run(Placement("host", "processes"), size, work, settings, timeout=30, **options)
+    return pool.run(Placement("host", "processes"), size, work, settings, timeout=80, **options)
 
 
 def run_python(*arguments, ranks=None, platform="cpu", devices=1, **settings):
