@@ -210,6 +210,7 @@ def test_gpu_segments_are_registered_and_freed_on_the_simulator(ranks):
             x.copy_from((numpy.arange(len(x)) + step) % 50 * (me.rank + 1))
             sharing.cover(types.SimpleNamespace(data_ptr=lambda x=x: x.address))
             sharing.settle(30)
+            dist.barrier()
             comm.all_reduce(x)
             assert comm.last_algorithm == "direct"
             assert (x.to_numpy() == (numpy.arange(len(x)) + step) % 50 * 3).all()
@@ -259,6 +260,7 @@ def test_a_graph_captures_the_first_call_on_a_tensor_of_the_pool(ranks):
             copy = toy.pooled(x)
             with pytest.raises(covey.StateError, match="capture"):
                 shared.empty_cache()
+        dist.barrier()  # a rank whose replay waits maps nothing
         for step in range(3):
             x.copy_(toy.numbered(me, me.rank, step))
             graph.replay()

@@ -110,6 +110,7 @@ def await_mappings():
     for sharing in list(_segments._table.sharings):
         with contextlib.suppress(covey.StateError):  # its group is gone
             sharing.settle(30)
+    dist.barrier()  # a rank whose GPU waits in its next call maps nothing
 
 
 @contextlib.contextmanager

@@ -71,27 +71,27 @@ def _place(device: Any) -> Any:
     return torch.device("cuda", torch.cuda.current_device() if place.index is None else place.index)
 
 
-def _empty_on_gpu(layout: Any, place: Any) -> Any:
+def _empty_on_gpu(size: Sequence[Any], dtype: Any, place: Any) -> Any:
     with torch.cuda.device(place):
         # A graph must own what is allocated in its capture. This pool would hand that out again between replays.
         if torch.cuda.is_current_stream_capturing():
-            return torch.empty_like(layout, device=place)
+            return torch.empty(*size, dtype=dtype, device=place)
         with _pools.gpu_lock:
             if place.index not in _pools.gpus:
                 _pools.gpus[place.index] = MemPool()
             with torch.cuda.use_mem_pool(_pools.gpus[place.index]):
-                return torch.empty_like(layout, device=place)
+                return torch.empty(*size, dtype=dtype, device=place)
 
 
 def empty(*size: int | Sequence[int], dtype: Any = None, device: Any = None) -> Any:
     """As torch.empty, from Covey's pool: any Covey group uses the tensor where it lies. It is not collective."""
     place = _place(device)
+    if place.type == "cuda":
+        return _empty_on_gpu(size, dtype, place)
     layout = torch.empty(*size, dtype=dtype, device="meta")
     if layout.numel() == 0:
-        return torch.empty_like(layout, device=place)
+        return torch.empty(*size, dtype=dtype, device=place)
     _segments.in_use = True
-    if place.type == "cuda":
-        return _empty_on_gpu(layout, place)
     storage = _pools.host.allocate(layout.nbytes).untyped_storage()
     return torch.empty(0, dtype=layout.dtype, device=place).set_(storage, 0, layout.shape)
 
