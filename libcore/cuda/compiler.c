@@ -267,9 +267,8 @@ static covey_status run_linker(const covey_compiler *compiler, const covey_compi
     return result == NVJITLINK_SUCCESS ? COVEY_OK : fail_link(compiler, step, linker, NULL, result);
 }
 
-covey_status covey_compiler_link(const covey_compiler *compiler, const covey_compiler_step *step,
-                                 const covey_code *inputs, size_t input_count, const char *entry,
-                                 covey_jit_image *image)
+static covey_status link_once(const covey_compiler *compiler, const covey_compiler_step *step, const covey_code *inputs,
+                              size_t input_count, const char *entry, covey_jit_image *image)
 {
     nvJitLinkHandle linker = NULL;
     bool has_ir = false;
@@ -287,4 +286,14 @@ covey_status covey_compiler_link(const covey_compiler *compiler, const covey_com
         compiler->nvJitLinkDestroy(&linker);
     }
     return status;
+}
+
+covey_status covey_compiler_link(const covey_compiler *compiler, const covey_compiler_step *step,
+                                 const covey_code *inputs, size_t input_count, const char *entry,
+                                 covey_jit_image *image)
+{
+    const covey_status status = link_once(compiler, step, inputs, input_count, entry, image);
+    /* With many threads at work, the linker of CUDA 13.0 now and then fails like this on code that it can link. */
+    const bool by_chance = status != COVEY_OK && strstr(covey_error_message(), "Internal compiler error");
+    return by_chance ? link_once(compiler, step, inputs, input_count, entry, image) : status;
 }

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from harness.pool import simulator_environment
 from kernel_tools import TIMEOUT, compiler_folders, finish, function_table, run, start
 
 pytestmark = pytest.mark.skipif(not compiler_folders(), reason="it needs the wheels of NVRTC and nvJitLink")
@@ -99,3 +100,10 @@ def test_an_unusable_driver_says_what_to_do(tmp_path, version, start_result, adv
 @pytest.mark.parametrize(("arch", "advice"), [(70, "sm_75"), (999, "does not know this architecture")])
 def test_an_impossible_architecture_is_refused(tmp_path, arch, advice):
     assert advice in run(("covey_kernel_precompile", NAME, arch, str(tmp_path)), succeeds=False)
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_link_that_fails_by_chance_is_tried_once_more(failures, tmp_path):
+    settings = simulator_environment() | {"COVEY_CACHE_DIR": tmp_path, "SIMULATOR_FAULTS": f"failing_links={failures}"}
+    log = finish(start(("covey_kernel_precompile", "domain_check", 90, None), **settings), succeeds=failures == 1)
+    assert ("compiled domain_check for" if failures == 1 else "Internal compiler error") in log

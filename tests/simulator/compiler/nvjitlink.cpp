@@ -1,9 +1,11 @@
 /* Stands in for nvJitLink. It links the object files of the stand-in NVRTC into a shared object, which serves as the
  * cubin. */
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
 
+#include "../driver/machine.h"
 #include "link.h"
 #include "package.h"
 
@@ -60,6 +62,11 @@ API Result __nvJitLinkAddData_13_0(Link *link, int, const void *data, size_t siz
 
 API Result __nvJitLinkComplete_13_0(Link *link)
 {
+    static std::atomic<long> links;
+    if (links++ < planted("failing_links", 0, 0)) {
+        link->log = "ptxas fatal   : Internal compiler error, please report";
+        return compile_failed;
+    }
     try {
         link->cubin = link_objects(link->objects, link->kernels_used);
     } catch (const std::exception &error) {
