@@ -85,6 +85,8 @@ def test_rounds_on_gpu_memory(tmp_path, backend):
     placement, pool = placement_of(backend, "turns"), Pool(tmp_path)
     try:
         witness = Witness(pool, placement)
+        if backend == "gpu":
+            pool.run(placement, 1, chaos.keep_kernels_loaded, QUIET | TIGHT, connect=False)
         witness.load_kernels()
         witness.run(cuda.fill_stream_pool)
         before, objects = witness.free_bytes(), witness.objects()

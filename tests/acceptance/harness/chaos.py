@@ -244,6 +244,15 @@ def live_through(me, plan):
     return told
 
 
+LASTING = []
+
+
+def keep_kernels_loaded(me):
+    """A real driver keeps some memory each time that a module is loaded again, so one communicator stays open."""
+    comm = covey.connect(me.exchange, 0, 1, device=me.device)
+    LASTING.append((comm, comm.window(1, "uint8", me.device)))
+
+
 def warm_up(me, plan):
     """The driver keeps some things from their first use on."""
     with life(me, plan):
