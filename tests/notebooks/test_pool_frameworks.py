@@ -24,6 +24,7 @@ def test_a_process_group_needs_no_argument_and_can_be_made_again(device, capsys)
                 dist.all_reduce(x)
                 return x
             dist.init_process_group("covey")
+            total().tolist()  # the first call compiles, for longer than a rank may go on after another's failure
         """)
         with pytest.raises(NameError):
             pool.run("total(); misspelt")
