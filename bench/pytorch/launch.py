@@ -7,11 +7,12 @@ import faulthandler
 import multiprocessing.connection
 import os
 import signal
+import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class Job:
 
 
 class JobError(Exception):
-    pass
+    contender = ""  # the last to run
 
 
 def _favour_gloo() -> None:
@@ -59,6 +60,7 @@ class Launch:
     jobs: list[Job]
     machine: Machine
     options: argparse.Namespace
+    dropped: set[str] = field(default_factory=set)
 
     def run(self, deadline: float) -> Iterator[Row | str]:
         """Gives rows and notes, and takes each job off the list when it is done."""
@@ -80,7 +82,12 @@ class Launch:
                 process = multiprocessing.get_context("fork").Process(target=self._serve, args=arguments)
                 process.start()
                 processes.append(process)
-            yield from self._listen(reader, processes, deadline)
+            try:
+                yield from self._listen(reader, processes, deadline)
+            except JobError as error:
+                if (folder / "turn").exists():
+                    error.contender = (folder / "turn").read_text()
+                raise
 
     def _listen(
         self, reader: multiprocessing.connection.Connection, processes: list[multiprocessing.Process], deadline: float
@@ -99,8 +106,10 @@ class Launch:
             elif not ready and patience < self.options.timeout:
                 raise JobError("stopped at the deadline")
             elif not ready:
-                os.kill(processes[0].pid, signal.SIGUSR1)
-                processes[0].join(0.1)
+                for index, process in enumerate(processes):
+                    print(f"Rank {index}:", file=sys.stderr, flush=True)
+                    os.kill(process.pid, signal.SIGUSR1)
+                    process.join(0.05)
                 raise JobError(f"no result for {patience:g} s; if it is only slow, raise --timeout")
 
     def _serve(
@@ -138,7 +147,8 @@ class Launch:
         timeout = timedelta(seconds=self.options.timeout)
         store = dist.FileStore(str(folder / "store"), self.ranks)
         dist.init_process_group("gloo", store=store, rank=index, world_size=self.ranks, timeout=timeout)
-        return Rank(index, self.ranks, device, self.machine, timeout, say)
+        # A contender's own deadline comes first, so that it can say what it was waiting for.
+        return Rank(index, self.ranks, device, self.machine, timeout / 2, say, folder / "turn", self.dropped)
 
 
 def _stop(processes: list[multiprocessing.Process]) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Contender:
     name: str
     group: Any
     cores: list[int] | None = None
+    blocks: int = 0  # NCCL's limit, if it has one
 
 
 @dataclass
@@ -36,12 +38,15 @@ class Rank:
     machine: Machine
     timeout: timedelta
     say: Callable[[str], None]  # a note for the report
+    turn: Path  # names the contender that ran last, for the report of a failure
+    dropped: set[str]  # settings of the peer that have failed
     _covey_groups: list[Any] = field(default_factory=list)
 
     @functools.cached_property
     def contenders(self) -> list[Contender]:
         """The peer at each of its settings, and then Covey."""
         peers, cores = (self._nccl(), None) if self.device.type == "cuda" else (self._gloo(), self._share_of_cores())
+        peers = [each for each in peers if each.name not in self.dropped] or peers
         return [*peers, Contender(COVEY, self.new_covey_group(), cores)]
 
     def new_covey_group(self) -> Any:
@@ -50,6 +55,8 @@ class Rank:
 
     def make_way_for(self, contender: Contender) -> None:
         """A group of Covey's puts kernels into PyTorch's dispatcher, which slow other backends' calls down."""
+        if self.index == 0:
+            self.turn.write_text(contender.name)
         for group in self._covey_groups:
             (_dispatch.enrol if contender.group in self._covey_groups else _dispatch.withdraw)(group)
         for thread in os.listdir("/proc/self/task") if contender.cores else []:
@@ -74,7 +81,8 @@ class Rank:
             options._timeout = self.timeout
             if blocks:
                 options.config.max_ctas = blocks
-            found.append(Contender(f"NCCL, {blocks or 'default'} blocks", self._new_group("nccl", options)))
+            name = f"NCCL, {blocks or 'default'} blocks"
+            found.append(Contender(name, self._new_group("nccl", options), blocks=blocks or 0))
         self.say(f"NCCL {'.'.join(map(str, dist.ProcessGroupNCCL.get_runtime_nccl_version()))} ran.")
         return found
 

@@ -7,16 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from covey.bench.markdown import escape
-from covey.bench.results import format_figure, format_size
+from covey.bench.results import BenchError, format_figure, format_size
 
 FORMAT = "covey-bench-pytorch"
 COVEY, POOL, SILENT = "Covey", "Covey, pool", "no communication"
 MIB = 1 << 20
 
 
+def is_peer(contender: str) -> bool:
+    return not contender.startswith((COVEY, SILENT))
+
+
 @dataclass
 class Row:
-    """What all contenders took for one thing. A name that does not begin as those above is the peer's."""
+    """What all contenders took for one thing."""
 
     part: str
     ranks: int
@@ -26,12 +30,16 @@ class Row:
     correct: dict[str, bool]
 
     @property
+    def key(self) -> tuple[str, int, str, int]:
+        return self.part, self.ranks, self.name, self.bytes
+
+    @property
     def wrong(self) -> list[str]:
         return [name for name, correct in self.correct.items() if not correct and name != SILENT]
 
     @property
     def peer(self) -> float:
-        return min(seconds for name, seconds in self.seconds.items() if not name.startswith((COVEY, SILENT)))
+        return min(seconds for name, seconds in self.seconds.items() if is_peer(name))
 
     @property
     def ratio(self) -> float:
@@ -52,8 +60,31 @@ class Report:
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
+    def add(self, row: Row) -> None:
+        """In place of an earlier time of the same thing."""
+        self.rows = [old for old in self.rows if old.key != row.key] + [row]
+
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"format": FORMAT, "version": 1, **dataclasses.asdict(self)}, indent=1))
+
+    @classmethod
+    def load(cls, paths: list[Path]) -> "Report":
+        """Where files measured the same thing, the later counts."""
+        reports = []
+        for path in paths:
+            try:
+                saved = json.loads(path.read_text())
+                if (saved["format"], saved["version"]) != (FORMAT, 1):
+                    raise ValueError
+                reports.append(
+                    cls(saved["heading"], [Row(**row) for row in saved["rows"]], saved["notes"], saved["failures"])
+                )
+            except (ValueError, KeyError, TypeError) as error:
+                raise BenchError(f"{path} was not written by this benchmark's --json") from error
+        rows = {row.key: row for report in reports for row in report.rows}
+        notes = dict.fromkeys(note for report in reports for note in report.notes)
+        failures = [failure for report in reports for failure in report.failures]
+        return cls(" ".join(report.heading for report in reports), list(rows.values()), list(notes), failures)
 
     def markdown(self) -> str:
         cuda, host, train = ([r for r in self.rows if r.part == p and not r.wrong] for p in ("cuda", "host", "train"))

@@ -9,10 +9,11 @@ import math
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import nccl
-from report import Report, Row
+from report import Report, Row, is_peer
 
 import covey
 from covey.bench import machine, mps, options
@@ -47,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--deadline", type=options.positive, default=math.inf, help="seconds in all")
     add("--json", type=options.output_path, help="saved after each result")
     add("--markdown", type=options.output_path)
+    add("--render", nargs="+", type=Path, metavar="FILE", help="times nothing, and prints the tables of these files")
     return parser.parse_args()
 
 
@@ -78,7 +80,7 @@ def plan(arguments: argparse.Namespace, computer: Machine, notes: list[str]) -> 
 
 
 def measure(launch: "Launch", report: Report, arguments: argparse.Namespace, deadline: float) -> None:
-    """After a failure, new ranks go on with the next job."""
+    """After a failure, new ranks go on without the peer's setting that failed, or else with the next job."""
     from launch import JobError
 
     while launch.jobs:
@@ -88,19 +90,27 @@ def measure(launch: "Launch", report: Report, arguments: argparse.Namespace, dea
             for message in launch.run(deadline):
                 print(message, flush=True)
                 if isinstance(message, Row):
-                    report.rows.append(message)
+                    report.add(message)
                     report.failures += [f"{message}"] * bool(message.wrong)
                 else:
                     report.notes.append(message)
                 if arguments.json:
                     report.save(arguments.json)
         except JobError as error:
-            report.failures.append(f"{launch.jobs.pop(0).name}, {launch.ranks} ranks, {launch.device}: {error}")
+            who = f" (last to run: {error.contender})" if error.contender else ""
+            report.failures.append(f"{launch.jobs[0].name}, {launch.ranks} ranks, {launch.device}: {error}{who}")
             print(f"FAILED: {report.failures[-1]}", flush=True)
+            if error.contender and is_peer(error.contender) and not launch.dropped and time.monotonic() < deadline:
+                launch.dropped.add(error.contender)
+            else:
+                launch.jobs.pop(0)
 
 
 def main() -> int:
     arguments = parse_arguments()
+    if arguments.render:
+        print(Report.load(arguments.render).markdown(), end="")
+        return 0
     deadline = time.monotonic() + arguments.deadline
     if arguments.nccl:
         nccl.preload(arguments.nccl)

@@ -15,7 +15,7 @@ FOLDER = Path(__file__).resolve().parents[2] / "bench/pytorch"
 report = types.SimpleNamespace(**runpy.run_path(str(FOLDER / "report.py")))
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
-# Runs the benchmark with rank 1's Covey all-reduces of 4 KiB going astray, on cores that two ranks cannot share evenly.
+# Runs the benchmark with one backend's all-reduces of 4 KiB going astray on rank 1, on cores that do not divide evenly.
 PLANTED = """
 import sys, torch.distributed as dist
 sys.path.insert(0, sys.argv.pop(1))
@@ -23,12 +23,12 @@ import run
 
 def all_reduce(tensor, *args, group=None, real=dist.all_reduce):
     real(tensor, *args, group=group)
-    if dist.get_backend(group) == "covey" and tensor.nbytes == 4096 and dist.get_rank() == 1:
+    if dist.get_backend(group) == "{backend}" and tensor.nbytes == 4096 and dist.get_rank() == 1:
         {fault}
 
 dist.all_reduce = all_reduce
 cores = run.machine._cores()
-run.machine._cores = lambda: (cores * 3)[:3]
+run.machine._cores = lambda: (cores * 5)[:{cores}]
 sys.exit(run.main())
 """
 
@@ -64,6 +64,16 @@ def test_exposed_communication_is_what_a_step_takes_beyond_one_without():
     assert table_line(rows, "DDP") == ["40.0", "50.0 (10.0)", "45.0 (5.0)", "42.0 (2.0)", "1.11x", "1.19x"]
 
 
+def test_saved_runs_are_rendered_together_and_the_later_counts(tmp_path):
+    paths = [tmp_path / "first.json", tmp_path / "second.json"]
+    report.Report("", [row("host", size, {"Gloo": 4e-6, "Covey": 2e-6}) for size in (128, 256)]).save(paths[0])
+    report.Report("", [row("host", 256, {"Gloo": 8e-6, "Covey": 1e-6})]).save(paths[1])
+    assert table_line(report.Report.load(paths).rows, "all_reduce") == ["2.00 / 4.00", "1.00 / 8.00", "4.00x"]
+    paths[1].write_text("[]")
+    with pytest.raises(report.BenchError, match="was not written by this benchmark"):
+        report.Report.load(paths)
+
+
 def bench(tmp_path, program, *arguments):
     command = [sys.executable, *program, *arguments, "--ranks=2", "--rounds=2", f"--json={tmp_path / 'out.json'}"]
     run = subprocess.run(command, env=os.environ | {"COVEY_INTERFACE": "lo"}, capture_output=True, text=True)
@@ -89,11 +99,26 @@ def test_the_cpu_form_times_and_checks_everything(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    ("fault", "told"), [("tensor[-1] += 1", "WRONG RESULT: Covey"), ("raise SystemExit", "ended with status 1")]
+    ("fault", "told"),
+    [("tensor[-1] += 1", "WRONG RESULT: Covey"), ("raise SystemExit", "status 1 (last to run: Covey)")],
 )
 def test_a_fault_on_one_rank_is_reported_and_the_rest_is_still_timed(tmp_path, fault, told):
-    program = ["-c", PLANTED.format(fault=fault), FOLDER]
+    program = ["-c", PLANTED.format(backend="covey", fault=fault, cores=3), FOLDER]
     run, results = bench(tmp_path, program, "--parts=host", "-c", "all_reduce,broadcast", "-s", "4K", "-t", "float32")
     assert run.returncode == 1
     assert len(results["failures"]) == 1 and told in results["failures"][0]
     assert results["rows"][-1]["name"] == "broadcast float32" and all(results["rows"][-1]["correct"].values())
+
+
+@needs_torch
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_setting_of_the_peer_that_fails_is_left_out(tmp_path):
+    fault = "assert sys._getframe(2).f_locals['contender'].name != 'Gloo, one core'"
+    program = ["-c", PLANTED.format(backend="gloo", fault=fault, cores=5), FOLDER]
+    run, results = bench(tmp_path, program, "--parts=host", "-c", "all_reduce", "-s", "128,4K", "-t", "float32")
+    assert run.returncode == 1
+    assert len(results["failures"]) == 1 and "last to run: Gloo, one core" in results["failures"][0]
+    assert [(each["bytes"], *each["seconds"]) for each in results["rows"]] == [
+        (size, "Gloo", "Covey") for size in (128, 4096)
+    ]
