@@ -52,7 +52,7 @@ def test_a_death_reaches_ddp(ranks, device):
 
     ranks.preload("torch._dynamo")
     steps = [each.value for each in ranks.launch(work, 2, device, environment=NO_TEARDOWN)]
-    assert steps == [3 if device == "cpu" else 4, None]
+    assert steps == [3, None] or (device == "cuda" and steps == [4, None])  # where work may fail after its call
 
 
 def test_a_timeout_reaches_work_and_futures(ranks, device):

@@ -1,5 +1,7 @@
 """Streams, lifetimes and graphs, which only a GPU shows."""
 
+import gc
+
 import pytest
 from torch_ranks import dist, torch
 
@@ -72,6 +74,8 @@ def test_an_input_is_not_reused_before_it_is_read(ranks, is_kept):
 
 def test_memory_is_reused_as_soon_as_the_stream_has_waited(ranks):
     def work(me):
+        gc.collect()  # what earlier tests left must not come free in between
+        torch.cuda.synchronize()
         out, addresses = torch.empty(2 * COUNT, device=me.device), set()
         torch.cuda._sleep(CYCLES)
         for _ in range(20):

@@ -168,6 +168,19 @@ def test_dispatch_modes_subclasses_and_the_profiler_see_the_calls(ranks, device)
     ranks.run(work, 2, device)
 
 
+def test_a_call_may_be_made_under_torch_func(ranks):
+    def work(me):
+        def loss(x):
+            weights = x.detach().clone()
+            dist.all_reduce(weights)
+            return x @ weights
+
+        assert torch.func.grad(loss)(ramp(me, me.rank)).equal(total(me))
+
+    ranks.preload("torch._dynamo")
+    ranks.fresh(work)
+
+
 def test_compiled_code_takes_a_group_and_leaves_its_calls_alone(ranks):
     def work(me):
         group = dist.group.WORLD

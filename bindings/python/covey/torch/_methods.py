@@ -47,6 +47,7 @@ _TITLES = {
 }
 
 _count_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active  # only the dispatcher can unwrap torch.func's tensors
 
 
 def _method(call: str, name: str, count: int, last: type) -> Callable[..., Any]:
@@ -56,7 +57,8 @@ def _method(call: str, name: str, count: int, last: type) -> Callable[..., Any]:
     shortcut = SHORTCUTS.get(call)
 
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
-        if len(arguments) == count and type(arguments[-1]) is last and not named and not _count_modes():
+        is_usual = len(arguments) == count and type(arguments[-1]) is last and not named
+        if is_usual and not _count_modes() and not _is_transformed():
             if shortcut is not None and (work := self.try_shortcut(shortcut, arguments)) is not None:
                 return work
             try:
