@@ -21,7 +21,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceS
 from torch.nn.parallel import DistributedDataParallel
 
 import covey.torch
-from covey.bench.plan import BUDGET_BLOCKS, RESIDENT_BLOCKS
 
 WARM_UP_STEPS = 3  # which leave the weights as they are; DDP makes its lasting buckets in the second
 LEARNING_RATE = 1e-4
@@ -87,12 +86,6 @@ def _are_close(gradients: list[Any], reference: list[Any]) -> bool:
     return bool(torch.stack([(a - b).norm() <= GRADIENT_TOLERANCE * b.norm() for a, b in pairs]).all())
 
 
-def _leaves_room(contender: Contender, rank: Rank) -> bool:
-    """Ranks that wait in a collective hold their blocks, and the last rank's matrix products must fit beside them."""
-    held = contender.blocks * (rank.machine.sharers(rank.size) - 1)
-    return contender.blocks <= BUDGET_BLOCKS or held <= RESIDENT_BLOCKS // 2
-
-
 def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     shape = gpt2.SHAPES[options.model]
     sequences = max(
@@ -102,7 +95,7 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     # Low numbers are the likelier, so that there is something to learn.
     draws = torch.rand(steps, sequences, shape.context + 1, generator=torch.Generator().manual_seed(rank.index))
     batches = (shape.vocabulary**draws - 1).long().to(rank.device)
-    contenders = [each for each in rank.contenders if each.name != ONE_CORE and _leaves_room(each, rank)]
+    contenders = [each for each in rank.contenders if each.name != ONE_CORE]
     own = next(each for each in contenders if each.name == COVEY)
     contenders += [Contender(POOL, own.group, own.cores), Contender(SILENT, dist.new_group(backend="fake"), own.cores)]
     for blocks in options.blocks:
