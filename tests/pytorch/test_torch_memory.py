@@ -6,6 +6,7 @@ import random
 import threading
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -91,6 +92,24 @@ def test_a_rank_registers_while_its_peer_waits_in_the_call(ranks, device):
         dist.destroy_process_group(side)
 
     ranks.run(work, 2, device)
+
+
+def test_a_capture_waits_only_once_for_a_peer_that_maps_nothing(ranks):
+    def work(me):
+        segments, region = shared._segments, mock.Mock()
+        sharing = segments.Sharing(None, threading.Lock())
+        tensors = [shared.empty(64 << 20, dtype=torch.uint8) for _ in range(3)]  # each in a segment of its own
+
+        def count_waits(is_mapped, *indices):
+            region.settle = mock.Mock(return_value=is_mapped)
+            for index in indices:
+                sharing.cover(tensors[index])
+            return sum(call.args[1] > 0 for call in region.settle.call_args_list)
+
+        with mock.patch.object(_core, "register", return_value=region), mock.patch.object(segments, "_is_capturing"):
+            return count_waits(False, 0, 0, 1, 0, 1), count_waits(True, 2, 2)
+
+    assert ranks.fresh(work, 1) == [(1, 1)]
 
 
 def test_a_tensor_that_is_dropped_during_its_call_is_not_handed_out_again(ranks, device):

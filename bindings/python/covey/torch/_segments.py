@@ -119,7 +119,7 @@ class Sharing:
         self._comm = comm
         self._lock = lock
         self._regions: dict[Segment, _core.Region] = {}
-        self._on_offer: set[Segment] = set()
+        self._on_offer: dict[Segment, bool] = {}  # and whether the peers have outlasted _PATIENCE
         with _table.lock:
             _table.sharings.add(self)
 
@@ -134,7 +134,7 @@ class Sharing:
             if segment not in self._regions:
                 self._offer(segment)
             elif segment in self._on_offer:
-                self._settle(segment, _PATIENCE if _is_capturing(segment) else 0)
+                self._await(segment, _PATIENCE if _is_capturing(segment) else 0)
 
     def _offer(self, segment: Segment) -> None:
         self.settle(0)
@@ -143,12 +143,18 @@ class Sharing:
         else:
             patience = 0 if self._on_offer else _GPU_PATIENCE
         self._regions[segment] = _core.register(self._comm, segment.as_array(), False, waits=False)
-        self._on_offer.add(segment)
-        self._settle(segment, patience)
+        self._on_offer[segment] = False
+        self._await(segment, patience)
+
+    def _await(self, segment: Segment, patience: float) -> None:
+        """A peer that is held back stays so until this rank goes on, so it costs one wait, and not one a call."""
+        self._settle(segment, 0 if any(self._on_offer.values()) else patience)
 
     def _settle(self, segment: Segment, seconds: float) -> None:
         if self._regions[segment].settle(self._comm, seconds):
-            self._on_offer.remove(segment)
+            del self._on_offer[segment]
+        elif seconds >= _PATIENCE:
+            self._on_offer[segment] = True
 
     def settle(self, seconds: float) -> None:
         """Waits that long for the answers to each offer. The caller holds the lock."""
@@ -160,5 +166,5 @@ class Sharing:
             if segment in self._regions:
                 # A failed communicator deregisters all the same, and its group reports the failure.
                 with self._lock, contextlib.suppress(Error):
-                    self._on_offer.discard(segment)
+                    self._on_offer.pop(segment, None)
                     self._regions.pop(segment).free(self._comm)
