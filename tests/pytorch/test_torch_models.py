@@ -1,6 +1,7 @@
 """DDP and FSDP2 follow one process, and zero_copy takes the staging out of their calls."""
 
 import copy
+import gc
 
 import pytest
 from torch_ranks import Lazy, dist, torch
@@ -72,6 +73,7 @@ def test_the_cache_may_be_emptied_between_steps(ranks, device, form):
 
 def test_fsdp_does_not_grow_the_pool_from_step_to_step(ranks, device):
     def work(me):
+        gc.collect()  # or an earlier test's model may leave a hole in the middle of this one
         model, optimizer, places = shared.zero_copy(toy.spread(me, "fsdp")), None, []
         for step in range(12):
             optimizer = toy.train(me, model, [step], optimizer=optimizer)
