@@ -27,6 +27,8 @@ def load_tokens(path: Path, seeded: bool) -> torch.Tensor:
 
 def batches(tokens: torch.Tensor, steps: int, rows: int, length: int) -> Iterator[torch.Tensor]:
     """The same on every rank: passages of `length` tokens and the one that follows."""
+    if len(tokens) <= length:
+        raise ValueError(f"the text has {len(tokens)} tokens, too few for passages of {length}; lower --length")
     generator = torch.Generator().manual_seed(0)
     for _ in range(steps):
         starts = torch.randint(len(tokens) - length, (rows, 1), generator=generator)
