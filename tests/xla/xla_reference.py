@@ -46,7 +46,7 @@ def operations(size, xp=np):
         return xp.concatenate([xs[:1] * 0, xs[:-1]])
 
     def relay(x, **over):
-        cj.send(x, peer=[*range(1, size), None], tag=5, **over)
+        cj.send(x, peer=np.array([*range(1, size), None]), tag=5, **over)
         return cj.recv(x, peer=[None, *range(size - 1)], tag=5, **over)
 
     bind = functools.partial

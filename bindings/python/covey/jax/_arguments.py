@@ -115,7 +115,7 @@ def counts(values: Any, what: str, ranks: Ranks) -> tuple[int, ...]:
 
 
 def peers(peer: Any, ranks: Ranks) -> tuple[int, ...]:
-    if not isinstance(peer, Sequence):
+    if not isinstance(peer, Sequence) and not getattr(peer, "ndim", 0):
         return (integer(peer, "peer", 0, ranks.size - 1),)
     if len(peer) != ranks.size:
         raise ValueError(f"peer must be a rank, or hold a rank or None for each of the {ranks.size} ranks")

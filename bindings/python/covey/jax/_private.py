@@ -5,6 +5,7 @@ touch only programs that have that effect.
 """
 
 import functools
+import os
 import types
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +24,7 @@ class Order(jax.extend.core.Effect):  # type: ignore[misc]
 ORDER = Order()
 
 try:
-    from jax._src import config, core, dispatch, distributed, effects, util
+    from jax._src import config, core, dispatch, distributed, effects, source_info_util, traceback_util, util
     from jax._src.interpreters import mlir, partial_eval, pxla
     from jax._src.lax.control_flow import loops
 
@@ -37,6 +38,9 @@ try:
         effects.partial_eval_kept_effects,
     ):
         _allowed.add_type(Order)
+    # Other programs pass through this file too. Their errors and profiles must still point at their own lines.
+    traceback_util.register_exclusion(__file__)
+    source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
     custom_call = mlir.custom_call
     needs_devices = dispatch.prim_requires_devices_during_lowering.add
     _create_token = mlir.create_token

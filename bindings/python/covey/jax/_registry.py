@@ -101,20 +101,23 @@ def bind(key: int, device: Any) -> None:
 def _compile_marker(devices: tuple[Any, ...]) -> tuple[Any, Any]:
     everywhere = jax.NamedSharding(jax.sharding.Mesh(numpy.array(devices), "devices"), jax.P())
     x = jax.device_put(numpy.int32(0), everywhere)
-    return jax.jit(jax.lax.neg).lower(x).compile(), x
+    with jax.disable_jit(False):
+        return jax.jit(jax.lax.neg).lower(x).compile(), x
 
 
 def expect_programs_on(devices: tuple[Any, ...]) -> None:
-    """Compiles a marker: a tiny program that, like any, ends only after the earlier ones on the same devices."""
-    if devices not in _markers:
+    """Compiles a marker: a tiny program that, like any, ends only after this thread's earlier ones on the devices."""
+    if devices not in _markers or _markers[devices][1].is_deleted():  # as when all of jax.live_arrays() are freed
         with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a new thread is inside none of JAX's contexts
             _markers[devices] = pool.submit(_compile_marker, devices).result()
 
 
 def _wait_on(devices: tuple[Any, ...]) -> None:
     if os.getpid() == _process and devices in _markers:
+        expect_programs_on(devices)
         marker, x = _markers[devices]
-        marker(x).block_until_ready()
+        with jax.disable_jit(False):
+            marker(x).block_until_ready()
 
 
 def _wait_before_direct_call(device: Any) -> None:
