@@ -12,6 +12,10 @@ def test_meshes(pools, case, platform):
     run_case(pools[platform], "xla_cases_meshes", case, processes, environment(platform, 4 // processes))
 
 
+def test_a_mesh_across_hosts(pools):
+    run_case(pools["cpu"], "xla_cases_meshes", "span_hosts", 2, environment("cpu", 2) | {"COVEY_INTERFACE": "lo"})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",

@@ -260,3 +260,14 @@ def check_refusals(comm):
 def check_training_follows_one_process(comm):
     training = example()
     assert_follows_one_process(training.train_on_mesh(25), training, comm)
+
+
+def span_hosts(comm):
+    cj.close_meshes()
+    covey.set_setting("pretend_hosts", "2")
+    try:
+        check_order_on_two_axes_and_between_programs(comm)
+        assert {each.host_count for each in cj._meshes._comms.values()} == {2}
+    finally:
+        covey.set_setting("pretend_hosts", None)
+        cj.close_meshes()
