@@ -6,33 +6,12 @@ import importlib.util
 import os
 import re
 import tempfile
-import time
 
 import pytest
 
 needs_jupyter = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("ipykernel", "nbclient"))), reason="needs ipykernel and nbclient"
 )
-
-
-def is_running(process):
-    try:
-        with open(f"/proc/{process}/stat") as file:
-            return file.read().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def assert_gone(processes):
-    assert processes
-    wait_until(lambda: not any(map(is_running, processes)))
 
 
 class Outputs(list):

@@ -5,8 +5,9 @@ import os
 import signal
 
 import pytest
+from harness.ordering import assert_gone
 from harness.pool import simulator_environment
-from kernel_driver import assert_gone, kernel, needs_jupyter
+from kernel_driver import kernel, needs_jupyter
 
 pytestmark = [needs_jupyter, pytest.mark.timeout(300)]
 

@@ -7,8 +7,8 @@ import threading
 
 import numpy as np
 import pytest
+from harness.ordering import assert_gone, wait_until
 from harness.pool import simulator_environment
-from kernel_driver import assert_gone, wait_until
 
 import covey
 
@@ -69,7 +69,7 @@ def assert_whole(pool):
 
 def interrupt(pool, source, folder):
     def press():
-        wait_until(lambda: len(os.listdir(folder)) == 2)
+        wait_until(lambda: len(os.listdir(folder)) == 2, seconds=60)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=press, daemon=True).start()

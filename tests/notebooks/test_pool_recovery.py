@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kernel_driver import assert_gone, wait_until
+from harness.ordering import assert_gone, wait_until
 
 import covey
 

@@ -12,7 +12,7 @@ import threading
 
 import numpy as np
 import pytest
-from kernel_driver import assert_gone
+from harness.ordering import assert_gone
 
 import covey
 

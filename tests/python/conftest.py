@@ -1,8 +1,6 @@
-import os
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 
@@ -53,22 +51,3 @@ def start():
     for process in started:
         with process:
             process.kill()
-
-
-@pytest.fixture
-def assert_gone():
-    def is_running(process):
-        try:
-            with open(f"/proc/{process}/stat") as file:
-                return file.read().rpartition(")")[2].split()[0] != "Z"
-        except (FileNotFoundError, ProcessLookupError):
-            return False
-
-    def wait(processes):
-        assert processes and is_running(os.getpid())
-        deadline = time.monotonic() + 20
-        while left := list(filter(is_running, processes)):
-            assert time.monotonic() < deadline, f"{left} still run"
-            time.sleep(0.02)
-
-    return wait

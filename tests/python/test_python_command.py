@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from harness.ordering import assert_gone
 
 from covey import _run
 
@@ -46,7 +47,7 @@ def test_run_replaces_another_launchers_variables():
 
 
 @pytest.mark.parametrize(("failure", "code"), [("exit 7", 7), ("kill -9 $$", 137)])
-def test_run_ends_the_job_with_the_failed_ranks_code(assert_gone, failure, code):
+def test_run_ends_the_job_with_the_failed_ranks_code(failure, code):
     program = f'sleep 1000 & echo $!; if [ "$COVEY_RANK" = 1 ]; then {failure}; fi; wait'
     result = covey("run", "-n", "3", "--no-label", "sh", "-c", program)
     assert result.returncode == code
@@ -75,7 +76,7 @@ def test_suspending_run_suspends_the_ranks(start):
             time.sleep(0.02)
 
 
-def test_killing_run_kills_the_ranks(start, assert_gone):
+def test_killing_run_kills_the_ranks(start):
     process = start([*COVEY, "run", "-n", "2", "--no-label", "sh", "-c", "sleep 1000 & echo $$ $!; wait"])
     descendants = [int(word) for _ in range(2) for word in process.stdout.readline().split()]
     process.kill()
@@ -150,7 +151,7 @@ def test_keep_going_fails_if_no_rank_outlives_the_failure(tmp_path):
 
 
 @pytest.mark.parametrize("code", [0, 3], ids=["they finish", "they fail"])
-def test_keep_going_ends_a_stopped_rank_that_the_others_left_behind(assert_gone, tmp_path, code):
+def test_keep_going_ends_a_stopped_rank_that_the_others_left_behind(tmp_path, code):
     program = f"""
         if [ "$COVEY_RANK" = 1 ]; then echo $$ | tee '{tmp_path}/pid'; kill -STOP $$; fi
         until grep -qs '^State:.T' "/proc/$(cat '{tmp_path}/pid')/status"; do sleep 0.02; done

@@ -9,6 +9,7 @@ import traceback
 
 import numpy as np
 import pytest
+from harness.ordering import assert_gone
 
 import covey
 
@@ -111,7 +112,7 @@ def test_a_notebooks_function_shows_its_source(monkeypatch):
     ],
     ids=["killed", "vanished", "exit", "unpicklable"],
 )
-def test_a_rank_that_dies_ends_the_others(tmp_path, assert_gone, fail, kind, words):
+def test_a_rank_that_dies_ends_the_others(tmp_path, fail, kind, words):
     def work(comm):
         (tmp_path / str(os.getpid())).touch()
         comm.barrier()
@@ -134,7 +135,7 @@ def test_a_mismatch_arrives_with_its_ranks():
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda number: number.name)
-def test_no_rank_outlives_its_parent(script, start, assert_gone, number):
+def test_no_rank_outlives_its_parent(script, start, number):
     process = start(
         script("""
         import os, signal, subprocess, time, covey

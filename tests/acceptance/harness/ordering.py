@@ -27,8 +27,8 @@ def held_up(me, stream=None):
         library.sem_post(semaphore)
 
 
-def wait_until(holds):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(holds, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline, f"{holds} never came to hold"
         time.sleep(0.01)
@@ -48,6 +48,18 @@ def state_of(thread):
 
 def wait_until_stopped(process):
     wait_until(lambda: state_of(process) == "T")
+
+
+def is_running(process):
+    try:
+        return state_of(process) != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def assert_gone(processes):
+    assert processes and is_running(os.getpid())
+    wait_until(lambda: not any(map(is_running, processes)))
 
 
 def status_rows(name=None):
