@@ -5,6 +5,7 @@
 
 #include "base/integer.h"
 #include "bootstrap/layout.h"
+#include "collective/cluster_strays.h"
 #include "collective/remark.h"
 #include "comm/account.h"
 #include "comm/cluster.h"
@@ -175,11 +176,7 @@ static covey_status start_slab(covey_cluster_collective *self)
 
 static covey_status end_call(covey_cluster_collective *self)
 {
-    const covey_envelope *envelope = &self->envelope;
-    const int stray = covey_exchange_find_stray(self->exchange, envelope->channel, envelope->number, envelope->check);
-    if (stray >= 0) {
-        return covey_cluster_disagree(self->comm, stray);
-    }
+    COVEY_TRY(covey_cluster_check_strays(self->comm, self->exchange, &self->envelope));
     covey_cluster_end(self->comm, COVEY_TRACK_HOST);
     self->phase = COVEY_CLUSTER_IDLE;
     return COVEY_OK;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "collective/cluster_gpu_calls.h"
+#include "collective/cluster_strays.h"
 #include "collective/gpu_suspend.h"
 #include "comm/cluster.h"
 
@@ -140,9 +141,10 @@ static covey_status start_legs(const covey_proxy *proxy, covey_exchange *exchang
 static covey_status check_for_strays(const covey_proxy *proxy, const covey_exchange *exchange)
 {
     const covey_proxy_calls *self = proxy->calls;
-    const int stray = covey_exchange_find_stray(exchange, COVEY_CHANNEL_GPU_CALLS, self->number,
-                                                covey_signature_hash(&self->current->signature));
-    return stray >= 0 ? covey_cluster_disagree(proxy->comm, stray) : COVEY_OK;
+    const covey_envelope call = {.channel = COVEY_CHANNEL_GPU_CALLS,
+                                 .number = self->number,
+                                 .check = covey_signature_hash(&self->current->signature)};
+    return covey_cluster_check_strays(proxy->comm, exchange, &call);
 }
 
 static covey_status advance_slot(covey_proxy *proxy, const covey_exchange *exchange, int index, bool *moved)

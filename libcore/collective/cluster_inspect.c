@@ -8,6 +8,7 @@
 #include "base/os.h"
 #include "bootstrap/layout.h"
 #include "collective/cluster_progress.h"
+#include "collective/cluster_strays.h"
 #include "comm/cluster_cycle.h"
 #include "comm/stance.h"
 
@@ -31,10 +32,7 @@ static covey_status inspect_collective(covey_cluster_progress *self, uint64_t no
 {
     const covey_cluster_collective *collective = &self->collective;
     const covey_envelope *envelope = &collective->envelope;
-    const int stray = covey_exchange_find_stray(self->exchange, envelope->channel, envelope->number, envelope->check);
-    if (stray >= 0) {
-        return covey_cluster_disagree(self->comm, stray);
-    }
+    COVEY_TRY(covey_cluster_check_strays(self->comm, self->exchange, envelope));
     const uint64_t stalled = waited_since(&self->stalled_since, now);
     uint64_t waited = stalled;
     uint64_t timeout = collective->operation->timeout;

@@ -100,23 +100,26 @@ int covey_exchange_find_held(const covey_exchange *self)
     return self->held_count > 0 && self->first_busy != NULL ? self->first_busy->rank : -1;
 }
 
-static bool holds_stray(const covey_parcel_queue *line, covey_channel channel, uint64_t number, uint64_t check)
+static bool holds_stray(const covey_parcel_queue *line, const covey_envelope *call, covey_excuse *excuses,
+                        void *context)
 {
     for (const covey_parcel *each = line->first; each != NULL; each = each->next) {
-        const uint64_t ahead = (each->envelope.number - number) & NUMBER_MASK;
-        if (each->envelope.channel == channel &&
-            (ahead > NUMBER_MASK / 2 || (ahead == 0 && each->envelope.check != check))) {
+        const uint64_t ahead = (each->envelope.number - call->number) & NUMBER_MASK;
+        if (each->envelope.channel == call->channel &&
+            (ahead > NUMBER_MASK / 2 || (ahead == 0 && each->envelope.check != call->check)) &&
+            (excuses == NULL || !excuses(context, &each->envelope))) {
             return true;
         }
     }
     return false;
 }
 
-int covey_exchange_find_stray(const covey_exchange *self, covey_channel channel, uint64_t number, uint64_t check)
+int covey_exchange_find_stray(const covey_exchange *self, const covey_envelope *call, covey_excuse *excuses,
+                              void *context)
 {
     for (const covey_partner *peer = self->first; self->early_count > 0 && peer != NULL; peer = peer->next) {
-        if (holds_stray(&peer->queues[QUEUE_EARLY], channel, number, check) ||
-            holds_stray(&peer->queues[QUEUE_INVITING], channel, number, check)) {
+        if (holds_stray(&peer->queues[QUEUE_EARLY], call, NULL, NULL) ||
+            holds_stray(&peer->queues[QUEUE_INVITING], call, excuses, context)) {
             return peer->rank;
         }
     }

@@ -82,9 +82,11 @@ bool covey_exchange_is_holding(const covey_exchange *self);
 /* A peer for which it holds one, or -1. */
 int covey_exchange_find_held(const covey_exchange *self);
 
-/* The sender of a message that has come on `channel` and that no receive will take, or -1. Such a message is for a
- * collective before `number`, or for that one but with another `check`. */
-int covey_exchange_find_stray(const covey_exchange *self, covey_channel channel, uint64_t number, uint64_t check);
+/* The sender of a message or an invitation that nothing will take, or -1. It has come on the channel of `call`, for an
+ * earlier collective, or for that one but with another `check`. Invitations that `excuses` do not count. */
+typedef bool covey_excuse(void *context, const covey_envelope *invitation);
+int covey_exchange_find_stray(const covey_exchange *self, const covey_envelope *call, covey_excuse *excuses,
+                              void *context);
 
 /* Why a peer was lost while nothing waited for it, or NULL. Users' small sends to it are dropped, which is right only
  * if it has left in good order. Once that is known, excusing it brings up the next. */

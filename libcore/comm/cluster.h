@@ -67,6 +67,9 @@ void covey_cluster_queue(covey_comm *comm, const covey_signature *signature);
 uint64_t covey_cluster_begin(covey_comm *comm, covey_track track, const covey_signature *signature);
 void covey_cluster_end(covey_comm *comm, covey_track track);
 
+/* Whether this rank's collective of that number had a signature with that hash. False also if it is too long ago. */
+bool covey_cluster_has_begun(covey_comm *comm, covey_track track, uint64_t number, uint64_t hash);
+
 /* For a wait that is slow, about every 100 ms: says that this rank has waited for `peers`, in a message or a
  * collective, for `waited` nanoseconds without progress. `what` is as in "recv from rank 3" or "all_reduce #41". It
  * fails the communicator if one of them has left and what it sent has had time to arrive, or if `waited` has reached

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/integer.h"
+#include "comm/call.h"
 #include "comm/cluster_state.h"
 
 void covey_cluster_ask(covey_comm *comm, covey_track track, int count, bool is_captured)
@@ -34,6 +35,16 @@ void covey_cluster_end(covey_comm *comm, covey_track track)
     ledger->finished = ledger->begun;
     pthread_mutex_unlock(&ledger->lock);
     covey_stance_note_progress(comm);
+}
+
+bool covey_cluster_has_begun(covey_comm *comm, covey_track track, uint64_t number, uint64_t hash)
+{
+    covey_ledger *ledger = &comm->cluster->ledgers[track];
+    pthread_mutex_lock(&ledger->lock);
+    const bool has_begun = ledger->begun - number < COVEY_CALL_HISTORY &&
+                           covey_signature_hash(&ledger->history[number % COVEY_CALL_HISTORY]) == hash;
+    pthread_mutex_unlock(&ledger->lock);
+    return has_begun;
 }
 
 void covey_cluster_read_standing(covey_cluster *cluster, const uint64_t *focus, covey_standing *standing)

@@ -1,11 +1,14 @@
 """Messages, disagreement and waiting, on host memory across pretend hosts."""
 
+import os
+import signal
 import time
 
 import numpy as np
 import pytest
 from harness import reference
 from harness.cases import trial
+from harness.ordering import wait_for_ranks, wait_until_stopped
 from harness.placements import placed
 from harness.reference import assert_same_bits
 
@@ -114,6 +117,32 @@ def test_large_pieces_that_do_not_pair_give_both_sizes_and_move_nothing(run, sen
             me.comm.all_to_all(x, out=out, **counts)
             me.comm.barrier()
         assert not out.any()
+
+    run(2, work)
+
+
+@apart
+def test_both_sizes_are_given_also_if_the_sender_has_gone_on_before_the_receiver_looks(run):
+    def work(me):
+        processes = me.exchange(os.getpid())
+        x, out = np.ones(0 if me.rank else 77, np.uint8), np.zeros(200_000 * me.rank, np.uint8)
+        counts = {"send_counts": [0, x.size], "recv_counts": [out.size, 0]}
+        me.comm.all_to_all(np.ones(2))  # connects them
+        me.meet()
+        if me.rank == 1:
+            request = me.comm.all_to_all(x, out=out, **counts, wait=False)
+        else:
+            wait_for_ranks(1)
+            os.kill(processes[1], signal.SIGSTOP)
+            try:
+                wait_until_stopped(processes[1])
+                me.comm.all_to_all(x, out=out, **counts)
+                request = me.comm.barrier(wait=False)
+                time.sleep(0.3)  # in which to draw a vaguer conclusion
+            finally:
+                os.kill(processes[1], signal.SIGCONT)
+        with pytest.raises(covey.MismatchError, match="rank 0 sends 77 bytes, and rank 1 expects 200000"):
+            request.wait()
 
     run(2, work)
 
