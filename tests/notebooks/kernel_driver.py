@@ -72,7 +72,8 @@ def client_of(notebook, environment=None):
             ip=os.path.join(folder, "kernel"),
             connection_file=os.path.join(folder, "kernel.json"),
         )
-        client = nbclient.NotebookClient(notebook, manager, timeout=200, startup_timeout=200, allow_errors=True)
+        patience = dict.fromkeys(("timeout", "startup_timeout", "iopub_timeout"), 200)
+        client = nbclient.NotebookClient(notebook, manager, allow_errors=True, **patience)
         variables = os.environ | {"IPYTHONDIR": folder, "OPENBLAS_NUM_THREADS": "1"} | (environment or {})
         with client.setup_kernel(cwd=folder, env=variables, cleanup_kc=True):
             client.reset_execution_trackers()

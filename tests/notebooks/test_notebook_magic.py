@@ -94,7 +94,8 @@ def test_a_communicator_is_one_table_and_its_name_is_text(notebook):
 
 @pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
 def test_each_figure_is_shown_once(notebook):
-    source = "import matplotlib.pyplot as plt\nplt.plot([1]); plt.show(); print('between'); plt.plot([2]); plt.gcf()"
+    notebook.run("%%covey -r 1\nimport matplotlib.pyplot as plt")  # which may say that its font cache takes a while
+    source = "plt.plot([1]); plt.show(); print('between'); plt.plot([2]); plt.gcf()"
     outputs = notebook.run(f"%%covey -r 1\n{source}")
     assert len(set(outputs.shown("image/png"))) == len(outputs.shown("image/png")) == 2
     assert outputs.stream("stdout") == "[rank 1]\n[rank 1] between\n[rank 1]\n"

@@ -1,13 +1,11 @@
 """A pool's ranks on a GPU: the simulator's in CI, and a real one."""
 
 import importlib.util
-import os
-import signal
-import threading
 
+import interrupting
 import numpy as np
 import pytest
-from harness.ordering import assert_gone, wait_until
+from harness.ordering import assert_gone
 from harness.pool import simulator_environment
 
 import covey
@@ -68,14 +66,7 @@ def assert_whole(pool):
 
 
 def interrupt(pool, source, folder):
-    def press():
-        wait_until(lambda: len(os.listdir(folder)) == 2, seconds=60)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    threading.Thread(target=press, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt) as caught:
-        pool.run(f"{source}\nopen(f'{folder}/{{comm.rank}}', 'w').close()")
-    return caught.value
+    return interrupting.interrupt(pool, f"{source}\nopen(f'{folder}/{{comm.rank}}', 'w').close()", folder)
 
 
 def test_gpu_arrays_come_back_on_the_host_however_deep_they_lie(pool):

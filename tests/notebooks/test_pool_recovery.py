@@ -2,13 +2,14 @@
 
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness.ordering import assert_gone, wait_until
+from interrupting import interrupt
 
 import covey
+from covey._pool.crew import Crew
 
 ON_MAIN_THREAD = "__import__('threading').current_thread().name == 'MainThread'"
 PREPARE = """
@@ -27,7 +28,8 @@ def shared_pool():
 
 
 @pytest.fixture
-def pool(shared_pool, tmp_path):
+def pool(shared_pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("covey._outcome.GRACE", 600)  # so a rank is stopped because it waits, and not as it is slow
     shared_pool.send(folder=str(tmp_path))
     shared_pool.run(PREPARE)
     return shared_pool
@@ -36,19 +38,7 @@ def pool(shared_pool, tmp_path):
 @pytest.fixture
 def interrupted(pool, tmp_path):
     """Runs source, and presses Ctrl-C once all ranks have called arrive()."""
-
-    def press():
-        wait_until(lambda: len(os.listdir(tmp_path)) == pool.size)
-        [path.unlink() for path in tmp_path.iterdir()]
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    def run(source):
-        threading.Thread(target=press, daemon=True).start()
-        with pytest.raises(KeyboardInterrupt) as caught:
-            pool.run(source)
-        return caught.value
-
-    return run
+    return lambda source: interrupt(pool, source, tmp_path)
 
 
 def assert_whole(pool):
@@ -116,6 +106,30 @@ def test_a_call_that_a_failed_cell_left_unmatched_does_not_reach_the_next(pool, 
     assert_no_stale_message(pool)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_cells_own_exception_comes_before_a_result_that_cannot_be_fetched(pool, tmp_path, monkeypatch, first):
+    def receive(crew, seconds, receive=Crew.receive):
+        if (received := receive(crew, seconds)) and received[0] == first:
+            (tmp_path / "replied").touch()
+        return received
+
+    monkeypatch.setattr(Crew, "receive", receive)
+    with pytest.raises(ZeroDivisionError) as caught:
+        pool.run(f"""
+            while comm.rank != {first} and not os.listdir(folder): time.sleep(0.01)
+            1 / (comm.rank - 1), comm
+        """)
+    assert "fetched" not in str(caught.value.__cause__)
+    assert_whole(pool)
+
+
+def test_a_result_that_cannot_be_fetched_stops_no_other_rank(pool, monkeypatch):
+    monkeypatch.setattr("covey._outcome.GRACE", 0)
+    with pytest.raises(TypeError, match="cannot be fetched"):
+        pool.run("if comm.rank: time.sleep(0.3)\nended = comm.rank\ncomm.rank or comm")
+    assert pool["ended"] == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -159,7 +173,8 @@ def test_a_slow_call_that_the_failed_rank_has_made_too_is_no_stall(call, waits_f
     assert waits._is_stalled(rank, call, 1.5, gone, waits.Suspects.PERHAPS_FOR_FINISHED) == stalls
 
 
-def test_a_mismatch_blames_the_odd_rank_and_is_not_raised_again_once_caught(pool, capsys):
+def test_a_mismatch_blames_the_odd_rank_and_is_not_raised_again_once_caught(pool, capsys, monkeypatch):
+    monkeypatch.setattr("covey._pool.pool._BETWEEN_UPDATES", 600)  # what is logged before any rank ends is shown
     call = "comm.all_reduce(np.ones(4 + (comm.rank == 1)))"
     with pytest.raises(covey.MismatchError) as caught:
         pool.run(call)
@@ -205,7 +220,8 @@ def test_an_interrupt_that_meets_an_exception_costs_no_state(pool):
     assert_whole(pool)
 
 
-def test_ranks_that_go_on_after_a_failure_are_interrupted(pool):
+def test_ranks_that_go_on_after_a_failure_are_interrupted(pool, monkeypatch):
+    monkeypatch.setattr("covey._outcome.GRACE", 0.1)
     with pytest.raises(AssertionError):
         pool.run("assert comm.rank\ntime.sleep(600)")
     assert_whole(pool)
@@ -251,8 +267,26 @@ def test_c_code_that_takes_no_interrupt_is_left_running_and_the_variables_stay(p
 
 
 def test_an_interrupt_reaches_a_shell_command(pool, interrupted):
-    interrupted("os.system(f'touch {folder}/{comm.rank}; exec sleep 600')\ntime.sleep(600)")
+    # The command itself makes the file, since a shell can lose a signal between two commands.
+    interrupted("os.system(f'exec tee {folder}/{comm.rank} </proc/$PPID/fd/{os.pipe()[0]}')\ntime.sleep(600)")
     wait_until(lambda: all(pool[ON_MAIN_THREAD]))
+    assert_whole(pool)
+
+
+def test_an_interrupt_is_sent_until_it_is_taken(pool, interrupted, monkeypatch):
+    monkeypatch.setattr("covey._pool.supervision._BETWEEN_STOPS", 0.01)
+    pool.run("""
+        limits = vars(sys.modules["covey._pool.rank"])
+        usual = {name: value for name, value in limits.items() if name.startswith("_STOPS_UNTIL")}
+        limits.update(_STOPS_UNTIL_LEAVING=10**6, _STOPS_UNTIL_REPEATING=10**7)
+    """)
+    # As when it comes just before a system call: C goes from one to the next with no look at Python's signals.
+    interrupted("""
+        libc = ctypes.CDLL(None)
+        steps = [partial(libc.creat, f"{folder}/{comm.rank}".encode(), 0o600), libc.pause, libc.pause, libc.pause]
+        list(map(operator.methodcaller("__call__"), steps))
+    """)
+    pool.run("limits.update(usual)")
     assert_whole(pool)
 
 

@@ -121,6 +121,19 @@ def test_output_that_is_held_is_bounded_and_keeps_both_ends():
     assert len(head + tail) + int(count.replace(",", "")) == len(text) + 5
 
 
+def test_what_is_kept_of_it_does_not_depend_on_how_it_was_read():
+    from covey._pool.transcript import Transcript
+
+    for room in range(100, 112):
+        transcript = Transcript(2, room)
+        lines = [f"{number}\n" for number in range(10_000, 10_101)]
+        transcript.add("stdout", 0, "".join(lines))
+        for line in lines:
+            transcript.add("stdout", 1, line)
+        at_once, by_line = transcript.take("stdout").values()
+        assert at_once == by_line and "left out" in by_line[0]
+
+
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [

@@ -15,10 +15,15 @@ _MOST_CHARACTERS = 20_000  # of each
 
 
 def _reports(errand: Errand) -> dict[int, Report]:
-    """Causes before consequences, and those whom an error names before those who only saw it."""
+    """Causes before consequences, and those whom an error names before those who only saw it.
+
+    A result that cannot be fetched counts only if nothing else went wrong.
+    """
     reports = {rank: reply.report for rank, reply in errand.replies.items() if reply.report}
     if not reports and not any(reply.health.saw_error for reply in errand.replies.values()):
         reports = {rank: reply.health.fault for rank, reply in errand.replies.items() if reply.health.fault}
+    if not reports and not errand.interrupts and errand.error is None:
+        reports = {rank: reply.unfetched for rank, reply in errand.replies.items() if reply.unfetched}
     if not reports:
         return {}
     first = min(reports, key=lambda rank: (reports[rank].consequence, reports[rank].time))

@@ -165,7 +165,7 @@ class Conductor:
         errand.hint = ""
         has_failed = bool(errand.interrupts) or any(reply.report for reply in replies.values())  # a cell may catch one
         if has_failed:
-            crew.abort(waits.out_of_step(crew.processes[0], time.monotonic() - began))
+            crew.abort(waits.out_of_step(crew.processes[0], began))
         is_hurt = any(reply.health.broken or reply.health.has_casualties for reply in replies.values())
         if (has_failed or is_hurt) and not self.closing:
             settling = self._order(errand, packed(Session.settle), crew.ranks, shows_figures)

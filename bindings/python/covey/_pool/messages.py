@@ -50,6 +50,7 @@ class Reply(NamedTuple):
     result: bytes | None = None
     health: Health = Health()
     report: Report | None = None
+    unfetched: Report | None = None  # in place of a result that cannot be pickled; the order itself has succeeded
 
 
 class Display(NamedTuple):

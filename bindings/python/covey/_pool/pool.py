@@ -115,10 +115,12 @@ class Pool:
         """Shows the output until the errand is done. Whatever is raised here meanwhile interrupts it."""
         view, began = views.for_here(self._transcript), time.monotonic()
         raised = None
-        while not errand.is_done and (errand.has_begun or not errand.interrupts):  # it may wait behind another thread's
-            try:
-                if not errand.wait(_BETWEEN_UPDATES) and raised is None:
-                    view.update(errand, time.monotonic() - began)
+        while True:
+            try:  # around the loop, since an interrupt can also strike between its turns
+                while not errand.is_done and (errand.has_begun or not errand.interrupts):  # or it waits for its turn
+                    if not errand.wait(_BETWEEN_UPDATES) and raised is None:
+                        view.update(errand, time.monotonic() - began)
+                break
             except BaseException as error:
                 errand.interrupts.append(time.monotonic())
                 raised = raised if isinstance(error, KeyboardInterrupt) else error

@@ -38,6 +38,13 @@ def _flush() -> None:
     _process.fflush(None)  # the driver prints for kernels through C's stdout
 
 
+def _reply_with(order: Order, result: object) -> Reply:
+    try:
+        return Reply(order.number, values.packed(result))
+    except Exception as error:
+        return Reply(order.number, unfetched=tracebacks.report(error))
+
+
 class _Runner:
     """A thread that runs orders."""
 
@@ -78,7 +85,7 @@ class _Runner:
                 errors = _errors.made
                 session.begin(order)
                 function, arguments = pickle.loads(order.call)
-                result = values.packed(function(session, *arguments))
+                reply = _reply_with(order, function(session, *arguments))
                 session.end()
                 saw_error = _errors.made != errors
                 health = session.health()._replace(saw_error=saw_error)
@@ -88,7 +95,7 @@ class _Runner:
             self._leave()
             return Reply(order.number, report=tracebacks.report(error, stopped=self._raised or self._stops > 0))
         others = (runner for runner in self._rank.runners if runner is not self)
-        return Reply(order.number, result, health._replace(busy=any(runner.number for runner in others)))
+        return reply._replace(health=health._replace(busy=any(runner.number for runner in others)))
 
     def _leave(self) -> None:
         with self._lock:
@@ -111,15 +118,17 @@ class _Runner:
         if step == _STOPS_UNTIL_LEAVING and not self._raised:
             frame = sys._current_frames().get(self.thread.ident or 0)
             self._rank.line.send(Reply(number, report=tracebacks.left_running(frame)))
-        if step:
-            return
-        if repeats:
+        if repeats and not step:
             self._raised = False
         is_main = self.thread is threading.main_thread()
+        takes_signals = is_main and signal.getsignal(signal.SIGINT) == self.on_signal
+        # A signal that comes just before a system call does not end it, so it is sent until it has been taken.
+        if step and (self._raised or not takes_signals):
+            return
         with self._lock:
             if not self._inside:
                 return
-            if is_main and signal.getsignal(signal.SIGINT) == self.on_signal:
+            if takes_signals:
                 _thread.interrupt_main()  # which holds even while C code ignores the signal, as system() does
                 signal.pthread_kill(self.thread.ident or 0, signal.SIGINT)
             elif is_main and not repeats:

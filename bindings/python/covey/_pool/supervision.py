@@ -65,7 +65,7 @@ class Supervisor:
         self._crew, self._errand, self._number = crew, errand, order.number
         self._running = set(ranks)
         self.replies: dict[int, Reply] = {}
-        self._began = self._looked = time.monotonic()
+        self._began = self._looked = self._replied = time.monotonic()
         self._stopped = -math.inf
         crew.send(ranks, order)
 
@@ -74,6 +74,7 @@ class Supervisor:
         received = self._crew.receive(_TICK)
         if received and received[1].number == self._number and received[0] in self._running:
             self._running.remove(received[0])
+            self._replied = time.monotonic()
             self.replies[received[0]] = received[1]
             if fatal := received[1].health.fatal:
                 rank = received[0]
@@ -85,7 +86,7 @@ class Supervisor:
     def _stalls(self, kind: waits.Suspects) -> list[waits.Stall]:
         processes = self._crew.processes
         running = {processes[rank] for rank in self._running}
-        found = waits.stalls(running, set(processes) - running, kind)
+        found = waits.stalls(running, set(processes) - running, kind, time.monotonic() - self._replied)
         self._looked = time.monotonic()
         return found
 

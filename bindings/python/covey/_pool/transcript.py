@@ -40,7 +40,7 @@ def fold(of_ranks: Mapping[int, _T]) -> list[tuple[list[int], _T]]:
 
 
 class _Text:
-    """Keeps the beginning and the end."""
+    """Keeps the beginning and the end, the same in whatever pieces the text comes, so that ranks' texts fold."""
 
     def __init__(self, room: int) -> None:
         self._room = room
@@ -50,21 +50,20 @@ class _Text:
         self._tail += text
         if "\r" in self._tail:
             self._tail = _OVERWRITTEN.sub("", self._tail)
-        if len(self._head) + len(self._tail) <= self._room:
-            return
         half = max(1, self._room // 2)
         if not self._head:
+            if len(self._tail) <= self._room:
+                return
             cut = self._tail.rfind("\n", half // 2, half) + 1 or half
             self._head, self._tail = self._tail[:cut], self._tail[cut:]
-        first = max(0, len(self._tail) - half)
-        cut = self._tail.find("\n", first, first + half // 2) + 1 or first
-        self._left_out += cut
-        self._tail = self._tail[cut:]
+        self._left_out += max(0, len(self._tail) - half)
+        self._tail = self._tail[-half:]
 
     def __str__(self) -> str:
         if not self._left_out:
             return self._head + self._tail
-        return self._head.removesuffix("\n") + _gap(self._left_out) + self._tail
+        cut = self._tail.find("\n", 0, len(self._tail) // 2) + 1
+        return self._head.removesuffix("\n") + _gap(self._left_out + cut) + self._tail[cut:]
 
 
 class _Stream:

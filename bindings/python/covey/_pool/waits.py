@@ -1,6 +1,7 @@
 """What the ranks' flight recorders say of their communicators. Reading those needs nothing of their interpreters."""
 
 import enum
+import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ _LONG = 0.3  # seconds, after which a wait for a rank that has finished is no ac
 _LONG_FOR_ANYONE = 1.0  # likewise, where it is not known who is waited for
 _LONG_FOR_A_MATCHED_CALL = 2.0
 _CLOCK_SLACK = 2.0  # a call is dated by the monitor's look before it
+_GLANCE = 1.0  # for the ranks to answer, where they will be asked again
+_PATIENCE = 10.0  # and where the answer decides whether a communicator is kept
 _TALLY_MODULUS = 1 << 16
 
 
@@ -28,9 +31,9 @@ class Stall(NamedTuple):
     call: str
 
 
-def _open_communicators(process: int) -> list[dict[str, Any]] | None:
+def _open_communicators(process: int, patience: float) -> list[dict[str, Any]] | None:
     try:
-        jobs = _status.describe(process, 1.0)["jobs"]
+        jobs = _status.describe(process, patience)["jobs"]
     except (Error, ValueError):  # as with COVEY_STATUS=off
         return None
     return [comm for job in jobs for comm in job["communicators"] if comm["state"] == "open"] if jobs else None
@@ -58,14 +61,16 @@ def _is_stalled(rank: dict[str, Any], call: str, seconds: float, gone: list[dict
     return is_for_gone and seconds >= _LONG
 
 
-def stalls(running: Collection[int], finished: Collection[int], suspects: Suspects) -> list[Stall]:
-    """The waits of the running processes."""
+def stalls(running: Collection[int], finished: Collection[int], suspects: Suspects, quiet: float) -> list[Stall]:
+    """The waits of the running processes, in the `quiet` seconds since the last of the others finished."""
     found = []
-    for comm in _open_communicators(min(running)) or ():
+    for comm in _open_communicators(min(running), _GLANCE) or ():
         gone = [rank for rank in comm["ranks"] if rank.get("pid") in finished]
         for rank in comm["ranks"]:
-            if rank.get("pid") in running and (wait := _wait_of(rank)) and _is_stalled(rank, *wait, gone, suspects):
-                found.append(Stall(comm["name"], rank["pid"], wait[0]))
+            if rank.get("pid") in running and (wait := _wait_of(rank)):
+                call, seconds = wait
+                if _is_stalled(rank, call, min(seconds, quiet), gone, suspects):
+                    found.append(Stall(comm["name"], rank["pid"], call))
     return found
 
 
@@ -79,7 +84,8 @@ def _is_in_step(ranks: list[dict[str, Any]], seconds: float) -> bool:
     return not sum(rank["message_tally"] for rank in ranks) % _TALLY_MODULUS
 
 
-def out_of_step(process: int, seconds: float) -> set[str] | None:
-    """The communicators on which the last `seconds` have left calls without their match. None if that is not known."""
-    comms = _open_communicators(process)
+def out_of_step(process: int, began: float) -> set[str] | None:
+    """The communicators on which calls made since `began` are without their match. None if that is not known."""
+    comms = _open_communicators(process, _PATIENCE)
+    seconds = time.monotonic() - began  # after the answer, so that no call of that time can seem older
     return None if comms is None else {comm["name"] for comm in comms if not _is_in_step(comm["ranks"], seconds)}
