@@ -6,6 +6,7 @@ covey run -n 4 examples/jax/data_parallel.py --mesh   # shard_map: one program o
 
 import argparse
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -94,6 +95,7 @@ def main() -> None:
     parser.add_argument("--mesh", action="store_true", help="use shard_map")
     parser.add_argument("--steps", type=int, default=40)
     options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or each rank takes most of a GPU that they share
     with covey.init() as comm:
         if options.mesh:
             covey.jax.init_distributed(comm)
