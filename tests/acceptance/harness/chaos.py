@@ -253,9 +253,11 @@ def keep_kernels_loaded(me):
     LASTING.append((comm, comm.window(1, "uint8", me.device)))
 
 
-def warm_up(me, plan):
+def warm_up(me, plan, other_calls=()):
     """The driver keeps some things from their first use on."""
-    with life(me, plan):
+    with life(me, plan) as (comm, _, _):
+        for fields in other_calls:
+            trial_on(me, comm, **fields).run()
         me.meet()
 
 
