@@ -5,12 +5,23 @@ import subprocess
 import pytest
 from harness.pool import Pool
 
+POOL = pytest.StashKey[Pool]()
+
 
 @pytest.fixture(scope="session")
-def pool(tmp_path_factory):
-    pool = Pool(tmp_path_factory.mktemp("pool"))
+def pool(tmp_path_factory, pytestconfig):
+    pool = pytestconfig.stash[POOL] = Pool(tmp_path_factory.mktemp("pool"))
     yield pool
     pool.close()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Idle ranks keep their contexts only for a next file that starts by using them."""
+    if nextitem is None or nextitem.path == item.path or POOL not in item.config.stash:
+        return
+    if nextitem.path.parent != item.path.parent or "pool" not in nextitem.fixturenames:
+        item.config.stash[POOL].leave_gpu()
 
 
 @pytest.fixture

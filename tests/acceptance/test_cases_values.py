@@ -263,6 +263,7 @@ def test_host_counts_above_32_bits(run):
     run(2, work)
 
 
+@pytest.mark.alone  # it takes 24 GiB
 @placed(gpu="mps")
 def test_gpu_counts_above_32_bits(run):
     count, probe = 2**32 + 2**20 + 3, 4099

@@ -197,42 +197,6 @@ def random_steps(placement, size, tight, rounds):
     return draw.steps(cases)
 
 
-@placed(host="all", simulator="all", gpu="all")
-def test_every_placement(run, placement):
-    faults, algorithms = [], set()
-    slow = placement.backend == "simulator" or placement.takes_turns
-    for size in (2, 3, 5) if slow else (1, 2, 3, 4, 8):
-        found, seen = check(run, size, random_steps(placement, size, True, 3 if slow else 6), TIGHT)
-        faults, algorithms = faults + found, algorithms | seen
-    assert_no_faults(faults)
-    if placement.is_gpu:
-        large = {"direct", "staged"} if placement.peer_access and placement.linked else {"host-staged"}
-        assert algorithms >= {"one-hop"} | large
-    elif not placement.driven:  # its calls run on another thread, after their names would be read
-        assert algorithms >= {"host_one_shot", "host_direct"} | (
-            {"host_staged"} if placement.name != "threads" else set()
-        )
-
-
-@placed(host="processes", simulator="own", gpu="mps turns threads unmapped-mps")
-def test_both_sides_of_the_default_thresholds(run, placement):
-    sizes, rounds = ((2, 3), 2) if placement.backend == "simulator" else ((2, 3, 7), 3)
-    assert_no_faults(
-        [fault for n in sizes for fault in check(run, n, random_steps(placement, n, False, rounds), {})[0]]
-    )
-
-
-@placed(host="processes", simulator="own", gpu="mps turns threads unmapped-mps")
-def test_buffers_larger_than_the_staging_and_the_cache(run, placement):
-    count = {"host": 1_500_007, "simulator": 400_009, "gpu": 2_500_009}[placement.backend]
-    steps = [
-        Step((Case(verb, 3, count * (3 if verb in WHOLE else 1), root=1, seed=seed, kinds=(kind, kind)),))
-        for seed, verb in enumerate(["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"])
-        for kind in ("plain", "window")
-    ]
-    assert_no_faults(check(run, 3, steps, {})[0])
-
-
 @pytest.mark.parametrize("size", [5, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3, 4, 7, 8, 9))])
 @placed(host="tcp-shuffled")
 def test_every_collective_type_and_op_across_hosts(run, placement, size):

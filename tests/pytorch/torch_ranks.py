@@ -180,6 +180,11 @@ class Ranks:
             pytest.fail("\n".join(failures), pytrace=False)
         return [each.value for each in outcomes]
 
+    def leave_gpu(self):
+        for size, device in list(self.teams):
+            if device == "cuda":
+                self.end(self.teams.pop((size, device)), 10)
+
     def close(self):
         for team in self.teams.values():
             self.end(team, 10)

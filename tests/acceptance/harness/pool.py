@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from harness.placements import SIMULATED_GPUS
 
 TESTS = Path(__file__).resolve().parents[1]
 MOST_IDLE = 24
+MOST_CONTEXTS = 10  # on a real GPU, idle or not; each takes 0.6 GiB
 TIME_SCALE = int(os.environ.get("CHECK_TIME_SCALE", "1"))  # for an emulated machine
 GRACE = 2  # seconds in which the other ranks may report, once one has failed
 
@@ -59,6 +61,11 @@ class Process:
                 stderr=self.output,
                 start_new_session=True,
             )
+
+    @property
+    def is_on_gpu(self):
+        """A real one, for which it is always told where to look for MPS."""
+        return "CUDA_MPS_PIPE_DIRECTORY" in self.environment
 
     def send(self, rank, content):
         with contextlib.suppress(OSError):  # its death shows when the channel is read
@@ -148,6 +155,22 @@ class Pool:
             self.stop_server()  # it refuses new clients once one has been killed
         return unclean
 
+    def dismiss(self, processes):
+        self.idle = [process for process in self.idle if process not in processes]
+        self.retire(processes, 10)
+
+    def make_room(self, placement, size, reuses):
+        """Ends the longest idle of the ranks that a run will not take, until its own fit on the GPU."""
+        needed = math.ceil(size / placement.per_process)
+        idle, environment = [each for each in self.idle if each.is_on_gpu], self.environment(placement)
+        taken = [each for each in idle if reuses and each.environment == environment][-needed:]
+        spare = [each for each in idle if each not in taken]
+        self.dismiss(spare[: max(0, len(spare) + needed - MOST_CONTEXTS)])
+
+    def leave_gpu(self):
+        self.dismiss([each for each in self.idle if each.is_on_gpu])
+        self.stop_server()
+
     def uses_server(self, process):
         return self.server is not None and self.server[1].items() <= process.environment.items()
 
@@ -171,6 +194,8 @@ class Pool:
         """
         settings = placement.settings(size) | (settings or {})
         task = cloudpickle.dumps((work, placement, size, timeout or CALL_TIMEOUTS[placement.backend], connect))
+        if placement.backend == "gpu":
+            self.make_room(placement, size, reuses=not start)
         self.output = ""
         homes = {}
         for environment, devices in self.seats(placement, size):
@@ -195,8 +220,7 @@ class Pool:
                 self.idle += living
         finally:
             print(self.output, end="")
-        surplus, self.idle = self.idle[:-MOST_IDLE], self.idle[-MOST_IDLE:]
-        self.retire(surplus, 10)
+        self.dismiss(self.idle[:-MOST_IDLE])
         return results
 
 
