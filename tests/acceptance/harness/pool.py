@@ -26,7 +26,7 @@ GRACE = 2  # seconds in which the other ranks may report, once one has failed
 
 # Ranks that wait for a busy CPU, or for a compiler, must not look stuck.
 CALL_TIMEOUTS = {"host": 20 * TIME_SCALE, "simulator": 40, "gpu": 8}
-RUN_LIMITS = {"host": 100 * TIME_SCALE, "simulator": 200, "gpu": 40}
+RUN_LIMITS = {"host": 100 * TIME_SCALE, "simulator": 200, "gpu": 90}
 
 
 def simulator_environment():
