@@ -19,6 +19,14 @@ def failure_of(call):
     return caught.value
 
 
+def leave_earlier_calls(me):
+    """Rank 0 goes on once the others have returned from theirs, so that its deadline finds them simply absent."""
+    if me.rank:
+        dist.send(torch.ones(1), 0)
+    for peer in () if me.rank else range(1, me.size):
+        dist.recv(torch.ones(1), peer)
+
+
 def test_a_wrong_shape_names_the_global_rank(ranks, device):
     def work(me):
         group = dist.new_group([1, 2, 3])
@@ -60,6 +68,7 @@ def test_a_timeout_reaches_work_and_futures(ranks, device):
         x = torch.ones(4, device=me.device)
         dist.all_reduce(x)
         dist.barrier()
+        leave_earlier_calls(me)
         if me.rank == 0:
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1))
             pending = dist.all_reduce(x, async_op=True)
@@ -83,6 +92,7 @@ def test_a_timeout_reaches_work_and_futures(ranks, device):
 def test_a_monitored_barrier_names_the_absent(ranks):
     def work(me):
         dist.monitored_barrier(timeout=timedelta(seconds=30))
+        leave_earlier_calls(me)
         if me.rank:
             return dist.recv(torch.ones(1), 0)
         with pytest.raises(dist.DistBackendError, match="Rank 0 timed out"):
@@ -97,6 +107,7 @@ def test_a_monitored_barrier_names_the_absent(ranks):
 
 def test_an_abort_ends_waits_and_the_ranks_can_start_again(ranks, device):
     def work(me):
+        store = dist.FileStore(str(me.folder / "store"), -1)  # its last user would remove it as another opens it
         x = torch.ones(4, device=me.device)
         dist.all_reduce(x)
         dist.barrier()
@@ -110,7 +121,7 @@ def test_an_abort_ends_waits_and_the_ranks_can_start_again(ranks, device):
         else:
             assert failure_of(lambda: dist.recv(torch.ones(1), 0)).ranks == [0]
             dist.distributed_c10d._abort_process_group()
-        me.init()
+        me.init(store=store)
         x = torch.ones(4, device=me.device)
         dist.all_reduce(x)
         assert x.tolist() == [2] * 4

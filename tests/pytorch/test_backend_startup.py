@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,8 @@ def test_one_store_serves_again_after_any_end(ranks):
     def work(me):
         store = dist.FileStore(str(me.folder / "store"), -1)
         for absent in 0, 2:  # each leaves the keys of a creation that never ended
+            while (me.rank, absent) == (1, 2) and not any(key.endswith("covey/round") for key in store.list_keys()):
+                time.sleep(0.01)  # or it would blame rank 0 for being late
             if me.rank != absent:
                 with pytest.raises(
                     dist.DistBackendError, match=rf"global ranks? (\d, )?{absent}.* at fault.*timed out"

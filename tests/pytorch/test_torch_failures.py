@@ -7,7 +7,7 @@ import pytest
 from torch_ranks import Lazy, dist, torch
 
 shared, toy = Lazy("covey.torch"), Lazy("toy_training")
-CULPRIT = 1  # of three, so that the others are a majority
+CULPRIT = 2  # the last of three, since it is blamed in a tie too, as when another rank is late
 
 
 @pytest.fixture(autouse=True)
