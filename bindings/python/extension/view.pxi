@@ -174,11 +174,9 @@ cdef int read_description(View view, tuple description, str what) except -1:
     return 0
 
 
-cdef int read_torch(View view, str what) except -1:
+cdef int describe_torch(View view, str what) except -1:
     cdef dlpack_tensor tensor
     x = view.array
-    if x.requires_grad or x.is_neg() or x.is_conj():
-        _frameworks.check_torch(x, what)
     if view.producer.exchange == NULL:
         return read_description(view, _frameworks.describe_torch(x, what), what)
     try:
@@ -187,6 +185,16 @@ cdef int read_torch(View view, str what) except -1:
         # The slow route says what is wrong in the user's terms.
         return read_description(view, _frameworks.describe_torch(x, what), what)
     return read_tensor(view, &tensor, what)
+
+
+cdef int read_torch(View view, str what) except -1:
+    x = view.array
+    if x.requires_grad or x.is_neg():
+        _frameworks.check_torch(x, what)
+    describe_torch(view, what)
+    if (view.type == COVEY_COMPLEX64 or view.type == COVEY_COMPLEX128) and x.is_conj():
+        _frameworks.check_torch(x, what)
+    return 0
 
 
 cdef int read_cupy(View view, str what) except -1:
