@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 import covey.torch
 
 WARM_UP_STEPS = 3  # which leave the weights as they are; DDP makes its lasting buckets in the second
+DDP_WARM_UP_STEPS = 11  # on a GPU, where DDP times its first ten steps, and makes the host wait for each
 LEARNING_RATE = 1e-4
 STEPS_A_TURN = 3
 GRADIENT_TOLERANCE = 0.03  # of a gradient's norm; bfloat16 kernels differ from run to run
@@ -46,6 +47,10 @@ def _shard(model: gpt2.Decoder, contender: Contender, device: torch.device) -> g
     return model
 
 
+def _warm_up_steps(method: str, device: torch.device) -> int:
+    return DDP_WARM_UP_STEPS if method == "DDP" and device.type == "cuda" else WARM_UP_STEPS
+
+
 class Trainer:
     def __init__(self, rank: Rank, contender: Contender, method: str, shape: gpt2.Shape, batches: Any) -> None:
         rank.make_way_for(contender)
@@ -63,10 +68,11 @@ class Trainer:
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=0, fused=True)
         self._device, self._batches = rank.device, iter(batches)
         self._autocast = method == "DDP" and rank.device.type == "cuda"
+        self._warm_up = _warm_up_steps(method, rank.device)
         self.losses: list[Any] = []
 
     def step(self) -> None:
-        if len(self.losses) == WARM_UP_STEPS:
+        if len(self.losses) == self._warm_up:
             self._optimizer.param_groups[0]["lr"] = LEARNING_RATE
         self._optimizer.zero_grad()
         with torch.autocast(self._device.type, torch.bfloat16, self._autocast):
@@ -91,7 +97,8 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     sequences = max(
         1, options.sequences // (rank.machine.sharers(rank.size) if rank.device.type == "cuda" else rank.size)
     )
-    steps = WARM_UP_STEPS + options.rounds * STEPS_A_TURN
+    warm_up = _warm_up_steps(method, rank.device)
+    steps = warm_up + options.rounds * STEPS_A_TURN
     # Low numbers are the likelier, so that there is something to learn.
     draws = torch.rand(steps, sequences, shape.context + 1, generator=torch.Generator().manual_seed(rank.index))
     batches = (shape.vocabulary**draws - 1).long().to(rank.device)
@@ -103,7 +110,7 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
             contenders.append(Contender(f"{COVEY}, {blocks} blocks", rank.new_covey_group(), own.cores))
     trainers = {each.name: Trainer(rank, each, method, shape, batches) for each in contenders}
     for each in contenders:
-        rank.time(each, trainers[each.name].step, WARM_UP_STEPS)
+        rank.time(each, trainers[each.name].step, warm_up)
     reference = trainers[contenders[0].name]
     correct = {name: _are_close(trainer.gradients(), reference.gradients()) for name, trainer in trainers.items()}
     turns = {
