@@ -11,16 +11,14 @@ class Known(NamedTuple):
     why: str
 
 
-NOT_ASYNC = "It wants the profiler's event marked as asynchronous. Covey's spans the call, on the caller's thread."
 RANK_0 = "It wants Gloo's message that blames rank 0 for another rank's absence. Covey names the absent rank to all."
 
 KNOWN = [
-    Known("test_send_recv_autograd_profiler", "is_async", NOT_ASYNC),
-    Known("test_send_recv_torch_profiler", "is_async", NOT_ASYNC),
-    Known("test_send_recv_any_source_*_profiler", "is_async", NOT_ASYNC),
-    Known("test_send_recv_with_tag_*_profiler", "is_async", NOT_ASYNC),
-    Known("test_isend_*_profiler", "is_async", NOT_ASYNC),
-    Known("test_ddp_profiling_torch_profiler", "is_async", NOT_ASYNC),
+    Known(
+        "test_ddp_profiling_torch_profiler",
+        "is_async",
+        "It wants a CUDA call's range marked as asynchronous, which Python can do only by upsetting the GPU's ranges.",
+    ),
     Known("test_monitored_barrier_gloo", 'successfully reached.*match "Rank 1 failed', RANK_0),
     Known("test_monitored_barrier_failure_order", 'successfully reached.*match "Rank 2 failed', RANK_0),
     Known(

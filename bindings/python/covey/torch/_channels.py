@@ -3,26 +3,25 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey import _core, _driver, _settings
+from covey import _core
 from covey._communicator import Communicator
 from covey._errors import Error
-from covey.torch import _segments, _watchdog
+from covey.torch import _blocks, _futures, _segments, _watchdog
 from covey.torch._failures import Roster
 from covey.torch._job import Job
-from covey.torch._shortcuts import REFUSALS, Shortcut
+from covey.torch._shortcuts import REFUSALS, Direct, all_reduce
 from covey.torch._work import DONE, ReductionWork, RequestWork, StreamWork, Work
 
 Options = dict[str, Any]  # those that every call of a communicator takes
 
-# Under MPS a large call would take half of every multiprocessor, and hold it while it waits for a rank that computes.
-_BLOCKS_BESIDE_COMPUTE = 16
 _FEW_BYTES = 1 << 16  # such a call takes few blocks anyway
+_AS_REQUEST = {"wait": False}
 
 
 def _new_event() -> Any:
@@ -99,25 +98,31 @@ class Channel:
             job.copy_out()
         return DONE
 
-    def _take(self, shortcut: Shortcut, arguments: Sequence[Any], tensors: list[Tensor], options: Options) -> bool:
+    def _take(self, direct: Direct, options: Options) -> Any:
+        """What the communicator returns, or None if it refuses the call."""
+        shortcut, tensor, result, given = direct
         try:
             with self.lock:
                 if _segments.in_use:
-                    self._sharing.cover(*tensors)
-                shortcut(self.comm, options, *arguments)
+                    self._sharing.cover(*([tensor] if tensor is result else [tensor, result]))
+                return shortcut(self.comm, tensor, result, given, options)
         except Error as error:
             raise self.report(error) from error
         except REFUSALS:
-            return False
-        return True
-
-    def try_shortcut(
-        self, shortcut: Shortcut, arguments: Sequence[Any], tensors: list[Tensor], options: Options
-    ) -> Work | None:
-        """The first of the tensors is the result. None means that nothing was sent."""
-        if self.uncopied or arguments[-1].asyncOp:
             return None
-        return DONE if self._take(shortcut, arguments, tensors, options) else None
+
+    def try_shortcut(self, direct: Direct, options: Options, is_async: bool) -> Work | None:
+        """None means that nothing was sent."""
+        if self.uncopied:
+            return None
+        if not is_async:
+            return None if self._take(direct, options) is None else DONE
+        request = self._take(direct, _AS_REQUEST | options)
+        if request is None:
+            return None
+        job = Job()
+        job.results.append(direct[2])
+        return (ReductionWork if direct[0] is all_reduce else RequestWork)(self, request, job)
 
     def abort(self) -> None:
         self.is_reported = True
@@ -142,8 +147,9 @@ class CudaChannel(Channel):
         self.index: Any = None
         self.side: Any = None
         self._beside: Options = {}
-        self._is_budgeted = _settings.get_setting("max_blocks").value != "0"
-        self._yields = False  # its calls take few blocks where they overlap computation
+        self._local_size = comm.local_size
+        self._has_own_budget = _blocks.is_set_by_user()
+        self._budget: _blocks.Budget | None = None
         self._priorities: dict[int, int] = {}
         self._streams: dict[int, Any] = {}  # by handle, since making the object costs more than a launch
         self._fork: Any = None
@@ -156,7 +162,7 @@ class CudaChannel(Channel):
             if self.device is None:
                 self.side, self._fork = torch.cuda.Stream(device, priority=-1), _new_event()
                 self._beside = {"stream": self.side.cuda_stream}
-                self._yields = not self._is_budgeted and _driver.is_under_mps(device.index)
+                self._budget = None if self._has_own_budget else _blocks.budget_for(device.index, self._local_size)
                 self.index, self.device = device.index, device
                 if self._is_watched:
                     _watchdog.watch(self)
@@ -179,29 +185,31 @@ class CudaChannel(Channel):
             self._priorities[handle] = stream.priority
         return self._priorities.get(handle, 0) < 0
 
-    def _budgeted(self, options: Options, is_async: bool) -> Options:
+    def _budgeted(self, budget: _blocks.Budget, options: Options, is_async: bool) -> Options:
         """DDP overlaps asynchronous calls in the backward pass, and FSDP2 blocking ones on high-priority streams."""
         overlaps = (
             torch._C._current_graph_task_id() != -1 if is_async else self._has_high_priority(self.current_stream())
         )
-        return options | {"max_blocks": _BLOCKS_BESIDE_COMPUTE} if overlaps else options
+        return options | (budget.overlapping if overlaps else budget.alone)
 
     def start(self, job: Job, options: Options, source: int | None = None) -> Work:
         if job.device != self.device:
             self._bind(job.device)
+        if self._budget:
+            options = options | self._budget.alone
         return RequestWork(self, self._submit(job, options, wait=False), job, source)
 
     def run(self, job: Job, options: Options, is_async: bool) -> Work:
         if job.device != self.device:
             self._bind(job.device)
-        if self._yields:
-            options = self._budgeted(options, is_async)
+        if self._budget:
+            options = self._budgeted(self._budget, options, is_async)
         if not is_async and not self.is_blocking:
             self._submit(job, options)
             if job.copies:
                 job.copy_out()
             return DONE
-        work = self._run_beside(self._submit_and_copy, (job,), options, job.buffers, job.results)
+        work = self._run_beside(self._submit_and_copy, job, options, job.buffers, job.results)
         assert work is not None
         if not is_async:
             work.wait()
@@ -214,32 +222,26 @@ class CudaChannel(Channel):
                 job.copy_out()
         return True
 
-    def try_shortcut(
-        self, shortcut: Shortcut, arguments: Sequence[Any], tensors: list[Tensor], options: Options
-    ) -> Work | None:
-        if self.is_blocking or tensors[0].get_device() != self.index:
+    def try_shortcut(self, direct: Direct, options: Options, is_async: bool) -> Work | None:
+        _, tensor, result, _ = direct
+        if self.is_blocking or result.get_device() != self.index:
             return None
-        is_async = arguments[-1].asyncOp
-        if self._yields and tensors[-1].nbytes > _FEW_BYTES:
-            options = self._budgeted(options, is_async)
+        if self._budget and tensor.nbytes > _FEW_BYTES:
+            options = self._budgeted(self._budget, options, is_async)
         if is_async:
-            return self._run_beside(self._take, (shortcut, arguments, tensors), options, tensors[:], tensors[:1])
-        return DONE if self._take(shortcut, arguments, tensors, options) else None
+            buffers = [result] if tensor is result else [result, tensor]
+            return self._run_beside(self._take, direct, options, buffers, [result])
+        return None if self._take(direct, options) is None else DONE
 
     def _run_beside(
-        self,
-        launch: Callable[..., bool],
-        arguments: tuple[Any, ...],
-        options: Options,
-        buffers: list[Tensor],
-        results: list[Tensor],
+        self, launch: Callable[..., Any], call: Any, options: Options, buffers: list[Tensor], results: list[Tensor]
     ) -> Work | None:
         origin, side = self.current_stream(), self.side
         with self.lock:
             self._fork.record(origin)
             self._fork.wait(side)
             try:
-                if not launch(*arguments, self._beside | options):
+                if launch(call, self._beside | options) is None:
                     return None
             except BaseException:
                 origin.wait_stream(side)  # a failed call may still write, and a capture must be joined
@@ -248,13 +250,24 @@ class CudaChannel(Channel):
             end.record(side)
         return StreamWork(self, buffers, results, origin, end)
 
-    def stream_after(self, end: Any) -> Any:
+    def _stream_after(self, end: Any) -> Any:
         """A stream that has reached `end`, and if possible holds nothing later."""
         if self._latest is end:
             return self.side
         stream = torch.cuda.Stream(self.device)
         end.wait(stream)
         return stream
+
+    def future_after(self, end: Any, results: list[Tensor]) -> Any:
+        """This does what torch.cuda.stream does, which takes longer than the launch to find out the device."""
+        stream = self._stream_after(end)
+        with torch.cuda.device(self.index):
+            before = torch.cuda.current_stream(self.index)
+            torch.cuda.set_stream(stream)
+            try:
+                return _futures.completed(results, self.device)
+            finally:
+                torch.cuda.set_stream(before)
 
     def drain(self) -> None:
         """Blocks until the current stream and the side stream are done."""

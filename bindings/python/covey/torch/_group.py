@@ -5,6 +5,7 @@ them: collectives on the host, messages on the host, and calls on the GPU.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,10 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.autograd import profiler
 
 import _covey_torch
 from covey._communicator import Communicator
-from covey.torch import _calls, _dispatch, _methods, _rendezvous, _sparse
+from covey.torch import _calls, _dispatch, _methods, _profiler, _rendezvous, _sparse
 from covey.torch._channels import Channel, CudaChannel, Options
 from covey.torch._compiler import LikeProcessGroup, untraced
 from covey.torch._facade import Facade, anchor
@@ -29,7 +31,7 @@ from covey.torch._shortcuts import Shortcut
 from covey.torch._work import DONE, JointWork, Work
 
 _NO_TIME = timedelta()
-_is_profiling = torch._C._autograd._profiler_enabled
+_STRIDED = torch.strided
 
 
 @untraced
@@ -75,26 +77,32 @@ class Group(dist.ProcessGroup, metaclass=LikeProcessGroup):  # type: ignore[misc
 
     def serve(self, call: str, arguments: Sequence[Any]) -> Work:
         """Makes a call whose arguments are in their usual form."""
-        if _is_profiling():
-            with _methods.profiled(call, arguments):
-                return _SERVERS[call](self, call, arguments)
+        if profiler._is_profiler_enabled:
+            return _profiler.record(call, arguments, functools.partial(_SERVERS[call], self, call, arguments))
         return _SERVERS[call](self, call, arguments)
 
     def try_shortcut(self, shortcut: Shortcut, arguments: Sequence[Any]) -> Work | None:
-        tensors = arguments[0] if len(arguments) == 2 else [arguments[0], arguments[1]]
-        if type(tensors) is not list or not tensors or (len(arguments) == 5 and len(arguments[2]) + len(arguments[3])):
-            return None
-        for tensor in tensors:
-            if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_contiguous():
+        """None means that nothing was sent. It has no helpers, since each would slow a small call down."""
+        tensor: Any
+        result, count = arguments[0], len(arguments)
+        if count == 2:
+            tensor = result = result[0] if type(result) is list and len(result) == 1 else None
+        else:
+            tensor = arguments[1]
+            if type(result) is not Tensor or result.layout is not _STRIDED:
                 return None
-        channel = self._by_device.get(tensor.device)
-        if channel is None or self._batches or _is_profiling():
+        if type(tensor) is not Tensor or tensor.layout is not _STRIDED:
             return None
-        timeout = arguments[-1].timeout
-        work = channel.try_shortcut(
-            shortcut, arguments, tensors, {"timeout": timeout} if timeout > _NO_TIME else self._options
-        )
-        self._sequence += work is not None
+        if self._batches or profiler._is_profiler_enabled or (count == 5 and len(arguments[2]) + len(arguments[3])):
+            return None
+        channel, given = self._by_device.get(tensor.device), arguments[-1]
+        if channel is None:
+            return None
+        timeout = given.timeout
+        options = {"timeout": timeout} if timeout > _NO_TIME else self._options
+        work = channel.try_shortcut((shortcut, tensor, result, given), options, given.asyncOp)
+        if work is not None:
+            self._sequence += 1
         return work
 
     def _options_for(self, timeout: timedelta) -> Options:
@@ -197,6 +205,13 @@ class Group(dist.ProcessGroup, metaclass=LikeProcessGroup):  # type: ignore[misc
     start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
 
     # What PyTorch asks of a group
+
+    # PyTorch's own two look for an override in each call, which takes microseconds, and FSDP2 asks often.
+    def rank(self) -> int:
+        return self.roster.rank
+
+    def size(self) -> int:
+        return self.roster.size
 
     def getBackendName(self) -> str:
         return _covey_torch.NAME

@@ -72,14 +72,15 @@ def _place(device: Any) -> Any:
 
 
 def _empty_on_gpu(size: Sequence[Any], dtype: Any, place: Any) -> Any:
-    with torch.cuda.device(place):
+    index = place.index  # PyTorch takes microseconds to read any other form of a device
+    with torch.cuda.device(index):
         # A graph must own what is allocated in its capture. This pool would hand that out again between replays.
         if torch.cuda.is_current_stream_capturing():
             return torch.empty(*size, dtype=dtype, device=place)
         with _pools.gpu_lock:
-            if place.index not in _pools.gpus:
-                _pools.gpus[place.index] = MemPool()
-            with torch.cuda.use_mem_pool(_pools.gpus[place.index]):
+            if index not in _pools.gpus:
+                _pools.gpus[index] = MemPool()
+            with torch.cuda.use_mem_pool(_pools.gpus[index], index):
                 return torch.empty(*size, dtype=dtype, device=place)
 
 

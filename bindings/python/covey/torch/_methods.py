@@ -1,6 +1,6 @@
 """The group's methods for collectives and messages, under the names that this PyTorch has for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,12 +38,6 @@ _OLDER_NAMES = {
     "reduce_scatter_single": "_reduce_scatter_base",
     "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
     "all_to_all_single": "alltoall_base",
-}
-_TITLES = {
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "alltoall": "all_to_all",
-    "recv_anysource": "recvAnySource",
 }
 
 _count_modes = torch._C._len_torch_dispatch_stack
@@ -88,17 +82,3 @@ def add_to(group: type) -> None:
         name = call if hasattr(dist.ProcessGroup, call) else _OLDER_NAMES.get(call)
         if name is not None:
             setattr(group, name, _method(call, name, count, last))
-
-
-def _tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors_in(each)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
-def profiled(call: str, arguments: Sequence[Any]) -> Any:
-    """A range for PyTorch's profiler, named as NCCL's and Gloo's are, and with the inputs."""
-    title = call.removesuffix("_coalesced").removesuffix("_single")
-    has_outputs = call in COLLECTIVES and COLLECTIVES[call][1] > 2
-    inputs = _tensors_in(arguments[1 if has_outputs else 0])
-    return torch._C._profiler._RecordFunctionFast(f"covey:{_TITLES.get(title, title)}", inputs)

@@ -12,35 +12,35 @@ from torch import Tensor
 from covey._communicator import Communicator
 from covey.torch._calls import OPS
 
-Shortcut = Callable[..., None]
+# It takes the communicator, the input, the result, PyTorch's options and Covey's, and returns what the call does.
+Shortcut = Callable[[Communicator, Tensor, Tensor, Any, dict[str, Any]], Any]
+Direct = tuple[Shortcut, Tensor, Tensor, Any]  # one, with the arguments that come from PyTorch
 REFUSALS = (ValueError, TypeError, KeyError)
 
 
-def _all_reduce(comm: Communicator, extra: dict[str, Any], tensors: list[Tensor], options: Any) -> None:
-    (tensor,) = tensors
-    comm.all_reduce(tensor, OPS[hash(options.reduceOp)], **extra)
+def all_reduce(comm: Communicator, tensor: Tensor, result: Tensor, given: Any, options: dict[str, Any]) -> Any:
+    return comm.all_reduce(tensor, OPS[hash(given.reduceOp)], **options)
 
 
-def _broadcast(comm: Communicator, extra: dict[str, Any], tensors: list[Tensor], options: Any) -> None:
-    (tensor,) = tensors
-    comm.broadcast(tensor, options.rootRank, **extra)
+def _broadcast(comm: Communicator, tensor: Tensor, result: Tensor, given: Any, options: dict[str, Any]) -> Any:
+    return comm.broadcast(tensor, given.rootRank, **options)
 
 
-def _all_gather(comm: Communicator, extra: dict[str, Any], output: Tensor, tensor: Tensor, options: Any) -> None:
-    comm.all_gather(tensor, out=output, **extra)
+def _all_gather(comm: Communicator, tensor: Tensor, result: Tensor, given: Any, options: dict[str, Any]) -> Any:
+    return comm.all_gather(tensor, out=result, **options)
 
 
-def _reduce_scatter(comm: Communicator, extra: dict[str, Any], output: Tensor, tensor: Tensor, options: Any) -> None:
-    comm.reduce_scatter(tensor, OPS[hash(options.reduceOp)], out=output, **extra)
+def _reduce_scatter(comm: Communicator, tensor: Tensor, result: Tensor, given: Any, options: dict[str, Any]) -> Any:
+    return comm.reduce_scatter(tensor, OPS[hash(given.reduceOp)], out=result, **options)
 
 
-def _all_to_all(comm: Communicator, extra: dict[str, Any], output: Tensor, tensor: Tensor, *rest: Any) -> None:
+def _all_to_all(comm: Communicator, tensor: Tensor, result: Tensor, given: Any, options: dict[str, Any]) -> Any:
     """Only for even shares."""
-    comm.all_to_all(tensor, out=output, **extra)
+    return comm.all_to_all(tensor, out=result, **options)
 
 
 SHORTCUTS: dict[str, Shortcut] = {
-    "allreduce": _all_reduce,
+    "allreduce": all_reduce,
     "broadcast": _broadcast,
     "all_gather_single": _all_gather,
     "reduce_scatter_single": _reduce_scatter,

@@ -52,7 +52,15 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_completed(self) -> bool:
         return True
 
+    def _check(self) -> None:
+        """Raises the failure, if one is known by now."""
+
     def exception(self) -> Exception | None:
+        try:
+            self._check()
+        except dist.DistBackendError as error:
+            failure: Exception = error
+            return failure
         return None
 
     def is_success(self) -> bool:
@@ -133,14 +141,9 @@ class RequestWork(Work):
             self.exception()  # makes the copies
         return True
 
-    def exception(self) -> Exception | None:
-        try:
-            if self._request.done():
-                self.wait()
-        except dist.DistBackendError as error:
-            failure: Exception = error
-            return failure
-        return None
+    def _check(self) -> None:
+        if self._request.done():
+            self.wait()
 
     def source_rank(self) -> int:
         if self._source is None:
@@ -223,22 +226,14 @@ class StreamWork(Work):
         is_done: bool = self._end.query()
         return is_done
 
-    def exception(self) -> Exception | None:
-        try:
-            self._channel.check()
-        except dist.DistBackendError as error:
-            failure: Exception = error
-            return failure
-        return None
+    def _check(self) -> None:
+        self._channel.check()
 
     def get_future(self) -> Any:
         if self._future is None:
             if self._channel.is_blocking:
                 self.wait()
-            # A stream of its own, since the side stream may hold later calls by now.
-            stream = self._channel.stream_after(self._end)
-            with torch.cuda.stream(stream):
-                self._future = _futures.completed(self._results, stream.device)
+            self._future = self._channel.future_after(self._end, self._results)
         return self._future
 
 
