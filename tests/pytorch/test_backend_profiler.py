@@ -1,4 +1,4 @@
-"""The ranges that PyTorch's profiler gets for asynchronous work on the host."""
+"""The profiler's ranges for asynchronous work on the host. Ranks are fresh, since others may have started CUDA."""
 
 import pytest
 from torch_ranks import dist, torch
@@ -31,7 +31,7 @@ def test_a_range_lasts_until_its_work_has_ended(ranks, call):
         assert event.time_range.start <= barrier.time_range.start <= event.time_range.end
         assert x.eq(3 if call == "all_reduce" else 2).all()
 
-    ranks.run(work)
+    ranks.fresh(work)
 
 
 def test_work_may_outlast_its_profiler(ranks):
@@ -50,4 +50,4 @@ def test_work_may_outlast_its_profiler(ranks):
             for profile in (first, second)
         ]
 
-    assert ranks.run(work) == [[[("covey:recv", True), ("covey:send", False)], [("covey:send", True)]]] * 2
+    assert ranks.fresh(work) == [[[("covey:recv", True), ("covey:send", False)], [("covey:send", True)]]] * 2
