@@ -25,5 +25,10 @@ def test_bystanders(pools, case, platform):
     run_case(pools[platform], "xla_cases_bystanders", case, 1, environment(platform))
 
 
+@cases_of("xla_cases_threads", platforms=["cpu"])
+def test_threads(pools, case, platform):
+    run_case(pools[platform], "xla_cases_threads", case, 2, environment(platform))
+
+
 def test_a_death_names_its_rank_and_the_survivors_go_on(pools):
     run_case(pools["cpu"], "xla_cases_failures", "survive_a_death", 3, environment("cpu"), dying=[1])

@@ -16,6 +16,10 @@ def test_a_mesh_across_hosts(pools):
     run_case(pools["cpu"], "xla_cases_meshes", "span_hosts", 2, environment("cpu", 2) | {"COVEY_INTERFACE": "lo"})
 
 
+def test_a_mesh_passes_to_another_thread(pools):
+    run_case(pools["cpu"], "xla_cases_threads", "hand_over_a_mesh", 2, environment("cpu", 2))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",

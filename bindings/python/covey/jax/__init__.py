@@ -9,7 +9,7 @@ import importlib.util
 if not importlib.util.find_spec("jax"):
     raise ModuleNotFoundError('covey.jax needs JAX: pip install "covey[jax]"', name="jax")
 
-from covey.jax import _derivatives, _lowering, _private, _registry  # noqa: F401
+from covey.jax import _derivatives, _lowering, _private, _registry, _starts, _turns  # noqa: F401
 from covey.jax._distributed import init, init_distributed
 from covey.jax._failures import errors, synchronize
 from covey.jax._meshes import close_meshes
@@ -51,3 +51,4 @@ __all__ = [
 ]
 
 _private.step_in(_lowering.spare_arguments, _registry.wait_for_programs)
+_starts.listen(_turns.before_program)

@@ -38,7 +38,8 @@ class Meeting:
         folder = f"covey/{self._place}/{next(self._rounds)}"
         self._store.key_value_set_bytes(f"{folder}/{self._rank}", bytes(mine))
         deadline = time.monotonic() + self._timeout
-        return [self._await(folder, rank, deadline) for rank in range(len(self._processes))]
+        ranks = range(len(self._processes))
+        return [bytes(mine) if rank == self._rank else self._await(folder, rank, deadline) for rank in ranks]
 
     def _await(self, folder: str, rank: int, deadline: float) -> bytes:
         while True:

@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from covey import _types
-from covey.jax import _meshes, _private, _registry
+from covey.jax import _markers, _meshes, _private, _registry, _starts
 from covey.jax._arguments import OPS
 from covey.jax._call import Call, Kind
 from covey.jax._native import TARGET
@@ -36,7 +36,7 @@ def _placement(context: Any, call: Call) -> dict[str, Any]:
             "call it inside jax.set_mesh(mesh)"
         )
     if local:
-        _registry.expect_programs_on(tuple(sorted(local, key=lambda device: device.id)))
+        _markers.expect_programs_on(tuple(sorted(local, key=lambda device: device.id)))
     return _meshes.address(devices, shape, call.ranks.axes, call.ranks.size)._asdict() | {"threaded": len(local) > 1}
 
 
@@ -57,6 +57,7 @@ def _row_major(avals: list[Any]) -> list[list[int]]:
 def _lower(context: Any, *leaves: Any, call: Call) -> Any:
     plain = ("kind", "root", "tag", "counts", "recv_counts", "destinations", "sources", "timeout", "max_blocks")
     attributes = {name: getattr(call, name) for name in plain} | _placement(context, call)
+    _starts.note_communicator(context, attributes["key"])
     attributes |= {
         "op": OPS[call.op],
         "size": call.ranks.size,

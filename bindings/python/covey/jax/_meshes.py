@@ -12,7 +12,7 @@ import numpy
 from covey import _connect
 from covey._communicator import Communicator
 from covey._errors import StateError
-from covey.jax import _distributed, _failures, _registry
+from covey.jax import _distributed, _failures, _registry, _turns
 from covey.jax._native import Connector, library
 
 
@@ -109,6 +109,7 @@ def close_meshes() -> None:
     All processes call it. The next call along an axis makes a new one.
     """
     global _closings
+    _turns.wait_for_other_threads(key for key in _turns.used_keys() if key < 0)
     _registry.wait_for_programs()
     with _registry.lock:
         _closings += 1

@@ -1,11 +1,13 @@
-"""All that Covey uses of JAX's private interfaces, and the three places where it steps in.
+"""All that Covey uses of JAX's private interfaces, and three places where it steps in. _starts.py has a fourth.
 
 Calls keep their order through an ordered effect, for which JAX threads a token from call to call. The changes below
 touch only programs that have that effect.
 """
 
+import concurrent.futures
 import functools
 import os
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +29,7 @@ try:
     from jax._src import config, core, dispatch, distributed, effects, source_info_util, traceback_util, util
     from jax._src.interpreters import mlir, partial_eval, pxla
     from jax._src.lax.control_flow import loops
+    from jax._src.lib import xla_client
 
     for _allowed in (
         effects.ordered_effects,
@@ -47,9 +50,13 @@ try:
     _check_vma = config._check_vma
     _distributed = distributed.global_state
     _lower_program = pxla._cached_lowering_to_hlo
+    dispatching = pxla
+    in_queue = xla_client.execution_stream_id
+    get_queue, set_queue = xla_client._xla.get_execution_stream_id, xla_client._xla.set_execution_stream_id
     _wait_for_effects = dispatch.RuntimeTokenSet.block_until_ready
     _remat_scan = partial_eval.partial_eval_jaxpr_custom_rules[loops.scan_p]
     _ = core.ShapedArray((), bool).mat.varying, mlir.ModuleContext.replace, partial_eval.move_binders_to_front
+    _ = pxla.MeshExecutableFastpathData.const_args, pxla.ExecuteReplicated.keepalive, pxla.InputsHandler.handler
 except (ImportError, AttributeError, KeyError) as error:
     raise ImportError(
         f"covey.jax needs a part of JAX that jax {jax.__version__} lacks ({error}); it is known to work with {TESTED}"
@@ -81,8 +88,33 @@ def distributed_job() -> tuple[Any, int, int] | None:
     return _distributed.client, _distributed.process_id, _distributed.num_processes
 
 
+def is_array(x: Any) -> bool:
+    """One that the fast dispatch takes as it is, unlike NumPy's or a random key."""
+    return type(x) is xla_client.ArrayImpl
+
+
+def xla_layout(x: Any) -> Any:
+    return x._pjrt_layout._xla_layout()
+
+
+def outside_contexts(function: Callable[[], Any]) -> Any:
+    """Calls it on a new thread, which is inside none of JAX's. A pool would refuse once the main thread has ended."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return outcome.result()
+
+
 # ---- Programs. JAX would pass the token from program to program too, in Python, which takes many times as long as a
-# small collective. XLA's runtime already starts a device's programs in order, as its own collectives need. So each
+# small collective. XLA's runtime already starts a thread's programs in order, as its own collectives need. So each
 # program makes its own token, and shows JAX no effect.
 
 _begin_p = jax.extend.core.Primitive("covey_begin")

@@ -1,7 +1,6 @@
 """The communicators that programs use, and waiting for those programs."""
 
 import atexit
-import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
@@ -11,12 +10,9 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-import jax
-import numpy
-
 from covey import _core, _lifetime
 from covey._errors import Error, StateError
-from covey.jax import _private
+from covey.jax import _markers, _private, _turns
 from covey.jax._native import library
 
 
@@ -31,14 +27,15 @@ class Entry:
 lock = threading.RLock()
 _entries: dict[_core.Communicator, Entry] = {}
 _keys = itertools.count(1)  # never reused, so that a closed communicator's programs find no other
-_markers: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 _process = os.getpid()
 
 
 def _forget_closed() -> None:
     with lock:
         for closed in [each for each in _entries if each.closed]:
-            library.covey_xla_detach(_entries.pop(closed).handle)
+            entry = _entries.pop(closed)
+            library.covey_xla_detach(entry.handle)
+            _turns.forget(entry.key)
 
 
 def close(comms: Iterable[_core.Communicator]) -> None:
@@ -93,42 +90,23 @@ def bind(key: int, device: Any) -> None:
             f"this program is for {device}, but the communicator's programs run on {entry.device}; "
             "move the arrays there, or split off a communicator for each device"
         )
-    expect_programs_on((device,))
+    _markers.expect_programs_on((device,))
     entry.device = device
-    entry.comm._before_use = lambda: _wait_before_direct_call(device)
+    entry.comm._before_use = lambda: _wait_before_direct_call(key, device)
 
 
-def _compile_marker(devices: tuple[Any, ...]) -> tuple[Any, Any]:
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(numpy.array(devices), "devices"), jax.P())
-    x = jax.device_put(numpy.int32(0), everywhere)
-    with jax.disable_jit(False):
-        return jax.jit(jax.lax.neg).lower(x).compile(), x
-
-
-def expect_programs_on(devices: tuple[Any, ...]) -> None:
-    """Compiles a marker: a tiny program that, like any, ends only after this thread's earlier ones on the devices."""
-    if devices not in _markers or _markers[devices][1].is_deleted():  # as when all of jax.live_arrays() are freed
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a new thread is inside none of JAX's contexts
-            _markers[devices] = pool.submit(_compile_marker, devices).result()
-
-
-def _wait_on(devices: tuple[Any, ...]) -> None:
-    if os.getpid() == _process and devices in _markers:
-        expect_programs_on(devices)
-        marker, x = _markers[devices]
-        with jax.disable_jit(False):
-            marker(x).block_until_ready()
-
-
-def _wait_before_direct_call(device: Any) -> None:
-    # A host callback runs on a thread of XLA's, and would wait for its own program.
-    if not isinstance(threading.current_thread(), threading._DummyThread):
-        _wait_on((device,))
+def _wait_before_direct_call(key: int, device: Any) -> None:
+    if device.platform == "cpu":
+        if not _turns.in_callback():
+            _turns.wait_for_other_threads((key,))
+            _markers.wait_on((device,))
+    elif not isinstance(threading.current_thread(), threading._DummyThread):  # as a host callback's is
+        _markers.wait_on((device,))
 
 
 def wait_for_programs() -> None:
-    for devices in list(_markers):
-        _wait_on(devices)
+    _turns.wait_for_ended_threads()
+    _markers.wait_on_all()
 
 
 @atexit.register
@@ -143,6 +121,6 @@ def _finish() -> None:
     except KeyboardInterrupt:
         _lifetime.abort(communicators())
         wait_for_programs()
-    _markers.clear()
+    _markers.forget()
     if _private.distributed_job():  # its shutdown waits for all processes, so none may be waiting for this one
         _lifetime.close_all()
