@@ -137,7 +137,12 @@ def test_a_cached_program_runs_in_another_process(tmp_path):
 @pytest.mark.slow
 def test_the_benchmark(tmp_path):
     options = "--ranks", 2, "--sizes", 2, "--seconds", 0.01, "--json", tmp_path / "times.json"
-    assert "Geometric mean" in succeeds(ROOT / "bench/jax_all_reduce.py", *options)
+    page, before = tmp_path / "jax.md", (ROOT / "docs/jax.md").read_text()
+    page.write_text(before)
+    output = succeeds(ROOT / "bench/jax_all_reduce.py", *options, "--settings", "synchronous", "pinned", "--page", page)
+    table = re.search(r"\| Processes .*Geometric mean[^\n]*", output, re.DOTALL)[0]
+    head, tail = page.read_text().split(table)
+    assert before.startswith(head) and before.endswith(tail) and "## Limits" in tail and "Geometric mean" not in tail
     cells = json.loads((tmp_path / "times.json").read_text())
     assert len(cells) == 4 and all(cell["gloo"] > 0 and cell["covey"] > 0 for cell in cells)
 

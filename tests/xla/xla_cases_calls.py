@@ -114,6 +114,14 @@ def check_a_result_whose_pages_other_threads_fault_in(comm):
             assert all(map(np.array_equal, cj.all_gather(xs, alone), xs))
 
 
+def check_a_result_whose_pages_the_caller_faults_in(comm):
+    """Only the root has one."""
+    count = 2_900_001
+    x = np.arange(count, dtype=np.int32)
+    whole = np.asarray(cj.gather(x + comm.rank * count, comm, 1))
+    assert np.array_equal(whole, np.arange(3 * count, dtype=np.int32)) if comm.rank == 1 else not whole.any()
+
+
 def check_order_within_a_program(comm):
     """The calls are alike and independent, and each rank's operands are ready in another order."""
 

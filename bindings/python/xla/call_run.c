@@ -108,6 +108,14 @@ static bool fits(const covey_comm *comm, const covey_xla_call *call)
            call->kind >= KIND_ALL_REDUCE && call->kind <= KIND_PERMUTE;
 }
 
+static bool gets_result(const covey_xla_call *call, int rank)
+{
+    if (call->kind == KIND_REDUCE || call->kind == KIND_GATHER) {
+        return rank == call->root;
+    }
+    return call->sources.count == 0 || peer_of(call->sources, rank) >= 0;
+}
+
 static covey_status run_on(covey_comm *comm, const covey_xla_call *call, const char **reason)
 {
     if (!fits(comm, call)) {
@@ -125,8 +133,8 @@ static covey_status run_on(covey_comm *comm, const covey_xla_call *call, const c
     }
     covey_status status = covey_comm_claim(comm);
     if (status == COVEY_OK) {
-        const bool on_host = call->options.memory == COVEY_MEMORY_HOST;
-        covey_xla_pages *pages = on_host ? covey_xla_pages_prepare(call, covey_comm_local_size(comm)) : NULL;
+        const bool fills_host = call->options.memory == COVEY_MEMORY_HOST && gets_result(call, covey_comm_rank(comm));
+        covey_xla_pages *pages = fills_host ? covey_xla_pages_prepare(call, covey_comm_local_size(comm)) : NULL;
         status = issue(comm, call, counts);
         covey_xla_pages_finish(pages);
         covey_comm_unclaim(comm);

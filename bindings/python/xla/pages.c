@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "workers.h"
 
@@ -32,16 +33,20 @@ struct covey_xla_pages {
     helper helpers[MOST_HELPERS];
 };
 
-/* The whole huge pages inside a result that is not also the operand. */
+/* The huge pages inside a result that is not also the operand. A small page counts if any of it is the result's,
+ * because malloc's header shifts a large block by a few bytes. */
 static size_t pages_of(const covey_xla_leaf *leaf, char **first)
 {
     const size_t bytes = leaf->output_count * covey_type_size(leaf->type);
     if (bytes < 2 * PAGE_BYTES || leaf->output == leaf->input) {
         return 0;
     }
-    const size_t head = -(uintptr_t)leaf->output % PAGE_BYTES;
-    *first = (char *)leaf->output + head;
-    return (bytes - head) / PAGE_BYTES;
+    const size_t small = (size_t)getpagesize();
+    const size_t before = (uintptr_t)leaf->output % small;
+    char *start = (char *)leaf->output - before;
+    const size_t head = -(uintptr_t)start % PAGE_BYTES;
+    *first = start + head;
+    return ((before + bytes + small - 1) / small * small - head) / PAGE_BYTES;
 }
 
 static bool populate(const covey_xla_call *call, size_t page)
@@ -82,9 +87,14 @@ covey_xla_pages *covey_xla_pages_prepare(const covey_xla_call *call, int local_r
         }
         total += count;
     }
-    const int wanted = total >= FRESH_PAGES ? idle_cores(local_ranks) : 0;
+    if (total < FRESH_PAGES) {
+        return NULL;
+    }
+    const int wanted = idle_cores(local_ranks);
     covey_xla_pages *pages = wanted > 0 ? calloc(1, sizeof *pages) : NULL;
     if (!pages) {
+        for (size_t page = 0; populate(call, page); page++) {
+        }
         return NULL;
     }
     pages->call = call;

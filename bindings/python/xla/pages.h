@@ -1,5 +1,6 @@
 /* XLA maps a large result in host memory afresh for each run, and to fault its pages in takes longer than the
- * collective. So they are made huge, and idle cores fault them in ahead of it. */
+ * collective. So they are made huge, and idle cores fault them in ahead of it. Without one the caller does that first:
+ * it is cheaper in bulk, and ranks do it side by side, whereas a fault inside the collective holds up all of them. */
 #ifndef COVEY_XLA_PAGES_H
 #define COVEY_XLA_PAGES_H
 
