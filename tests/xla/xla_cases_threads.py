@@ -145,6 +145,20 @@ def check_after_a_thread_that_has_ended(comm):
         np.testing.assert_array_equal(first, xs.sum(0)[0])
 
 
+def check_a_rank_whose_thread_has_ended_is_not_waited_for(comm):
+    """It has run ahead, so its programs wait for calls that the other rank makes only after its own wait."""
+    xs = data(2, 2, COUNT, seed=comm.rank)
+    slow, fast = covey.create_all(2, timeout=PATIENCE)
+    with slow, fast:
+        program, ahead, gate = summing(slow), summing(fast), Gate(xs[1, 0])
+        start = on_a_thread(lambda: [ahead(gate.array), ahead(xs[1, 1])])
+        start.thread.join()
+        gate.open()
+        first = program(xs[0, 0])
+        cj.synchronize()
+        np.testing.assert_array_equal([[first, program(xs[0, 1])], start.result()], [xs.sum(0)] * 2)
+
+
 def check_the_first_threads_other_communicator_is_not_waited_for(comm):
     """Rank 1 makes the call on the other communicator only after the one that follows the change of threads."""
     xs = data(comm.size, 3, COUNT)

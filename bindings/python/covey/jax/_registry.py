@@ -21,6 +21,7 @@ class Entry:
     comm: _core.Communicator  # held until it is closed, since any cached program may run again
     handle: int
     key: int
+    job_rank: int
     device: Any = None  # where a caller's communicator runs its programs, once one has been lowered
 
 
@@ -48,7 +49,7 @@ def close(comms: Iterable[_core.Communicator]) -> None:
 def attach(comm: _core.Communicator, key: int, family: int, ordinal: int) -> Entry:
     with lock:
         _forget_closed()
-        entry = Entry(comm, comm.handle_address, key)
+        entry = Entry(comm, comm.handle_address, key, comm.job_rank)
         if not library.covey_xla_attach(key, family, ordinal, entry.handle):
             raise MemoryError("no memory to register the communicator with XLA's handlers")
         _entries[comm] = entry
@@ -104,8 +105,9 @@ def _wait_before_direct_call(key: int, device: Any) -> None:
         _markers.wait_on((device,))
 
 
-def wait_for_programs() -> None:
-    _turns.wait_for_ended_threads()
+def wait_for_programs(at_exit: bool = False) -> None:
+    callers = [] if at_exit else [entry for entry in _entries_now() if entry.key > 0]
+    _turns.wait_for_ended_threads({entry.key: entry.job_rank for entry in callers})
     _markers.wait_on_all()
 
 
@@ -117,10 +119,10 @@ def _finish() -> None:
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # the script died of an exception
         _lifetime.abort(communicators())
     try:
-        wait_for_programs()
+        wait_for_programs(at_exit=True)
     except KeyboardInterrupt:
         _lifetime.abort(communicators())
-        wait_for_programs()
+        wait_for_programs(at_exit=True)
     _markers.forget()
     if _private.distributed_job():  # its shutdown waits for all processes, so none may be waiting for this one
         _lifetime.close_all()

@@ -9,7 +9,7 @@ before the first thread goes on to other communicators, because their calls may 
 import _thread
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from covey.jax import _markers, _private
@@ -71,11 +71,17 @@ def wait_for_other_threads(keys: Iterable[int]) -> None:
             turn.wait()
 
 
-def wait_for_ended_threads() -> None:
-    """And for this one. A thread that lives may be another rank, whose programs wait for this thread's next."""
-    others = set(threading.enumerate()) - {threading.current_thread()}
-    for turn in set(_latest.copy().values()):
-        if turn.thread not in others:
+def wait_for_ended_threads(ranks: Mapping[int, int]) -> None:
+    """And for this one. A thread that lives may be another rank, whose programs wait for this thread's next.
+
+    So may one that has ended, which shows in `ranks`: by a communicator's key, its rank in the job.
+    """
+    latest, me = _latest.copy(), threading.current_thread()
+    others = set(threading.enumerate())
+    own = {ranks[key] for key, turn in latest.items() if key in ranks and turn.thread is me}
+    others |= {turn.thread for key, turn in latest.items() if key in ranks and own - {ranks[key]}}
+    for turn in set(latest.values()):
+        if turn.thread is me or turn.thread not in others:
             turn.wait()
 
 
