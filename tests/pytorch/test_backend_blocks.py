@@ -4,7 +4,8 @@ import itertools
 import types
 from unittest import mock
 
-from torch_ranks import Lazy, torch
+import pytest
+from torch_ranks import Lazy, dist, torch
 
 blocks = Lazy("covey.torch._blocks")
 
@@ -32,3 +33,25 @@ def test_a_subgroup_counts_the_ranks_of_the_whole_job(ranks):
         return [budget and [options.get("max_blocks") for options in budget] for budget in budgets]
 
     assert ranks.run(work) == [[[None, 16], [33, 16], [None, 16], None]] * 2
+
+
+@pytest.mark.gpu
+def test_every_way_of_calling_takes_a_budget(ranks):
+    def work(me):
+        pattern, budget = torch.arange(1 << 18, device=me.device), blocks.Budget({"max_blocks": 3}, {"max_blocks": 2})
+        with mock.patch.object(blocks, "budget_for", return_value=budget) as budget_for:
+            group = dist.new_group([0, 1])
+            for turn, (priority, is_async) in enumerate(itertools.product([0, -1], [False, True])):
+                torch.cuda.synchronize()
+                with torch.cuda.stream(torch.cuda.Stream(priority=priority)):
+                    x = pattern + turn * me.rank
+                    pending = dist.all_reduce(x, group=group, async_op=is_async)
+                    result = pending.get_future().wait()[0] if is_async else x
+                    assert torch.equal(result, 2 * pattern + turn)
+            x = pattern + me.rank
+            dist.recv(x, 0, group) if me.rank else dist.send(x, 1, group)
+            assert torch.equal(x, pattern)
+        budget_for.assert_called_once_with(me.device.index, 2)
+        dist.destroy_process_group(group)
+
+    ranks.run(work, 2, "cuda")
