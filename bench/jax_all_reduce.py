@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 import covey
+from covey.bench import machine
 
 SIZES = {"128 B": 128, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
 PERIOD = 251  # of the data, which is small enough for bfloat16 to add exactly
@@ -97,12 +98,12 @@ def compare(ranks: int, options: argparse.Namespace) -> list[dict[str, Any]]:
     ]
 
 
-def machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+def conditions() -> str:
+    found = machine.new_results(look_for_gpu=False).machine
     switch = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     huge = switch.exists() and "[never]" not in switch.read_text()
     return (
-        f"{len(os.sched_getaffinity(0))} CPUs ({model[1] if model else os.uname().machine}), "
+        f"{len(found.cores)} CPUs ({found.cpu}), "
         f"{'with' if huge else 'without'} transparent huge pages, jax {importlib.metadata.version('jax')}"
     )
 
@@ -118,7 +119,7 @@ def render(cells: list[dict[str, Any]], sizes: list[str]) -> str:
         ):
             lines.append(f"| {head} | {' | '.join(values)} |")
     ratios = [cell["gloo"] / cell["covey"] for cell in cells]
-    summary = f"Geometric mean {statistics.geometric_mean(ratios):.1f}, lowest {min(ratios):.1f}, on {machine()}."
+    summary = f"Geometric mean {statistics.geometric_mean(ratios):.1f}, lowest {min(ratios):.1f}, on {conditions()}."
     return "\n".join([*lines, "", summary, "", ""])
 
 
