@@ -97,12 +97,11 @@ def bind(key: int, device: Any) -> None:
 
 
 def _wait_before_direct_call(key: int, device: Any) -> None:
+    if _turns.in_callback():
+        return
     if device.platform == "cpu":
-        if not _turns.in_callback():
-            _turns.wait_for_other_threads((key,))
-            _markers.wait_on((device,))
-    elif not isinstance(threading.current_thread(), threading._DummyThread):  # as a host callback's is
-        _markers.wait_on((device,))
+        _turns.wait_for_other_threads((key,))
+    _markers.wait_on((device,))
 
 
 def wait_for_programs(at_exit: bool = False) -> None:
