@@ -201,3 +201,41 @@ def test_compiled_code_takes_a_group_and_leaves_its_calls_alone(ranks):
 
     ranks.preload("torch._dynamo")
     ranks.fresh(work)
+
+
+def test_ddp_may_divide_by_the_ranks_that_still_have_data(ranks, device):
+    """DDP counts them with a call whose work only its C++ side keeps."""
+
+    def work(me):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, bias=False, device=me.device))
+        columns = torch.arange(3.0, device=me.device)
+        with model.join(divide_by_initial_world_size=False):
+            for step in range(2 + 2 * me.rank):
+                model.zero_grad()
+                model(columns + 10 * step + 2 * me.rank).sum().backward()
+                mean_offset = 1 if step < 2 else 2
+                assert torch.equal(model.module.weight.grad[0], columns + 10 * step + mean_offset)
+
+    ranks.run(work, 2, device)
+
+
+def test_work_that_is_registered_with_a_tensor_outlives_its_last_reference(ranks, device):
+    def work(me):
+        pattern = torch.arange(5.0, device=me.device)
+        x = pattern + me.rank
+        torch._C._distributed_c10d._register_work(x, dist.all_reduce(x, async_op=True))
+        assert torch.equal(torch.ops._c10d_functional.wait_tensor(x), 2 * pattern + 1)
+
+    ranks.run(work, 2, device)
+
+
+def test_the_future_of_work_that_was_waited_for_has_its_value(ranks, device):
+    def work(me):
+        for step in range(20):
+            pending = dist.all_reduce(ramp(me, me.rank, step=step), async_op=True)
+            if step % 2:
+                pending.get_future()
+            pending.wait()
+            assert torch.equal(pending.get_future().value()[0], ramp(me, 0, step=step) + ramp(me, 1, step=step))
+
+    ranks.run(work, 2, device)

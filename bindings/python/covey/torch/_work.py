@@ -109,6 +109,7 @@ class RequestWork(Work):
         self._source = source
         self._copying = threading.Lock() if job.copies else None
         self._future = None
+        self._has_succeeded = False
 
     def _ends_within(self, seconds: float) -> bool:
         descriptor = os.eventfd(0, os.EFD_CLOEXEC)
@@ -132,6 +133,7 @@ class RequestWork(Work):
             with self._copying:
                 self._job.copy_out()
             self._channel.uncopied.pop(self, None)
+        self._has_succeeded = True
         return True
 
     def is_completed(self) -> bool:
@@ -153,12 +155,15 @@ class RequestWork(Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        if self._future is not None:
-            return self._future
         device = self._job.device
-        if device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return _futures.completed(self._value(), device)
-        self._future = _futures.after(self._value, device)
+        if self._has_succeeded and (
+            self._future is None or not self._future.done()
+        ):  # C++ reads the value after a wait
+            self._future = _futures.completed(self._value(), device)
+        if self._future is None:
+            if device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return _futures.completed(self._value(), device)
+            self._future = _futures.after(self._value, device)
         return self._future
 
 
