@@ -99,6 +99,9 @@ class Launch:
             if reader in ready:
                 if (message := reader.recv()) is None:
                     self.jobs.pop(0)
+                    if self.dropped:  # the next job has the peer at all its settings again
+                        self.dropped.clear()
+                        return
                 else:
                     yield message
             elif failed := [index for index, process in enumerate(processes) if process.exitcode]:
@@ -126,7 +129,7 @@ class Launch:
         tell = parent.send if index == 0 else lambda message: None
         try:
             rank = self._join(index, folder, tell)
-            for job in self.jobs:
+            for job in self.jobs[:1] if self.dropped else self.jobs:
                 for row in job.measure(rank, self.options):
                     tell(row)
                 rank.meet()

@@ -27,6 +27,7 @@ class Contender:
     name: str
     group: Any
     cores: list[int] | None = None
+    blocks: int = 0  # NCCL's limit, if it has one
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Rank:
             if blocks:
                 options.config.max_ctas = blocks
             name = f"NCCL, {blocks or 'default'} blocks"
-            found.append(Contender(name, self._new_group("nccl", options)))
+            found.append(Contender(name, self._new_group("nccl", options), blocks=blocks or 0))
         self.say(f"NCCL {'.'.join(map(str, dist.ProcessGroupNCCL.get_runtime_nccl_version()))} ran.")
         return found
 

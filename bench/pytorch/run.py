@@ -104,6 +104,7 @@ def measure(launch: "Launch", report: Report, arguments: argparse.Namespace, dea
                 launch.dropped.add(error.contender)
             else:
                 launch.jobs.pop(0)
+                launch.dropped.clear()
 
 
 def main() -> int:

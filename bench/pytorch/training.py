@@ -21,6 +21,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceS
 from torch.nn.parallel import DistributedDataParallel
 
 import covey.torch
+from covey.bench.plan import BUDGET_BLOCKS
 
 WARM_UP_STEPS = 3  # which leave the weights as they are; DDP makes its lasting buckets in the second
 DDP_WARM_UP_STEPS = 11  # on a GPU, where DDP times its first ten steps, and makes the host wait for each
@@ -28,6 +29,7 @@ LEARNING_RATE = 1e-4
 STEPS_A_TURN = 3
 GRADIENT_TOLERANCE = 0.03  # of a gradient's norm; bfloat16 kernels differ from run to run
 LOSS_TOLERANCE = 0.01
+WAITING_BLOCKS = 64  # with more on its GPU, a rank that is still computing may never go on
 
 
 class _KeepOwnPiece(DefaultReduceScatter):
@@ -103,6 +105,11 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     draws = torch.rand(steps, sequences, shape.context + 1, generator=torch.Generator().manual_seed(rank.index))
     batches = (shape.vocabulary**draws - 1).long().to(rank.device)
     contenders = [each for each in rank.contenders if each.name != ONE_CORE]
+    if rank.device.type == "cuda":
+        waiting = rank.machine.sharers(rank.size) - 1
+        contenders = [
+            each for each in contenders if waiting * each.blocks <= max(WAITING_BLOCKS, waiting * BUDGET_BLOCKS)
+        ]
     own = next(each for each in contenders if each.name == COVEY)
     contenders += [Contender(POOL, own.group, own.cores), Contender(SILENT, dist.new_group(backend="fake"), own.cores)]
     for blocks in options.blocks:

@@ -113,12 +113,13 @@ def test_a_fault_on_one_rank_is_reported_and_the_rest_is_still_timed(tmp_path, f
 @needs_torch
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_a_setting_of_the_peer_that_fails_is_left_out(tmp_path):
+def test_a_setting_of_the_peer_that_fails_is_left_out_of_that_job_alone(tmp_path):
     fault = "assert sys._getframe(2).f_locals['contender'].name != 'Gloo, one core'"
     program = ["-c", PLANTED.format(backend="gloo", fault=fault, cores=5), FOLDER]
-    run, results = bench(tmp_path, program, "--parts=host", "-c", "all_reduce", "-s", "128,4K", "-t", "float32")
+    arguments = ["--parts=host", "-c", "all_reduce,broadcast", "-s", "128,4K", "-t", "float32"]
+    run, results = bench(tmp_path, program, *arguments)
     assert run.returncode == 1
     assert len(results["failures"]) == 1 and "last to run: Gloo, one core" in results["failures"][0]
     assert [(each["bytes"], *each["seconds"]) for each in results["rows"]] == [
-        (size, "Gloo", "Covey") for size in (128, 4096)
+        (size, *peers, "Covey") for peers in (["Gloo"], ["Gloo", "Gloo, one core"]) for size in (128, 4096)
     ]
