@@ -12,8 +12,12 @@ class Known(NamedTuple):
 
 
 RANK_0 = "It wants Gloo's message that blames rank 0 for another rank's absence. Covey names the absent rank to all."
+UNANSWERED = "It leaves a CUDA call that a peer never makes. Covey reports that as the group is destroyed."
+CLOSED = "closed the communicator before .* GPU waits in"
 
 KNOWN = [
+    Known("test_monitored_barrier_allreduce_hang*", CLOSED, UNANSWERED),
+    Known("test_ddp_model_diff_shape_across_ranks", CLOSED, UNANSWERED),
     Known(
         "test_ddp_profiling_torch_profiler",
         "is_async",
