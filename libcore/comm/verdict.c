@@ -20,7 +20,8 @@ static const struct wording {
                             "did not arrive: they are alive, but have not made the call", COVEY_SLOWNESS_ADVICE},
     [COVEY_CAUSE_GPU_BEFORE] = {"made the call, but its GPU has not reached it",
                                 "made the call, but their GPUs have not reached it",
-                                "look for earlier work that holds up the stream, or a graph that was not launched"},
+                                "look for earlier work that holds up the stream, or a graph that was not launched; "
+                                "under MPS, lower max_blocks to leave room for that work"},
     [COVEY_CAUSE_GPU_INSIDE] =
         {"has its GPU stuck inside the kernel", "have their GPUs stuck inside the kernel",
          "look for a custom op or kernel that does not end, or for a GPU fault (covey doctor); if "

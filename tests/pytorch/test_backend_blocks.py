@@ -15,8 +15,9 @@ def test_ranks_that_wait_leave_multiprocessors_to_one_that_computes(ranks):
         for multiprocessors, gpus, sharers in itertools.product([40, 58, 108, 132], [1, 8], range(2, 17)):
             whole = blocks.divide(multiprocessors, gpus, gpus * sharers, gpus * sharers)
             part = blocks.divide(multiprocessors, gpus, gpus * sharers, gpus * sharers - 1)
-            assert (sharers - 1) * whole.overlapping["max_blocks"] < multiprocessors and not whole.alone
-            assert all(0 < (sharers - 1) * 2 * options["max_blocks"] < multiprocessors for options in part)
+            assert 0 < (sharers - 1) * whole.overlapping["max_blocks"] < multiprocessors / 2 and not whole.alone
+            for each in (options["max_blocks"] for options in part):
+                assert each == 1 or 0 < (sharers - 1) * 2 * each < multiprocessors / 2
 
     ranks.run(work)
 
@@ -32,7 +33,7 @@ def test_a_subgroup_counts_the_ranks_of_the_whole_job(ranks):
             budgets = [blocks.budget_for(0, size) for size in (2, 1, 1, 1)]
         return [budget and [options.get("max_blocks") for options in budget] for budget in budgets]
 
-    assert ranks.run(work) == [[[None, 16], [33, 16], [None, 16], None]] * 2
+    assert ranks.run(work) == [[[None, 16], [32, 16], [None, 16], None]] * 2
 
 
 @pytest.mark.gpu

@@ -1,8 +1,8 @@
 """How many thread blocks a group's calls take under MPS.
 
 A block that waits for a rank keeps half of a multiprocessor, and a matrix product often needs whole ones. So the calls
-that wait for a rank that is still computing must leave some multiprocessors empty, or it never comes. A communicator's
-default sees to that only among its own ranks, and knows nothing of the job's other groups.
+that wait for a rank that is still computing must leave multiprocessors empty, or it never comes. On an H200, a backward
+pass went on beside 64 waiting blocks and stopped beside 96, so they are kept to less than half of the multiprocessors.
 """
 
 import os
@@ -27,7 +27,8 @@ def divide(multiprocessors: int, gpus: int, in_job: int, in_group: int) -> Budge
     """The last two count the ranks on this host. A rank of a mesh may wait in two subgroups at once."""
     sharers = -(-in_job // gpus)
     is_subgroup = sharers > 1 and in_group < in_job
-    share = max(1, multiprocessors // (2 * sharers if is_subgroup else sharers))
+    waiting_calls = max(1, sharers - 1) * (2 if is_subgroup else 1)
+    share = max(1, (multiprocessors - 1) // 2 // waiting_calls)
     return Budget({"max_blocks": share} if is_subgroup else {}, {"max_blocks": min(share, _BESIDE_COMPUTE)})
 
 
