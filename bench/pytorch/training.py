@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 from rank import ONE_CORE, Contender, Rank
-from report import COVEY, POOL, SILENT, Row
+from report import COVEY, POOL, SILENT, Row, is_peer
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -110,6 +110,8 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
         contenders = [
             each for each in contenders if waiting * each.blocks <= max(WAITING_BLOCKS, waiting * BUDGET_BLOCKS)
         ]
+        if not any(is_peer(each.name) for each in contenders):
+            raise RuntimeError("the only setting of NCCL's that can train here has failed")
     own = next(each for each in contenders if each.name == COVEY)
     contenders += [Contender(POOL, own.group, own.cores), Contender(SILENT, dist.new_group(backend="fake"), own.cores)]
     for blocks in options.blocks:
