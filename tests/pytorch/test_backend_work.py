@@ -1,6 +1,7 @@
 """Work objects, futures and threads, and the calls that come through PyTorch's dispatcher."""
 
 import gc
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -219,23 +220,50 @@ def test_ddp_may_divide_by_the_ranks_that_still_have_data(ranks, device):
     ranks.run(work, 2, device)
 
 
-def test_work_that_is_registered_with_a_tensor_outlives_its_last_reference(ranks, device):
+def test_ddp_may_compress_with_its_built_in_hook(ranks, device):
     def work(me):
-        pattern = torch.arange(5.0, device=me.device)
-        x = pattern + me.rank
-        torch._C._distributed_c10d._register_work(x, dist.all_reduce(x, async_op=True))
-        assert torch.equal(torch.ops._c10d_functional.wait_tensor(x), 2 * pattern + 1)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1, bias=False, device=me.device))
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        for step in range(2):
+            model.zero_grad()
+            model(ramp(me, me.rank, step=step + 1.0001)).sum().backward()  # the fraction does not fit float16
+            assert torch.equal(model.module.weight.grad[0], ramp(me, 0.5, step=step + 1))
 
     ranks.run(work, 2, device)
 
 
-def test_the_future_of_work_that_was_waited_for_has_its_value(ranks, device):
+def test_a_graph_may_wait_for_a_call_that_was_made_outside_it(ranks, device):
+    def work(me):
+        from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
+
+        registered = torch._C._distributed_c10d._get_work_registry_size
+        before = registered()
+        with allow_inflight_collective_as_graph_input_ctx():
+            x, y, z = (ramp(me, me.rank, step=step) for step in range(3))
+            dist.all_reduce(x, async_op=True)
+            assert registered() == before + 1
+            torch.ops._c10d_functional.wait_tensor(x)
+            assert torch.equal(x, ramp(me, 2))
+            dist.all_reduce(y, async_op=True).wait()
+            dist.broadcast(z, 1)
+            assert torch.equal(y, ramp(me, 2, step=2)) and torch.equal(z, ramp(me, 1, step=2))
+            if me.device.type == "cpu":
+                assert (dist.recv(z) if me.rank else dist.send(y, 1)) == (0 if me.rank else None)
+            assert registered() == before
+
+    ranks.run(work, 2, device)
+
+
+def test_the_future_of_work_that_has_ended_has_its_value(ranks, device):
     def work(me):
         for step in range(20):
             pending = dist.all_reduce(ramp(me, me.rank, step=step), async_op=True)
             if step % 2:
                 pending.get_future()
-            pending.wait()
+            if step % 3:
+                pending.wait()
+            while not pending.is_completed():
+                os.sched_yield()
             assert torch.equal(pending.get_future().value()[0], ramp(me, 0, step=step) + ramp(me, 1, step=step))
 
     ranks.run(work, 2, device)

@@ -13,7 +13,7 @@ from torch.distributed import distributed_c10d
 
 import _covey_torch
 from covey import _settings
-from covey.torch import _older, _reducer, _watchdog
+from covey.torch import _ddp, _older, _watchdog
 from covey.torch._failures import Roster
 from covey.torch._group import Group
 
@@ -74,7 +74,7 @@ def create(request: Any, options: Any, caller: Mapping[str, Any]) -> Group:
     _watchdog.ends_process()  # refuses bad values before any rank waits
     _watchdog.prepare_exit(os.getpid())
     _older.admit_covey()
-    _reducer.hold_work()
+    _ddp.admit_covey()
     config = caller.get("backend_config")
     backends = config.get_device_backend_map() if config else dict.fromkeys(_KINDS, _covey_torch.NAME)
     description = caller.get("group_desc", "undefined")

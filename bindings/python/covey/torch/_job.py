@@ -129,3 +129,9 @@ class Job:
             for target, source in self.copies:
                 target.copy_(source if source.shape == target.shape else source.view(target.shape))
         self.copies = []
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []

@@ -59,7 +59,8 @@ class Listener(Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        return _futures.after(self._value)
+        outcome = self._outcome_of_match
+        return outcome.get_future() if isinstance(outcome, Work) else _futures.after(self._value)
 
 
 class MessageChannel(Channel):

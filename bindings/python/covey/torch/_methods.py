@@ -9,8 +9,9 @@ from torch._C import _distributed_c10d as c10d
 
 from covey.torch import _calls, _dispatch
 from covey.torch._compiler import untraced
-from covey.torch._job import ForeignTensorError
+from covey.torch._job import ForeignTensorError, tensors_in
 from covey.torch._shortcuts import SHORTCUTS
+from covey.torch._work import RegisteredWork
 
 # Each collective's steps, how many arguments it has, and the class of the last.
 COLLECTIVES: dict[str, tuple[Callable[..., None], int, Any]] = {
@@ -42,6 +43,7 @@ _OLDER_NAMES = {
 
 _count_modes = torch._C._len_torch_dispatch_stack
 _is_transformed = torch._C._are_functorch_transforms_active  # only the dispatcher can unwrap torch.func's tensors
+_registers_work = c10d._allow_inflight_collective_as_graph_input  # which the inherited methods do
 
 
 def _method(call: str, name: str, count: int, last: type) -> Callable[..., Any]:
@@ -52,7 +54,7 @@ def _method(call: str, name: str, count: int, last: type) -> Callable[..., Any]:
 
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
         is_usual = len(arguments) == count and type(arguments[-1]) is last and not named
-        if is_usual and not _count_modes() and not _is_transformed():
+        if is_usual and not _count_modes() and not _is_transformed() and not _registers_work():
             if shortcut is not None and (work := self.try_shortcut(shortcut, arguments)) is not None:
                 return work
             try:
@@ -65,6 +67,8 @@ def _method(call: str, name: str, count: int, last: type) -> Callable[..., Any]:
         passage.op = next((each for each in given if type(each) is dist.ReduceOp), None)
         try:
             work = inherited(self, *arguments, **named)
+            if passage.work and _registers_work():
+                return RegisteredWork(passage.work, tensors_in([*arguments, *named.values()][0]))
             return passage.work or work
         finally:
             passage.is_open, passage.work, passage.op = False, None, None

@@ -16,6 +16,7 @@ from torch._C._profiler import ActiveProfilerType, _RecordFunctionFast
 from torch.autograd import profiler
 
 from covey.torch import _futures
+from covey.torch._job import tensors_in
 from covey.torch._work import Work
 
 _TITLES = {
@@ -86,18 +87,12 @@ def _may_change_threads() -> bool:
     return bool(torch._C._autograd._profiler_type() == ActiveProfilerType.KINETO and not torch.cuda.is_initialized())
 
 
-def _tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors_in(each)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
 def record(call: str, arguments: Sequence[Any], serve: Callable[[], Work]) -> Work:
     """Makes the call. A collective's arguments end with its options, and a message's with its tag."""
     title = call.removesuffix("_coalesced").removesuffix("_single")
     name = f"covey:{_TITLES.get(title, title)}"
     is_message = type(arguments[-1]) is int
-    inputs = _tensors_in(arguments[0 if is_message or len(arguments) < 3 else 1])
+    inputs = tensors_in(arguments[0 if is_message or len(arguments) < 3 else 1])
     if not (is_message or arguments[-1].asyncOp) or not _may_change_threads():
         with _RecordFunctionFast(name, inputs):
             return serve()

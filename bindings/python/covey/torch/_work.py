@@ -109,7 +109,6 @@ class RequestWork(Work):
         self._source = source
         self._copying = threading.Lock() if job.copies else None
         self._future = None
-        self._has_succeeded = False
 
     def _ends_within(self, seconds: float) -> bool:
         descriptor = os.eventfd(0, os.EFD_CLOEXEC)
@@ -133,7 +132,6 @@ class RequestWork(Work):
             with self._copying:
                 self._job.copy_out()
             self._channel.uncopied.pop(self, None)
-        self._has_succeeded = True
         return True
 
     def is_completed(self) -> bool:
@@ -156,13 +154,12 @@ class RequestWork(Work):
 
     def get_future(self) -> Any:
         device = self._job.device
-        if self._has_succeeded and (
-            self._future is None or not self._future.done()
-        ):  # C++ reads the value after a wait
-            self._future = _futures.completed(self._value(), device)
-        if self._future is None:
-            if device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return _futures.completed(self._value(), device)
+        if device is not None and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _futures.completed(self._value(), device)
+        if self._request.done() and self.exception() is None:  # C++ reads the value without waiting for the future
+            if self._future is None or not self._future.done():
+                self._future = _futures.completed(self._results, device)
+        elif self._future is None:
             self._future = _futures.after(self._value, device)
         return self._future
 
@@ -266,6 +263,20 @@ class JointWork(Work):
     def get_future(self) -> Any:
         parts = torch.futures.collect_all([part.get_future() for part in self._parts])
         return parts.then(lambda done: [tensor for part in done.value() for tensor in part.wait()])
+
+
+@untraced
+class RegisteredWork(JointWork):
+    """Work that PyTorch has noted for `wait_tensor`. The note holds the tensors, and only that function drops it."""
+
+    def __init__(self, work: Work, tensors: list[Tensor]) -> None:
+        def forget() -> None:
+            while tensors:
+                torch.ops._c10d_functional.wait_tensor(tensors.pop())
+
+        JointWork.__init__(self, [work], forget)
+        self.get_future = work.get_future  # type: ignore[method-assign]
+        self.source_rank = self._source_rank = work._source_rank
 
 
 DONE = Work([])
