@@ -198,7 +198,10 @@ typedef enum covey_config_flag {
     /* For covey_comm_split: take 2 MiB of GPU memory, and borrow the parent's staging whenever that is free. */
     COVEY_CONFIG_SHARE = 2,
     /* Every call behaves as with COVEY_CALL_COPY_ENGINE. */
-    COVEY_CONFIG_COPY_ENGINE = 4
+    COVEY_CONFIG_COPY_ENGINE = 4,
+    /* For programs that were written to NCCL's rules, which are looser; docs/gpu.md lists what changes. All ranks must
+     * set it, and communicators that descend from this one inherit it. */
+    COVEY_CONFIG_LENIENT = 8
 } covey_config_flag;
 
 typedef struct covey_config {

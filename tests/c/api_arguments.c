@@ -152,7 +152,7 @@ static void bad_creations_store_null(void)
     REFUSED(covey_comm_create(&id, 0, 1, NULL, NULL), "NULL");
     REFUSED(covey_comm_create(&id, 0, 1, &(covey_config){0}, &comm), "COVEY_CONFIG_INIT");
     REFUSED(covey_comm_create(&id, 0, 1, &(covey_config){.size = size, .connect_timeout = NAN}, &comm), "connect_");
-    REFUSED(covey_comm_create(&id, 0, 1, &(covey_config){.size = size, .flags = 8}, &comm), "unknown flags");
+    REFUSED(covey_comm_create(&id, 0, 1, &(covey_config){.size = size, .flags = 1 << 30}, &comm), "unknown flags");
     REFUSED(covey_comm_create_all(1, (int[]){-5}, NULL, &comm), "device is -5");
 }
 
