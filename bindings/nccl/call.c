@@ -1,0 +1,37 @@
+#include "call.h"
+
+static covey_status call_core(const nccl_call *call)
+{
+    covey_comm *core = call->comm->core;
+    const covey_options *options = &call->options;
+    switch (call->verb) {
+    case NCCL_VERB_ALL_REDUCE:
+        return covey_all_reduce(core, call->input, call->output, call->count, call->type, call->op, options);
+    case NCCL_VERB_REDUCE:
+        return covey_reduce(core, call->input, call->output, call->count, call->type, call->op, call->peer, options);
+    case NCCL_VERB_REDUCE_SCATTER:
+        return covey_reduce_scatter(core, call->input, call->output, call->count, call->type, call->op, options);
+    case NCCL_VERB_BROADCAST:
+        return covey_broadcast(core, call->input, call->output, call->count, call->type, call->peer, options);
+    case NCCL_VERB_ALL_GATHER:
+        return covey_all_gather(core, call->input, call->output, call->count, call->type, options);
+    case NCCL_VERB_ALL_TO_ALL:
+        return covey_all_to_all(core, call->input, call->output, call->count, call->type, options);
+    case NCCL_VERB_GATHER:
+        return covey_gather(core, call->input, call->output, call->count, call->type, call->peer, options);
+    case NCCL_VERB_SCATTER:
+        return covey_scatter(core, call->input, call->output, call->count, call->type, call->peer, options);
+    case NCCL_VERB_SEND:
+        return covey_send(core, call->input, call->count, call->type, call->peer, 0, options);
+    default:
+        return covey_recv(core, call->output, call->count, call->type, call->peer, 0, options);
+    }
+}
+
+ncclResult_t nccl_call_issue(nccl_call *call)
+{
+    if (call->has_host_scalar) {
+        call->options.scalar = &call->host_scalar;
+    }
+    return nccl_from_core(call->function, call_core(call));
+}

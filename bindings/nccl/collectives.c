@@ -1,0 +1,168 @@
+/* Collectives and messages: NCCL's checks of their arguments. A call takes no lock, and allocates nothing. */
+#include "group.h"
+#include "types.h"
+
+static inline ncclResult_t prepare(nccl_call *call, ncclDataType_t type, ncclRedOp_t op, cudaStream_t stream,
+                                   const ncclCollConfig_t *config)
+{
+    static const covey_op ops[ncclNumOps] = {COVEY_SUM, COVEY_PRODUCT, COVEY_MAX, COVEY_MIN, COVEY_AVG};
+    (void)config;
+    NCCL_TRY(nccl_comm_check_ready(call->comm, call->function));
+    NCCL_TRY(nccl_type_convert(type, call->function, &call->type));
+    if ((unsigned)op >= ncclNumOps) {
+        return nccl_fail(ncclInvalidArgument, "%s: %d is no op", call->function, (int)op);
+    }
+    call->op = ops[op];
+    call->options = call->comm->options;
+    call->options.stream = stream;
+    return ncclSuccess;
+}
+
+static ncclResult_t submit(const char *function, nccl_verb verb, const void *input, void *output, size_t count,
+                           ncclDataType_t type, ncclRedOp_t op, int peer, ncclComm_t comm, cudaStream_t stream,
+                           const ncclCollConfig_t *config)
+{
+    nccl_call call = {.function = function,
+                      .comm = comm,
+                      .input = input,
+                      .output = output,
+                      .count = count,
+                      .verb = verb,
+                      .peer = peer};
+    ncclResult_t result = prepare(&call, type, op, stream, config);
+    if (result == ncclSuccess) {
+        result = nccl_group_submit(&call);
+    }
+    return result == ncclSuccess ? result : nccl_group_note(result);
+}
+
+ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_ALL_REDUCE, input, output, count, type, op, 0, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclAllReduce);
+
+ncclResult_t ncclAllReduceConfig(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_ALL_REDUCE, input, output, count, type, op, 0, comm, stream, config);
+}
+NCCL_EXPORT(ncclAllReduceConfig);
+
+ncclResult_t ncclReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t comm, cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_REDUCE, input, output, count, type, op, root, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclReduce);
+
+ncclResult_t ncclReduceConfig(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                              int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_REDUCE, input, output, count, type, op, root, comm, stream, config);
+}
+NCCL_EXPORT(ncclReduceConfig);
+
+ncclResult_t ncclReduceScatter(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_REDUCE_SCATTER, input, output, count, type, op, 0, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclReduceScatter);
+
+ncclResult_t ncclReduceScatterConfig(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                     ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_REDUCE_SCATTER, input, output, count, type, op, 0, comm, stream, config);
+}
+NCCL_EXPORT(ncclReduceScatterConfig);
+
+ncclResult_t ncclBroadcast(const void *input, void *output, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_BROADCAST, input, output, count, type, ncclSum, root, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclBroadcast);
+
+ncclResult_t ncclBroadcastConfig(const void *input, void *output, size_t count, ncclDataType_t type, int root,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_BROADCAST, input, output, count, type, ncclSum, root, comm, stream, config);
+}
+NCCL_EXPORT(ncclBroadcastConfig);
+
+ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_ALL_GATHER, input, output, count, type, ncclSum, 0, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclAllGather);
+
+ncclResult_t ncclAllGatherConfig(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                 cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_ALL_GATHER, input, output, count, type, ncclSum, 0, comm, stream, config);
+}
+NCCL_EXPORT(ncclAllGatherConfig);
+
+ncclResult_t ncclAlltoAll(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_ALL_TO_ALL, input, output, count, type, ncclSum, 0, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclAlltoAll);
+
+ncclResult_t ncclAlltoAllConfig(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_ALL_TO_ALL, input, output, count, type, ncclSum, 0, comm, stream, config);
+}
+NCCL_EXPORT(ncclAlltoAllConfig);
+
+ncclResult_t ncclGather(const void *input, void *output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                        cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_GATHER, input, output, count, type, ncclSum, root, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclGather);
+
+ncclResult_t ncclGatherConfig(const void *input, void *output, size_t count, ncclDataType_t type, int root,
+                              ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_GATHER, input, output, count, type, ncclSum, root, comm, stream, config);
+}
+NCCL_EXPORT(ncclGatherConfig);
+
+ncclResult_t ncclScatter(const void *input, void *output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                         cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_SCATTER, input, output, count, type, ncclSum, root, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclScatter);
+
+ncclResult_t ncclScatterConfig(const void *input, void *output, size_t count, ncclDataType_t type, int root,
+                               ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    return submit(__func__, NCCL_VERB_SCATTER, input, output, count, type, ncclSum, root, comm, stream, config);
+}
+NCCL_EXPORT(ncclScatterConfig);
+
+ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_BROADCAST, buffer, buffer, count, type, ncclSum, root, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclBcast);
+
+ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_SEND, input, NULL, count, type, ncclSum, peer, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclSend);
+
+ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream)
+{
+    return submit(__func__, NCCL_VERB_RECV, NULL, output, count, type, ncclSum, peer, comm, stream, NULL);
+}
+NCCL_EXPORT(ncclRecv);

@@ -1,0 +1,230 @@
+#include "group.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "task.h"
+
+#define FIRST_CAPACITY 16
+
+enum { MEETING, PUTTING, WAITING, STAGES };
+
+typedef struct group {
+    int depth;
+    ncclResult_t error;
+    bool has_blocking, has_non_blocking, destroys;
+    nccl_task *first[STAGES], *last[STAGES];
+    nccl_call *calls; /* kept for the thread's next group */
+    size_t count, capacity;
+} group;
+
+static _Thread_local group own;
+static pthread_key_t calls_key; /* frees them when the thread ends */
+
+__attribute__((constructor)) static void create_key(void)
+{
+    pthread_key_create(&calls_key, free);
+}
+
+bool nccl_group_is_open(void)
+{
+    return own.depth > 0;
+}
+
+ncclResult_t nccl_group_note(ncclResult_t result)
+{
+    if (result != ncclSuccess && result != ncclInProgress && own.depth > 0) {
+        own.error = result;
+    }
+    return result;
+}
+
+static void join(group *open, ncclComm_t comm)
+{
+    *(comm->is_blocking ? &open->has_blocking : &open->has_non_blocking) = true;
+}
+
+static ncclResult_t keep(group *open, const nccl_call *call)
+{
+    if (open->count == open->capacity) {
+        const size_t capacity = open->capacity ? 2 * open->capacity : FIRST_CAPACITY;
+        nccl_call *calls = realloc(open->calls, capacity * sizeof *calls);
+        if (!calls) {
+            return nccl_fail_memory(call->function);
+        }
+        pthread_setspecific(calls_key, calls);
+        open->calls = calls;
+        open->capacity = capacity;
+    }
+    open->calls[open->count++] = *call;
+    join(open, call->comm);
+    nccl_comm_enter(call->comm);
+    return ncclSuccess;
+}
+
+ncclResult_t nccl_group_submit(nccl_call *call)
+{
+    group *open = &own;
+    if (open->depth > 0) {
+        return keep(open, call);
+    }
+    nccl_comm_enter(call->comm);
+    const ncclResult_t result = nccl_call_issue(call);
+    nccl_comm_leave(call->comm);
+    return result;
+}
+
+static ncclResult_t issue(nccl_call *calls, size_t count)
+{
+    if (count <= 1) {
+        return count ? nccl_call_issue(calls) : ncclSuccess;
+    }
+    NCCL_TRY(nccl_from_core("ncclGroupEnd", covey_group_begin()));
+    for (size_t index = 0; index < count; index++) {
+        const ncclResult_t result = nccl_call_issue(&calls[index]);
+        if (result != ncclSuccess) {
+            covey_group_cancel();
+            return result;
+        }
+    }
+    return nccl_from_core("ncclGroupEnd", covey_group_end(NULL));
+}
+
+static ncclResult_t drop(group *closed, int stage, ncclResult_t result)
+{
+    for (size_t index = 0; index < closed->count; index++) {
+        nccl_comm_leave(closed->calls[index].comm);
+    }
+    for (; stage < STAGES; stage++) {
+        nccl_tasks_drop(closed->first[stage], result);
+    }
+    return result;
+}
+
+static ncclResult_t run(group *closed)
+{
+    ncclResult_t result = closed->first[MEETING] ? nccl_tasks_run_together(closed->first[MEETING]) : ncclSuccess;
+    if (result == ncclSuccess) {
+        result = issue(closed->calls, closed->count);
+    }
+    int stage = PUTTING;
+    for (; stage < STAGES && result == ncclSuccess; stage++) {
+        result = nccl_tasks_run_in_order(closed->first[stage]);
+    }
+    return drop(closed, stage, result);
+}
+
+static ncclResult_t run_copy(void *context)
+{
+    const ncclResult_t result = run(context);
+    free(context);
+    return result;
+}
+
+/* Returns how many there are, with repeats, and stores them unless `comms` is NULL. */
+static size_t list_comms(const group *closed, ncclComm_t *comms)
+{
+    size_t count = 0;
+    for (; count < closed->count; count++) {
+        if (comms) {
+            comms[count] = closed->calls[count].comm;
+        }
+    }
+    for (int stage = 0; stage < STAGES; stage++) {
+        for (const nccl_task *task = closed->first[stage]; task; task = task->next, count += 2) {
+            if (comms) {
+                comms[count] = task->comm;
+                comms[count + 1] = task->child ? task->child : task->comm;
+            }
+        }
+    }
+    return count;
+}
+
+static void mark_background(group *closed, bool in_background)
+{
+    for (int stage = 0; stage < STAGES; stage++) {
+        for (nccl_task *task = closed->first[stage]; task; task = task->next) {
+            task->in_background = in_background;
+        }
+    }
+}
+
+static ncclResult_t run_in_background(group *closed)
+{
+    const size_t count = list_comms(closed, NULL);
+    group *copy = malloc(sizeof *copy + closed->count * sizeof(nccl_call) + count * sizeof(ncclComm_t));
+    if (!copy) {
+        return drop(closed, MEETING, nccl_fail_memory("ncclGroupEnd"));
+    }
+    *copy = *closed;
+    copy->calls = (nccl_call *)(copy + 1);
+    for (size_t index = 0; index < closed->count; index++) {
+        copy->calls[index] = closed->calls[index];
+    }
+    ncclComm_t *comms = (ncclComm_t *)(copy->calls + copy->count);
+    list_comms(closed, comms);
+    mark_background(closed, true);
+    const ncclResult_t result = nccl_background_start(comms, count, run_copy, copy);
+    if (result == ncclInProgress) {
+        return result;
+    }
+    free(copy);
+    mark_background(closed, false);
+    return drop(closed, MEETING, result);
+}
+
+/* Leaves the thread with no group, so that a task may begin one. */
+static group take(group *open)
+{
+    const group closed = *open;
+    *open = (group){.calls = closed.calls, .capacity = closed.capacity};
+    return closed;
+}
+
+static ncclResult_t end(group *open)
+{
+    group closed = take(open);
+    if (closed.error != ncclSuccess) {
+        return drop(&closed, MEETING, closed.error);
+    }
+    const bool goes_behind = closed.first[MEETING] && !closed.has_blocking && !closed.destroys;
+    return goes_behind ? run_in_background(&closed) : run(&closed);
+}
+
+ncclResult_t nccl_task_submit(nccl_task *task)
+{
+    group *open = &own;
+    task->next = NULL;
+    task->has_run = task->in_background = false;
+    const bool is_odd = task->comm->is_blocking ? open->has_non_blocking : open->has_blocking;
+    if (task->kind == NCCL_TASK_MEETS && is_odd && !open->destroys) {
+        nccl_tasks_drop(task, ncclInvalidArgument);
+        return nccl_group_note(nccl_fail(ncclInvalidArgument,
+                                         "a group has both blocking and non-blocking communicators; "
+                                         "give each kind a group of its own"));
+    }
+    join(open, task->comm);
+    open->destroys |= task->kind == NCCL_TASK_DESTROYS;
+    const int stage = task->kind == NCCL_TASK_PUTS ? PUTTING : task->kind == NCCL_TASK_WAITS ? WAITING : MEETING;
+    *(open->last[stage] ? &open->last[stage]->next : &open->first[stage]) = task;
+    open->last[stage] = task;
+    return open->depth > 0 ? ncclSuccess : end(open);
+}
+
+ncclResult_t ncclGroupStart(void)
+{
+    own.depth++;
+    return ncclSuccess;
+}
+NCCL_EXPORT(ncclGroupStart);
+
+ncclResult_t ncclGroupEnd(void)
+{
+    group *open = &own;
+    if (open->depth == 0) {
+        return nccl_fail(ncclInvalidUsage, "ncclGroupEnd: this thread has no open group; call ncclGroupStart first");
+    }
+    return --open->depth > 0 ? ncclSuccess : end(open);
+}
+NCCL_EXPORT(ncclGroupEnd);

@@ -1,0 +1,172 @@
+#include "task.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The tasks of one communicator. */
+typedef struct lane {
+    nccl_task *first, *last;
+    pthread_t thread;
+    bool has_thread;
+    ncclResult_t result;
+} lane;
+
+typedef struct background {
+    ncclResult_t (*work)(void *);
+    void *context;
+    size_t count;
+    ncclComm_t comms[];
+} background;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t ended = PTHREAD_COND_INITIALIZER;
+
+/* The program's signals stay with the program's threads. */
+static ncclResult_t start_thread(pthread_t *thread, void *(*main)(void *), void *argument)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const int error = pthread_create(thread, NULL, main, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error ? nccl_fail(ncclSystemError, "cannot start a thread: %s; see ulimit -u", strerror(error))
+                 : ncclSuccess;
+}
+
+void nccl_tasks_drop(nccl_task *tasks, ncclResult_t result)
+{
+    for (nccl_task *next; tasks; tasks = next) {
+        next = tasks->next;
+        tasks->result = result;
+        if (tasks->finish) {
+            tasks->finish(tasks);
+        }
+    }
+}
+
+ncclResult_t nccl_tasks_run_in_order(nccl_task *tasks)
+{
+    ncclResult_t first = ncclSuccess;
+    for (nccl_task *next; tasks; tasks = next) {
+        next = tasks->next;
+        tasks->result = tasks->run(tasks);
+        tasks->has_run = true;
+        first = first == ncclSuccess ? tasks->result : first;
+        if (tasks->finish) {
+            tasks->finish(tasks);
+        }
+    }
+    return first;
+}
+
+static void *run_lane(void *argument)
+{
+    lane *own = argument;
+    own->result = nccl_tasks_run_in_order(own->first);
+    return NULL;
+}
+
+static size_t fill_lanes(nccl_task *tasks, lane *lanes)
+{
+    size_t count = 0;
+    for (nccl_task *next; tasks; tasks = next) {
+        next = tasks->next;
+        tasks->next = NULL;
+        size_t found = 0;
+        while (found < count && lanes[found].first->comm != tasks->comm) {
+            found++;
+        }
+        if (found == count) {
+            lanes[count++].first = tasks;
+        } else {
+            lanes[found].last->next = tasks;
+        }
+        lanes[found].last = tasks;
+    }
+    return count;
+}
+
+ncclResult_t nccl_tasks_run_together(nccl_task *tasks)
+{
+    size_t count = 0;
+    for (const nccl_task *task = tasks; task; task = task->next) {
+        count++;
+    }
+    if (count <= 1) {
+        return nccl_tasks_run_in_order(tasks);
+    }
+    lane *lanes = calloc(count, sizeof *lanes);
+    if (!lanes) {
+        nccl_tasks_drop(tasks, ncclSystemError);
+        return nccl_fail_memory("ncclGroupEnd");
+    }
+    count = fill_lanes(tasks, lanes);
+    for (lane *other = lanes + 1; other < lanes + count; other++) {
+        other->has_thread = start_thread(&other->thread, run_lane, other) == ncclSuccess;
+        if (!other->has_thread) {
+            other->result = ncclSystemError;
+            nccl_tasks_drop(other->first, ncclSystemError);
+        }
+    }
+    run_lane(lanes);
+    ncclResult_t result = ncclSuccess;
+    for (const lane *joined = lanes; joined < lanes + count; joined++) {
+        if (joined->has_thread) {
+            pthread_join(joined->thread, NULL);
+        }
+        result = result == ncclSuccess ? joined->result : result;
+    }
+    free(lanes);
+    return result;
+}
+
+/* A communicator may be freed as soon as its count is 0, so that is the last thing touched. */
+static void leave(background *job, ncclResult_t result)
+{
+    pthread_mutex_lock(&lock);
+    for (size_t index = 0; index < job->count; index++) {
+        atomic_compare_exchange_strong(&job->comms[index]->failure, &(ncclResult_t){ncclSuccess}, result);
+        job->comms[index]->pending--;
+    }
+    pthread_cond_broadcast(&ended);
+    pthread_mutex_unlock(&lock);
+    free(job);
+}
+
+static void *run_background(void *argument)
+{
+    background *job = argument;
+    leave(job, job->work(job->context));
+    return NULL;
+}
+
+ncclResult_t nccl_background_start(const ncclComm_t *comms, size_t count, ncclResult_t (*work)(void *), void *context)
+{
+    background *job = malloc(sizeof *job + count * sizeof(ncclComm_t));
+    if (!job) {
+        return nccl_fail_memory("ncclGroupEnd");
+    }
+    *job = (background){work, context, count};
+    for (size_t index = 0; index < count; index++) {
+        job->comms[index] = comms[index];
+        comms[index]->pending++;
+    }
+    pthread_t thread;
+    if (start_thread(&thread, run_background, job) != ncclSuccess) {
+        leave(job, ncclSuccess);
+        return ncclSystemError;
+    }
+    pthread_detach(thread);
+    return ncclInProgress;
+}
+
+void nccl_task_await(ncclComm_t comm)
+{
+    pthread_mutex_lock(&lock);
+    while (comm->pending > 0) {
+        pthread_cond_wait(&ended, &lock);
+    }
+    pthread_mutex_unlock(&lock);
+}
