@@ -5,6 +5,18 @@
 
 #include "api/arguments.h"
 #include "api/profile.h"
+#include "comm/portrait.h"
+
+covey_status covey_profiler_comm_of(const covey_comm *comm, const covey_profiler_comm **seen)
+{
+    if (!comm || !seen) {
+        return COVEY_REFUSE("profiler_comm_of: %s is NULL", comm ? "the place for the result" : "the communicator");
+    }
+    *seen = covey_portrait_of(comm);
+    return *seen ? COVEY_OK
+                 : covey_fail(COVEY_ERROR_STATE,
+                              "profiler_comm_of: the communicator is not ready; wait until covey_comm_check says so");
+}
 
 covey_status covey_trace_start(const char *directory)
 {

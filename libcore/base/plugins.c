@@ -75,11 +75,12 @@ __attribute__((constructor)) static void watch_forks(void)
 
 /* ---- Finding ---------------------------------------------------------------------------------------------------- */
 
-covey_plugin_record *covey_plugins_tuner(void)
+covey_plugin_record *covey_plugins_tuner(uint64_t config_flags)
 {
     covey_plugin_record *found = NULL;
     for (covey_plugin_record *plugin = oldest; plugin != NULL; plugin = plugin->next) {
-        found = is_running(plugin) && plugin->tuner.choose != NULL ? plugin : found;
+        const bool suits = plugin->tuner.choose != NULL && (plugin->tuner.config_flags & ~config_flags) == 0;
+        found = is_running(plugin) && suits ? plugin : found;
     }
     return found;
 }

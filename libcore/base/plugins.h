@@ -17,6 +17,7 @@ typedef struct covey_plugin_record {
     covey_transport_provider transport;
     _Atomic int transport_users; /* transports that are open */
     atomic_bool has_misled;      /* its tuner has been warned of */
+    atomic_bool has_declined;    /* likewise, for a failure of its `open` */
 
     _Atomic uint32_t gate;
     void (*stop)(void *context);
@@ -32,8 +33,8 @@ typedef struct covey_plugin_record {
 /* Set for good once there has been a tuner. */
 extern atomic_bool covey_plugins_may_tune;
 
-/* The newest that are running, or NULL. */
-covey_plugin_record *covey_plugins_tuner(void);
+/* The newest that are running, or NULL. The tuner is for a communicator with those flags. */
+covey_plugin_record *covey_plugins_tuner(uint64_t config_flags);
 covey_plugin_record *covey_plugins_transport(void);
 
 /* These go around each call of a plugin's function. Entering fails once it is stopping. */

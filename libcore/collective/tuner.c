@@ -14,6 +14,7 @@
 #include "comm/call_meeting.h"
 #include "comm/cluster.h"
 #include "comm/lifecycle.h"
+#include "comm/portrait.h"
 
 enum { MEMOS = 1024, PROBES = 8, LEAST_CHUNK_BYTES = 4096 };
 
@@ -26,7 +27,9 @@ typedef struct memo {
 
 /* Only a communicator that found a tuner at its creation has one. */
 typedef struct tuner {
-    covey_plugin_record *plugin; /* NULL if the ranks differ */
+    covey_plugin_record *plugin; /* NULL if the ranks differ, or its `open` failed */
+    covey_plugin_record *opened; /* the one whose `close` is owed, or NULL */
+    void *context;
     bool has_compared;
     memo memos[MEMOS];
 } tuner;
@@ -48,14 +51,17 @@ static tuner *tuner_of(const covey_comm *comm)
 uint64_t covey_tuner_identity(const covey_comm *comm)
 {
     const tuner *self = tuner_of(comm);
-    return self != NULL ? self->plugin->identity : covey_plugins_have_failed() ? COVEY_PLUGIN_FAILED : 0;
+    if (self != NULL) {
+        return self->plugin != NULL ? self->plugin->identity : COVEY_PLUGIN_FAILED;
+    }
+    return covey_plugins_have_failed() ? COVEY_PLUGIN_FAILED : 0;
 }
 
 /* The lowest rank that has a tuner reports, unless those without one have warned already. */
 void covey_tuner_agree(covey_comm *comm, const uint64_t *identities, size_t stride)
 {
     tuner *self = tuner_of(comm);
-    if (self == NULL) {
+    if (self == NULL || self->plugin == NULL) {
         return;
     }
     int others[COVEY_ERROR_MAX_RANKS];
@@ -74,8 +80,9 @@ void covey_tuner_agree(covey_comm *comm, const uint64_t *identities, size_t stri
         char names[256];
         covey_log(is_news ? COVEY_LOG_WARN : COVEY_LOG_INFO,
                   "no rank uses the tuner '%s', because it is missing or of another version on %s; give all ranks the "
-                  "same COVEY_PLUGINS",
-                  self->plugin->name, covey_format_ranks(names, sizeof names, others, count));
+                  "same %s",
+                  self->plugin->name, covey_format_ranks(names, sizeof names, others, count),
+                  self->plugin->tuner.config_flags != 0 ? "plugins" : "COVEY_PLUGINS");
     }
     self->plugin = count == 0 ? self->plugin : NULL;
     self->has_compared = true;
@@ -86,6 +93,42 @@ static size_t area_bytes(int size)
     return (size_t)size * sizeof(uint64_t);
 }
 
+static covey_status introduce(tuner *self, covey_comm *comm)
+{
+    covey_plugin_record *plugin = self->plugin;
+    self->context = plugin->context;
+    if (plugin->tuner.open == NULL) {
+        return COVEY_OK;
+    }
+    covey_profiler_comm *sketch = covey_portrait_sketch(comm);
+    if (sketch == NULL) {
+        return covey_fail_memory();
+    }
+    if (covey_plugin_enter(plugin)) {
+        const char *failure = plugin->tuner.open(&self->context, sketch);
+        if (failure == NULL) {
+            self->opened = plugin;
+        } else if (!atomic_exchange(&plugin->has_declined, true)) {
+            covey_log(COVEY_LOG_WARN, "going on without the tuner '%s': %s", plugin->name, failure);
+        }
+        covey_plugin_leave(plugin);
+    }
+    self->plugin = self->opened;
+    free(sketch);
+    return COVEY_OK;
+}
+
+static void close_tuner(covey_comm *comm)
+{
+    tuner *self = tuner_of(comm);
+    if (self != NULL && self->opened != NULL && self->opened->tuner.close != NULL && covey_plugin_enter(self->opened)) {
+        self->opened->tuner.close(self->context);
+        covey_plugin_leave(self->opened);
+    }
+    free(self);
+    covey_comm_set_state(comm, COVEY_MODULE_TUNER, NULL);
+}
+
 /* On one host the identities lie in the area, and creation's last meeting publishes them. */
 static covey_status open_tuner(covey_comm *comm, covey_comm *parent)
 {
@@ -93,7 +136,7 @@ static covey_status open_tuner(covey_comm *comm, covey_comm *parent)
     if (covey_cluster_around(comm) != NULL) {
         return COVEY_OK;
     }
-    covey_plugin_record *plugin = covey_plugins_tuner();
+    covey_plugin_record *plugin = covey_plugins_tuner(covey_comm_flags(comm));
     if (plugin != NULL) {
         tuner *self = calloc(1, sizeof *self);
         if (self == NULL) {
@@ -101,18 +144,17 @@ static covey_status open_tuner(covey_comm *comm, covey_comm *parent)
         }
         self->plugin = plugin;
         covey_comm_set_state(comm, COVEY_MODULE_TUNER, self);
+        const covey_status status = introduce(self, comm);
+        if (status != COVEY_OK) {
+            close_tuner(comm);
+            return status;
+        }
     }
     const uint64_t identity = covey_tuner_identity(comm);
     if (identity != 0 && !covey_comm_is_cluster(comm)) {
         ((uint64_t *)covey_comm_area(comm, COVEY_MODULE_TUNER))[covey_comm_rank(comm)] = identity;
     }
     return COVEY_OK;
-}
-
-static void close_tuner(covey_comm *comm)
-{
-    free(tuner_of(comm));
-    covey_comm_set_state(comm, COVEY_MODULE_TUNER, NULL);
 }
 
 const covey_module_ops covey_tuner_module = {.area_bytes = area_bytes, .open = open_tuner, .close = close_tuner};
@@ -122,7 +164,7 @@ const covey_module_ops covey_tuner_module = {.area_bytes = area_bytes, .open = o
 static void offer(inquiry *self, int algorithm, const char *name, double seconds, bool is_usual)
 {
     const int index = self->question.candidate_count++;
-    self->candidates[index] = (covey_candidate){sizeof(covey_candidate), name, seconds};
+    self->candidates[index] = (covey_candidate){sizeof(covey_candidate), name, seconds, 0};
     self->pointers[index] = &self->candidates[index];
     self->algorithms[index] = algorithm;
     self->question.usual = is_usual ? index : self->question.usual;
@@ -144,6 +186,9 @@ static void offer_patterns(inquiry *self, const covey_comm *comm, const covey_op
         if (is_usual || (usual.reason != COVEY_REASON_SETTING &&
                          covey_cost_of(planner, &question, (covey_pattern)pattern, &best))) {
             offer(self, pattern, covey_pattern_names[pattern], best.seconds, is_usual);
+            covey_question chunk = question;
+            chunk.count = best.choice.slice;
+            self->candidates[self->question.candidate_count - 1].chunk_bytes = covey_question_bytes(planner, &chunk);
         }
     }
     self->question.most_lanes = covey_cost_most_lanes(planner, &question);
@@ -233,14 +278,15 @@ static uint64_t advice_of(const inquiry *self, const covey_tuner_answer *answer)
     return is_usual ? 0 : covey_advice_pack(advice);
 }
 
-static void ask(covey_plugin_record *plugin, const inquiry *posed, memo *result)
+static void ask(const tuner *self, const inquiry *posed, memo *result)
 {
+    covey_plugin_record *plugin = self->plugin;
     if (!covey_plugin_enter(plugin)) {
         return;
     }
     const covey_tuner_question *question = &posed->question;
     covey_tuner_answer answer = {.size = sizeof answer, .candidate = -1};
-    const char *failure = plugin->tuner.choose(plugin->context, question, &answer);
+    const char *failure = plugin->tuner.choose(self->context, question, &answer);
     failure = failure != NULL ? failure : find_fault(question, &answer);
     if (failure == NULL) {
         result->advice = advice_of(posed, &answer);
@@ -267,7 +313,7 @@ static const memo *recall(tuner *self, const covey_comm *comm, const covey_opera
     inquiry posed;
     pose(&posed, comm, operation, longest);
     *place = (memo){.longest = longest, .call = call};
-    ask(self->plugin, &posed, place);
+    ask(self, &posed, place);
     return place;
 }
 

@@ -106,6 +106,11 @@ static covey_portrait *paint(covey_comm *comm)
     return made;
 }
 
+covey_profiler_comm *covey_portrait_sketch(covey_comm *comm)
+{
+    return (covey_profiler_comm *)paint(comm); /* its first field */
+}
+
 void covey_portrait_open(covey_comm *comm)
 {
     covey_portrait *portrait = comm->outer ? NULL : paint(comm);

@@ -4,6 +4,9 @@
 
 #include "covey_profiler.h"
 
+/* A portrait with no handle, for the time of creation, which the caller frees. NULL if memory has run out. */
+covey_profiler_comm *covey_portrait_sketch(covey_comm *comm);
+
 /* When a creation has succeeded, and before any call can run. It passes over a cluster's local communicator. It also
  * starts what the communicator's settings ask for: a trace, and NVTX. */
 void covey_portrait_open(covey_comm *comm);

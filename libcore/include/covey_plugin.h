@@ -46,6 +46,7 @@ typedef struct covey_candidate {
     size_t size;
     const char *algorithm; /* static; docs/plugins.md lists them */
     double seconds;        /* the cost model's estimate. Within a host, where thresholds decide, it is 0 */
+    uint64_t chunk_bytes;  /* that the model would take for it; within a host, 0 */
 } covey_candidate;
 
 /* The same on all ranks. It is valid during the call. */
@@ -79,6 +80,14 @@ typedef struct covey_tuner {
      * a question may come again. All ranks must answer it alike, but for `blocks`; otherwise the call fails with
      * COVEY_ERROR_MISMATCH. A failure or an answer that is out of range is ignored, with one warning in a process. */
     const char *(*choose)(void *context, const covey_tuner_question *question, covey_tuner_answer *answer);
+    /* May be NULL. Runs while a communicator that would take the tuner is created, on the thread that does that work;
+     * `comm` is valid during the call, and its handle is 0. It may replace the context, for that communicator's
+     * `choose` and `close`. If it fails on any rank, the communicator has no tuner; a process warns of that once. */
+    const char *(*open)(void **context, const covey_profiler_comm *comm);
+    /* May be NULL. Runs when a communicator for which `open` succeeded is closed, unless the plugin has stopped. */
+    void (*close)(void *context);
+    /* covey_config_flag bits. Communicators that lack one of them pass over this tuner. */
+    uint64_t config_flags;
 } covey_tuner;
 
 /* ---- Settings providers -------------------------------------------------------------------------------------------

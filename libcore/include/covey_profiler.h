@@ -26,6 +26,10 @@ typedef struct covey_profiler_comm {
     const int32_t *hosts;     /* likewise, as covey_comm_host_of gives them */
 } covey_profiler_comm;
 
+/* Stores what the events of a communicator point to, by which a profiler can tell them from others'. It is valid as
+ * long as the handle. Until a creation has succeeded, this gives COVEY_ERROR_STATE. Any thread may call it. */
+covey_status covey_profiler_comm_of(const covey_comm *comm, const covey_profiler_comm **seen);
+
 typedef enum covey_profiler_flag {
     COVEY_PROFILER_GPU = 1,      /* on GPU memory */
     COVEY_PROFILER_REQUEST = 2,  /* it, or its group, gives a request */

@@ -78,7 +78,7 @@ static const char *provide(void *context, covey_setting_callback set, void *sett
     return ((tally *)context)->provide_failure;
 }
 
-static const covey_tuner tuner = {sizeof tuner, choose};
+static const covey_tuner tuner = {.size = sizeof tuner, .choose = choose};
 static const covey_settings_provider provider = {sizeof provider, provide};
 
 static covey_plugin plugin_of(const char *name, tally *context)
@@ -226,7 +226,7 @@ static void unregistering_waits_for_a_call_and_the_communicator_goes_on(void)
 {
     tally seen = {0};
     covey_plugin plugin = plugin_of("probe", &seen);
-    plugin.tuner = &(covey_tuner){sizeof(covey_tuner), choose_slowly};
+    plugin.tuner = &(covey_tuner){.size = sizeof(covey_tuner), .choose = choose_slowly};
     CHECK_OK(covey_plugin_register(&plugin));
     check_comms(CHECK_THREADS, 2, NULL, unregister_on_rank_0, &seen);
     CHECK(seen.questions == 1 && seen.stops == 1);

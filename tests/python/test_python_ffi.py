@@ -365,6 +365,7 @@ def observation(c, folder):
     with covey.create_all(1, name="watched")[0] as comm:
         comm.barrier()
         check(c.job_describe(os.getpid(), 5, keep, NULL))
+        assert text(made(c.profiler_comm_of, "covey_profiler_comm", handle(comm)).name) == "watched"
     assert text(c.trace_tag()) == "a tag"
     check(c.trace_set_tag(NULL))
     check(c.trace_stop(dropped))

@@ -279,6 +279,7 @@ functions! {
     fn covey_trace_stop(dropped: *mut u64) -> covey_status;
     fn covey_trace_set_tag(tag: *const c_char) -> covey_status;
     fn covey_trace_tag() -> *const c_char;
+    fn covey_profiler_comm_of(comm: *const covey_comm, seen: *mut *const covey_profiler_comm) -> covey_status;
     fn covey_plugin_register(plugin: *const covey_plugin) -> covey_status;
     fn covey_plugin_unregister(name: *const c_char) -> covey_status;
     fn covey_plugin_name(index: c_int) -> *const c_char;

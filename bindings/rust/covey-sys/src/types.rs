@@ -252,6 +252,7 @@ structs! {
         size: usize,
         algorithm: *const c_char,
         seconds: f64,
+        chunk_bytes: u64,
     }
 
     struct covey_tuner_question {
@@ -282,6 +283,11 @@ structs! {
         choose: Option<unsafe extern "C" fn(
             context: *mut c_void, question: *const covey_tuner_question, answer: *mut covey_tuner_answer,
         ) -> *const c_char>,
+        open: Option<unsafe extern "C" fn(
+            context: *mut *mut c_void, comm: *const covey_profiler_comm,
+        ) -> *const c_char>,
+        close: Option<unsafe extern "C" fn(context: *mut c_void)>,
+        config_flags: u64,
     }
 
     struct covey_settings_provider {
