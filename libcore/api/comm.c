@@ -16,8 +16,9 @@
 #include "comm/health.h"
 #include "comm/region.h"
 
-#define KNOWN_FLAGS \
-    ((uint64_t)(COVEY_CONFIG_NONBLOCKING | COVEY_CONFIG_SHARE | COVEY_CONFIG_COPY_ENGINE | COVEY_CONFIG_LENIENT))
+#define KNOWN_FLAGS                                                                                               \
+    ((uint64_t)(COVEY_CONFIG_NONBLOCKING | COVEY_CONFIG_SHARE | COVEY_CONFIG_COPY_ENGINE | COVEY_CONFIG_LENIENT | \
+                COVEY_CONFIG_ORDER_REPLAYS))
 
 static const covey_module_ops *const modules[COVEY_MODULE_COUNT] = {
     [COVEY_MODULE_FORUM] = &covey_forum_module,     [COVEY_MODULE_CALLS] = &covey_calls_module,

@@ -100,7 +100,8 @@ void covey_comm_set_state(covey_comm *comm, covey_module module, void *state)
 void covey_comm_blueprint(const covey_comm *comm, covey_blueprint *blueprint)
 {
     *blueprint = comm->blueprint;
-    blueprint->flags &= COVEY_CONFIG_COPY_ENGINE | COVEY_CONFIG_LENIENT; /* the other flags describe one creation */
+    /* The other flags describe one creation. */
+    blueprint->flags &= COVEY_CONFIG_COPY_ENGINE | COVEY_CONFIG_LENIENT | COVEY_CONFIG_ORDER_REPLAYS;
     blueprint->device = comm->device;
 }
 

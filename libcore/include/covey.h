@@ -201,7 +201,10 @@ typedef enum covey_config_flag {
     COVEY_CONFIG_COPY_ENGINE = 4,
     /* For programs that were written to NCCL's rules, which are looser; docs/gpu.md lists what changes. All ranks must
      * set it, and communicators that descend from this one inherit it. */
-    COVEY_CONFIG_LENIENT = 8
+    COVEY_CONFIG_LENIENT = 8,
+    /* Replays of graphs take their turn among the communicator's calls, in the order of launching, on any streams. Each
+     * captured call adds an event's node to its graph. It is inherited too. */
+    COVEY_CONFIG_ORDER_REPLAYS = 16
 } covey_config_flag;
 
 typedef struct covey_config {

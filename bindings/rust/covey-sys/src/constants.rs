@@ -95,6 +95,7 @@ constants! {
     const COVEY_CONFIG_SHARE: u64 = 2;
     const COVEY_CONFIG_COPY_ENGINE: u64 = 4;
     const COVEY_CONFIG_LENIENT: u64 = 8;
+    const COVEY_CONFIG_ORDER_REPLAYS: u64 = 16;
 
     const COVEY_SHRINK_AGREE: u64 = 1;
     const COVEY_SHRINK_MINORITY: u64 = 2;
