@@ -17,6 +17,11 @@ typedef enum nccl_verb {
     NCCL_VERB_RECV
 } nccl_verb;
 
+static inline bool nccl_verb_is_message(nccl_verb verb)
+{
+    return verb >= NCCL_VERB_SEND;
+}
+
 typedef struct nccl_call {
     const char *function;
     ncclComm_t comm;

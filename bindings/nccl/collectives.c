@@ -1,27 +1,44 @@
 /* Collectives and messages: NCCL's checks of their arguments. A call takes no lock, and allocates nothing. */
+#include "call_config.h"
 #include "group.h"
+#include "ops.h"
 #include "types.h"
 
 static inline ncclResult_t prepare(nccl_call *call, ncclDataType_t type, ncclRedOp_t op, cudaStream_t stream,
                                    const ncclCollConfig_t *config)
 {
-    static const covey_op ops[ncclNumOps] = {COVEY_SUM, COVEY_PRODUCT, COVEY_MAX, COVEY_MIN, COVEY_AVG};
-    (void)config;
-    NCCL_TRY(nccl_comm_check_ready(call->comm, call->function));
-    NCCL_TRY(nccl_type_convert(type, call->function, &call->type));
-    if ((unsigned)op >= ncclNumOps) {
-        return nccl_fail(ncclInvalidArgument, "%s: %d is no op", call->function, (int)op);
+    if (call->peer < 0 || call->peer >= call->comm->size) {
+        return nccl_fail(ncclInvalidArgument, "%s: %s %d is outside 0 to %d", call->function,
+                         nccl_verb_is_message(call->verb) ? "peer" : "root", call->peer, call->comm->size - 1);
     }
-    call->op = ops[op];
+    NCCL_TRY(nccl_type_convert(type, call->function, &call->type));
     call->options = call->comm->options;
     call->options.stream = stream;
-    return ncclSuccess;
+    NCCL_TRY(nccl_op_apply(call, op));
+    return config ? nccl_call_config_apply(call, config) : ncclSuccess;
+}
+
+/* As under NCCL, it becomes the state of a non-blocking communicator, whose owner may read nothing else. */
+static ncclResult_t refuse(ncclComm_t comm, ncclResult_t result)
+{
+    if (!comm->is_blocking) {
+        atomic_compare_exchange_strong(&comm->failure, &(ncclResult_t){ncclSuccess}, result);
+    }
+    return nccl_group_note(result);
 }
 
 static ncclResult_t submit(const char *function, nccl_verb verb, const void *input, void *output, size_t count,
                            ncclDataType_t type, ncclRedOp_t op, int peer, ncclComm_t comm, cudaStream_t stream,
-                           const ncclCollConfig_t *config)
+                           const ncclCollConfig_t *given)
 {
+    ncclCollConfig_t config;
+    if (given) {
+        NCCL_TRY(nccl_call_config_read(given, function, &config)); /* the one refusal that spares an open group */
+    }
+    ncclResult_t result = nccl_comm_check_ready(comm, function);
+    if (result != ncclSuccess) {
+        return nccl_group_note(result);
+    }
     nccl_call call = {.function = function,
                       .comm = comm,
                       .input = input,
@@ -29,10 +46,14 @@ static ncclResult_t submit(const char *function, nccl_verb verb, const void *inp
                       .count = count,
                       .verb = verb,
                       .peer = peer};
-    ncclResult_t result = prepare(&call, type, op, stream, config);
-    if (result == ncclSuccess) {
-        result = nccl_group_submit(&call);
+    result = prepare(&call, type, op, stream, given ? &config : NULL);
+    if (result != ncclSuccess) {
+        return refuse(comm, result);
     }
+    if (count == 0 && !nccl_verb_is_message(verb)) {
+        return ncclSuccess; /* the other ranks need not make it */
+    }
+    result = nccl_group_submit(&call);
     return result == ncclSuccess ? result : nccl_group_note(result);
 }
 

@@ -3,16 +3,17 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "estimate.h"
 #include "task.h"
 
 #define FIRST_CAPACITY 16
 
-enum { MEETING, PUTTING, WAITING, STAGES };
+enum { STAGES = NCCL_TASK_WAITS + 1 }; /* a list of tasks for each kind */
 
 typedef struct group {
     int depth;
     ncclResult_t error;
-    bool has_blocking, has_non_blocking, destroys;
+    bool has_blocking, has_non_blocking;
     nccl_task *first[STAGES], *last[STAGES];
     nccl_call *calls; /* kept for the thread's next group */
     size_t count, capacity;
@@ -90,28 +91,42 @@ static ncclResult_t issue(nccl_call *calls, size_t count)
     return nccl_from_core("ncclGroupEnd", covey_group_end(NULL));
 }
 
-static ncclResult_t drop(group *closed, int stage, ncclResult_t result)
+static void leave_calls(group *closed)
 {
-    for (size_t index = 0; index < closed->count; index++) {
-        nccl_comm_leave(closed->calls[index].comm);
+    for (; closed->count > 0; closed->count--) {
+        nccl_comm_leave(closed->calls[closed->count - 1].comm);
     }
-    for (; stage < STAGES; stage++) {
-        nccl_tasks_drop(closed->first[stage], result);
+}
+
+static ncclResult_t drop(group *closed, ncclResult_t result)
+{
+    leave_calls(closed);
+    for (int kind = 0; kind < STAGES; kind++) {
+        nccl_tasks_drop(closed->first[kind], result);
     }
     return result;
 }
 
 static ncclResult_t run(group *closed)
 {
-    ncclResult_t result = closed->first[MEETING] ? nccl_tasks_run_together(closed->first[MEETING]) : ncclSuccess;
+    ncclResult_t result =
+        closed->first[NCCL_TASK_MEETS] ? nccl_tasks_run_together(closed->first[NCCL_TASK_MEETS]) : ncclSuccess;
     if (result == ncclSuccess) {
         result = issue(closed->calls, closed->count);
     }
-    int stage = PUTTING;
-    for (; stage < STAGES && result == ncclSuccess; stage++) {
-        result = nccl_tasks_run_in_order(closed->first[stage]);
+    leave_calls(closed);
+    for (int kind = NCCL_TASK_PUTS; kind <= NCCL_TASK_WAITS; kind++) {
+        if (closed->first[kind] && result == ncclSuccess) {
+            result = nccl_tasks_run_in_order(closed->first[kind]);
+        } else if (closed->first[kind]) {
+            nccl_tasks_drop(closed->first[kind], result);
+        }
     }
-    return drop(closed, stage, result);
+    if (closed->first[NCCL_TASK_DESTROYS]) {
+        const ncclResult_t destroyed = nccl_tasks_run_together(closed->first[NCCL_TASK_DESTROYS]);
+        result = result == ncclSuccess ? destroyed : result;
+    }
+    return result;
 }
 
 static ncclResult_t run_copy(void *context)
@@ -155,7 +170,7 @@ static ncclResult_t run_in_background(group *closed)
     const size_t count = list_comms(closed, NULL);
     group *copy = malloc(sizeof *copy + closed->count * sizeof(nccl_call) + count * sizeof(ncclComm_t));
     if (!copy) {
-        return drop(closed, MEETING, nccl_fail_memory("ncclGroupEnd"));
+        return drop(closed, nccl_fail_memory("ncclGroupEnd"));
     }
     *copy = *closed;
     copy->calls = (nccl_call *)(copy + 1);
@@ -171,7 +186,7 @@ static ncclResult_t run_in_background(group *closed)
     }
     free(copy);
     mark_background(closed, false);
-    return drop(closed, MEETING, result);
+    return drop(closed, result);
 }
 
 /* Leaves the thread with no group, so that a task may begin one. */
@@ -186,9 +201,9 @@ static ncclResult_t end(group *open)
 {
     group closed = take(open);
     if (closed.error != ncclSuccess) {
-        return drop(&closed, MEETING, closed.error);
+        return drop(&closed, closed.error);
     }
-    const bool goes_behind = closed.first[MEETING] && !closed.has_blocking && !closed.destroys;
+    const bool goes_behind = !closed.has_blocking && closed.first[NCCL_TASK_MEETS] && !closed.first[NCCL_TASK_DESTROYS];
     return goes_behind ? run_in_background(&closed) : run(&closed);
 }
 
@@ -198,17 +213,16 @@ ncclResult_t nccl_task_submit(nccl_task *task)
     task->next = NULL;
     task->has_run = task->in_background = false;
     const bool is_odd = task->comm->is_blocking ? open->has_non_blocking : open->has_blocking;
-    if (task->kind == NCCL_TASK_MEETS && is_odd && !open->destroys) {
+    if (task->kind == NCCL_TASK_MEETS && is_odd && !open->first[NCCL_TASK_DESTROYS]) {
         nccl_tasks_drop(task, ncclInvalidArgument);
         return nccl_group_note(nccl_fail(ncclInvalidArgument,
                                          "a group has both blocking and non-blocking communicators; "
                                          "give each kind a group of its own"));
     }
     join(open, task->comm);
-    open->destroys |= task->kind == NCCL_TASK_DESTROYS;
-    const int stage = task->kind == NCCL_TASK_PUTS ? PUTTING : task->kind == NCCL_TASK_WAITS ? WAITING : MEETING;
-    *(open->last[stage] ? &open->last[stage]->next : &open->first[stage]) = task;
-    open->last[stage] = task;
+    nccl_task **last = &open->last[task->kind];
+    *(*last ? &(*last)->next : &open->first[task->kind]) = task;
+    *last = task;
     return open->depth > 0 ? ncclSuccess : end(open);
 }
 
@@ -228,3 +242,26 @@ ncclResult_t ncclGroupEnd(void)
     return --open->depth > 0 ? ncclSuccess : end(open);
 }
 NCCL_EXPORT(ncclGroupEnd);
+
+/* Nothing is queued on a stream. Creations and the like do run, as under NCCL. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
+{
+    group *open = &own;
+    if (!info || open->depth != 1 || open->error != ncclSuccess) {
+        return ncclGroupEnd();
+    }
+    if (info->size < offsetof(ncclSimInfo_t, estimatedTime) + sizeof(float) || info->magic != NCCL_SIM_INFO_MAGIC) {
+        open->error = nccl_fail(
+            ncclInvalidArgument,
+            "%s: the size or magic of simInfo is wrong; initialise it with NCCL_SIM_INFO_INITIALIZER", __func__);
+    } else {
+        open->error = nccl_estimate(open->calls, open->count, &info->estimatedTime);
+    }
+    leave_calls(open);
+    for (int kind = NCCL_TASK_PUTS; kind <= NCCL_TASK_WAITS; kind++) {
+        nccl_tasks_drop(open->first[kind], open->error);
+        open->first[kind] = NULL;
+    }
+    return ncclGroupEnd();
+}
+NCCL_EXPORT(ncclGroupSimulateEnd);

@@ -5,7 +5,8 @@
 
 #include "comm.h"
 
-/* The end of a group runs the first two kinds, then its collectives and messages, then the third, then the fourth. */
+/* The end of a group runs the tasks that meet, its collectives and messages, puts, waits, and last those that destroy.
+ */
 typedef enum nccl_task_kind {
     /* It may wait for peers. Those of one communicator run in order, and each communicator has a thread. No CUDA
      * context is current there. */
