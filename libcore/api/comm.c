@@ -130,6 +130,12 @@ covey_status covey_unique_id_create_local(covey_unique_id *id)
     return id ? covey_bootstrap_unique_id(id) : COVEY_REFUSE("unique_id_create_local: the place for the id is NULL");
 }
 
+covey_status covey_unique_id_create_brokered(covey_unique_id *id)
+{
+    return id ? covey_bootstrap_brokered_id(id)
+              : COVEY_REFUSE("unique_id_create_brokered: the place for the id is NULL");
+}
+
 covey_status covey_comm_create(const covey_unique_id *id, int rank, int size, const covey_config *config,
                                covey_comm **comm)
 {

@@ -8,7 +8,7 @@
 #include "comm/cluster.h"
 #include "comm/health.h"
 
-#define KNOWN_FLAGS ((uint64_t)(COVEY_SHRINK_AGREE | COVEY_SHRINK_MINORITY))
+#define KNOWN_FLAGS ((uint64_t)(COVEY_SHRINK_AGREE | COVEY_SHRINK_MINORITY | COVEY_SHRINK_KEEP))
 
 /* It reads only what any thread may. */
 static bool is_at_work(covey_comm *comm)
@@ -24,6 +24,17 @@ static bool is_at_work(covey_comm *comm)
         return !covey_gpu_marks_are_passed(gpu);
     }
     return covey_gpu_lane_refresh(gpu, &gpu->lane) == COVEY_OK; /* a context that has faulted runs nothing */
+}
+
+int covey_comm_is_busy(covey_comm *comm)
+{
+    if (!comm || covey_comm_is_inherited(comm)) {
+        return false;
+    }
+    covey_comm_hold_open(comm);
+    const bool is_busy = covey_comm_is_open(comm) && is_at_work(comm);
+    covey_comm_let_close(comm);
+    return is_busy;
 }
 
 static covey_status revoke(covey_comm *comm)
@@ -110,6 +121,10 @@ static covey_status shrink(covey_comm *comm, const int *excluded, int excluded_c
     if (flags & ~KNOWN_FLAGS) {
         return COVEY_REFUSE("comm_shrink: unknown flags 0x%llx; pass covey_shrink_flag bits",
                             (unsigned long long)(flags & ~KNOWN_FLAGS));
+    }
+    if (flags & COVEY_SHRINK_KEEP && flags & COVEY_SHRINK_AGREE) {
+        return COVEY_REFUSE("comm_shrink: the ranks agree on who is gone only as they replace the communicator; with "
+                            "COVEY_SHRINK_KEEP, list the ranks to leave out");
     }
     COVEY_TRY(covey_comm_enter_to_shrink(comm));
     covey_rank_set listed;

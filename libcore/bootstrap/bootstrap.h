@@ -34,6 +34,7 @@ covey_badge covey_environment_badge(void);
  */
 covey_status covey_bootstrap_unique_id(covey_unique_id *id);
 covey_status covey_bootstrap_public_id(covey_unique_id *id);
+covey_status covey_bootstrap_brokered_id(covey_unique_id *id); /* see broker.h */
 
 covey_status covey_rendezvous_from_id(const covey_unique_id *id, int rank, int size, covey_rendezvous *rendezvous);
 covey_status covey_rendezvous_from_address(const char *address, int rank, int size, covey_rendezvous *rendezvous);

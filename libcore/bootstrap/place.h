@@ -26,6 +26,8 @@ typedef struct covey_place {
     bool is_guarded;          /* that key is a secret */
     bool root_is_here;        /* `root` is this host */
     bool root_listens;        /* it did before this rank came, so if it does not now it is gone */
+    bool has_broker;          /* `root` is not rank 0, but a broker that knows where that is; see broker.h */
+    covey_digest broker_key;
 } covey_place;
 
 covey_status covey_rendezvous_check_rank(int rank, int size);
@@ -37,6 +39,9 @@ covey_digest covey_place_user_key(const char *kind);
 
 /* Takes any bytes as the secret. If they are a real id, it also notes where that was made. */
 void covey_place_from_id(const covey_unique_id *id, covey_place *place);
+
+/* Has rank 0 be where the maker of `whereabouts` is. */
+void covey_place_move_root(covey_place *place, const covey_unique_id *whereabouts);
 
 /* Makes rank 0 listen on the port, and the others call it at `host`, unless that is a name of loopback. */
 covey_status covey_place_set_root(covey_place *place, const char *host, uint16_t port);

@@ -1,4 +1,4 @@
-/* Unique ids, and the places that they name. An id is only bytes: nothing listens until rank 0 joins. */
+/* Unique ids, and the places that they name. An id is only bytes: nothing listens until rank 0 joins, but a broker. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,11 +6,13 @@
 
 #include "base/error.h"
 #include "base/os.h"
+#include "bootstrap/broker.h"
 #include "bootstrap/host.h"
 #include "bootstrap/place.h"
 
 #define ID_MAGIC "covey-id"
 #define ID_FORMAT 2
+#define BROKERED_FORMAT (ID_FORMAT | UINT64_C(1) << 32) /* its port is a broker's */
 #define PORT_TRIES 16
 #define IPV4_BYTES 4
 
@@ -128,6 +130,30 @@ covey_status covey_bootstrap_public_id(covey_unique_id *id)
     return make_id(true, id);
 }
 
+static covey_digest broker_key_of(const id_layout *layout)
+{
+    return covey_digest_with(covey_digest_of(layout->secret, sizeof layout->secret), "broker");
+}
+
+covey_status covey_bootstrap_brokered_id(covey_unique_id *id)
+{
+    id_layout layout;
+    COVEY_TRY(make_id(true, id));
+    if (!read_id(id, &layout) || layout.port == 0) { /* no other host could call */
+        return COVEY_OK;
+    }
+    covey_settings settings;
+    COVEY_TRY(covey_settings_read(&settings));
+    const covey_digest key = broker_key_of(&layout);
+    covey_endpoint endpoint;
+    COVEY_TRY(covey_broker_start(&key, &settings, &endpoint));
+    layout.format = BROKERED_FORMAT;
+    layout.port = endpoint.port;
+    layout.checksum = short_digest(&layout, offsetof(id_layout, checksum));
+    memcpy(id, &layout, sizeof *id);
+    return COVEY_OK;
+}
+
 covey_status covey_place_check_port(const covey_settings *settings)
 {
     return settings->port <= UINT16_MAX
@@ -183,6 +209,23 @@ void covey_place_from_id(const covey_unique_id *id, covey_place *place)
                  "the unique id was made on another host, or before a reboot, and holds no address but loopback (see "
                  "COVEY_INTERFACE)");
     }
+    if (layout.format == BROKERED_FORMAT) {
+        place->has_broker = true;
+        place->broker_key = broker_key_of(&layout);
+    }
+}
+
+void covey_place_move_root(covey_place *place, const covey_unique_id *whereabouts)
+{
+    covey_place theirs;
+    covey_place_from_id(whereabouts, &theirs);
+    place->has_broker = false;
+    place->root = theirs.root;
+    place->root_is_here = theirs.root_is_here;
+    if (theirs.distance[0] != '\0') {
+        snprintf(place->distance, sizeof place->distance,
+                 "rank 0 is on another host, and has no address but loopback (see COVEY_INTERFACE)");
+    }
 }
 
 covey_status covey_rendezvous_from_id(const covey_unique_id *id, int rank, int size, covey_rendezvous *rendezvous)
@@ -197,13 +240,13 @@ covey_status covey_rendezvous_from_id(const covey_unique_id *id, int rank, int s
                           "the unique id is not valid: copy all %d bytes that covey_unique_id_create gave",
                           COVEY_UNIQUE_ID_BYTES);
     }
-    if (layout.format != ID_FORMAT) {
+    if (layout.format != ID_FORMAT && layout.format != BROKERED_FORMAT) {
         return covey_fail(COVEY_ERROR_MISMATCH,
                           "the unique id was made by another version of Covey: use the same version on all ranks");
     }
     covey_place place;
     covey_place_from_id(id, &place);
-    if (rank == 0 && size > 1 && place.root.port != 0 && !place.root_is_here) {
+    if (rank == 0 && size > 1 && place.root.port != 0 && !place.root_is_here && !place.has_broker) {
         return covey_fail(COVEY_ERROR_ARGUMENT,
                           "the unique id was made on another host than rank 0's, or before a "
                           "reboot: let rank 0 make it, since the other ranks call the address inside it");

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "bootstrap/broker.h"
 #include "comm/cluster.h"
 #include "comm/portrait.h"
 #include "comm/state.h"
@@ -260,7 +261,7 @@ static covey_status meet(covey_comm *comm, const covey_rendezvous *rendezvous)
                              .poll = poll_creation,
                              .context = comm};
     covey_joined joined;
-    COVEY_TRY(covey_cluster_join(rendezvous, &join, &joined));
+    COVEY_TRY(covey_broker_join(rendezvous, &join, &joined));
     const covey_status status = covey_cluster_form(comm, &joined, NULL, poll_creation, comm);
     if (status != COVEY_OK && memcmp(&joined.local, rendezvous, sizeof *rendezvous) != 0) {
         covey_rendezvous_abandon(rendezvous);

@@ -15,7 +15,9 @@
  * dies at whatever moment. A member that dies after step 4 is a death in the successor, which has a forum of its own.
  * Across hosts, two groups that cannot hear each other are kept from both deciding by the judge's quorum.
  *
- * A shrink that left its parent usable would need only a decision that is not final: one for each such call.
+ * A shrink with COVEY_SHRINK_KEEP replaces nothing, so it needs no decision: it makes one attempt, and leaves after
+ * step 3 without holding. That calls the attempt off, which a member ignores once it is past the rendezvous, as all are
+ * by the time that any has finished.
  */
 #ifndef COVEY_COMM_FORUM_H
 #define COVEY_COMM_FORUM_H

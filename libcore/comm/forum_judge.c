@@ -53,12 +53,15 @@ static bool is_blamed(const covey_sitting *sitting, int rank)
     return covey_rank_set_has(&sitting->entry.blamed, rank) || (witness->is_heard && witness->position.is_blamed);
 }
 
-/* Whether it is in a call of the same function. */
+/* Whether it is in a call of the same function. Several shrinks that keep the communicator may be under way at once. */
 static bool is_present(const covey_sitting *sitting, int rank)
 {
     const covey_witness *witness = &sitting->witnesses[rank];
-    return witness->is_heard && covey_position_is_in_call(&witness->position) &&
-           witness->position.wish.purpose == own_position(sitting)->wish.purpose;
+    const covey_wish *own = &own_position(sitting)->wish;
+    const covey_wish *theirs = &witness->position.wish;
+    const bool is_elsewhere = own->flags & theirs->flags & COVEY_SHRINK_KEEP && own->digest != theirs->digest;
+    return witness->is_heard && covey_position_is_in_call(&witness->position) && theirs->purpose == own->purpose &&
+           !is_elsewhere;
 }
 
 static bool counts(const covey_sitting *sitting, int rank)

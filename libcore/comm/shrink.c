@@ -64,9 +64,10 @@ static covey_wish wish_for(const covey_rank_set *listed, int size, uint64_t flag
     const int count = covey_rank_set_list(listed, size, ranks, COVEY_ERROR_MAX_RANKS);
     char names[48];
     covey_format_ranks(names, sizeof names, ranks, count < COVEY_ERROR_MAX_RANKS ? count : COVEY_ERROR_MAX_RANKS);
-    (void)snprintf(wish.text, sizeof wish.text, "%s%s%s%s", count > 0 ? "a list of " : "an empty list",
+    (void)snprintf(wish.text, sizeof wish.text, "%s%s%s%s%s", count > 0 ? "a list of " : "an empty list",
                    count > 0 ? names : "", flags & COVEY_SHRINK_AGREE ? " with AGREE" : "",
-                   flags & COVEY_SHRINK_MINORITY ? " with MINORITY" : "");
+                   flags & COVEY_SHRINK_MINORITY ? " with MINORITY" : "",
+                   flags & COVEY_SHRINK_KEEP ? " with KEEP" : "");
     return wish;
 }
 

@@ -216,12 +216,23 @@ static covey_status watch(covey_succession *self)
     return self->change->watch ? self->change->watch(self) : COVEY_OK;
 }
 
+static bool keeps_old(const covey_succession *self)
+{
+    return self->entry.position.wish.flags & COVEY_SHRINK_KEEP;
+}
+
+/* Whether the new communicator notices its own faults, and no decision is to follow. */
+static bool stands_alone(const covey_succession *self)
+{
+    return keeps_old(self) && (self->child->header || self->child->cluster);
+}
+
 covey_status covey_succession_poll(void *context)
 {
     covey_succession *self = context;
     covey_ruling ruling;
     if (poll_caller(self) != COVEY_OK || watch(self) != COVEY_OK ||
-        covey_forum_hear(self->old, 0, &ruling) != COVEY_RULING_NONE ||
+        (covey_forum_hear(self->old, 0, &ruling) != COVEY_RULING_NONE && !stands_alone(self)) ||
         (self->change->explain && self->change->explain(self, 0) != COVEY_OK)) {
         return covey_fail(COVEY_ERROR_REVOKED, "the ranks gave up this attempt to %s", self->change->verb);
     }
@@ -345,6 +356,23 @@ static void attempt(covey_succession *self)
     }
 }
 
+static covey_status attempt_once(covey_succession *self)
+{
+    const covey_status status = self->change->form(self);
+    if (status != COVEY_ERROR_REVOKED) {
+        return status;
+    }
+    COVEY_TRY(check_cancellation(self));
+    for (int rank = 0; rank < self->old->size; rank++) {
+        const covey_cause cause = covey_health_condition(self->old, rank);
+        if (covey_rank_set_has(&self->ruling.ranks, rank) && (cause == COVEY_CAUSE_DIED || cause == COVEY_CAUSE_LEFT)) {
+            return covey_fail_cause(COVEY_ERROR_PEER_LOST, cause, &rank, 1, "shrink cannot finish: rank %d %s", rank,
+                                    covey_health_departure(self->old, rank));
+        }
+    }
+    return covey_fail(COVEY_ERROR_PEER_LOST, "shrink cannot finish: another rank cancelled it, failed or was lost");
+}
+
 static covey_status fail_left_out(const covey_succession *self)
 {
     const int rank = self->old->rank;
@@ -369,6 +397,9 @@ static covey_status deliberate(covey_succession *self)
         if (kind == COVEY_RULING_REFUSE) {
             COVEY_TRY(watch(self));
             return covey_error_restore_brief(&self->ruling.error);
+        }
+        if (kind == COVEY_RULING_FORM && keeps_old(self)) {
+            return attempt_once(self);
         }
         if (kind == COVEY_RULING_FORM) {
             attempt(self);
@@ -425,7 +456,7 @@ static covey_status run(covey_succession *self)
     if (self->change->end) {
         self->change->end(self, status);
     }
-    if (status == COVEY_OK) {
+    if (status == COVEY_OK && !keeps_old(self)) {
         old->is_replaced = true;
         covey_forum_bequeath(old, self->child, self->ruling.has_strays);
         covey_log(COVEY_LOG_INFO, "rank %d of %d is now rank %d of %d, after a %s", old->rank, old->size,

@@ -215,3 +215,15 @@ covey_status covey_gpu_count(int *count)
     COVEY_TRY(covey_cuda_load());
     return COVEY_CUDA(cuDeviceGetCount, count);
 }
+
+covey_status covey_gpu_current(int *device)
+{
+    if (!device) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "covey_gpu_current needs a place to store the device");
+    }
+    *device = 0;
+    COVEY_TRY(covey_cuda_load());
+    CUcontext context = NULL;
+    COVEY_TRY(COVEY_CUDA(cuCtxGetCurrent, &context));
+    return context ? COVEY_CUDA(cuCtxGetDevice, device) : COVEY_OK;
+}

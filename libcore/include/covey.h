@@ -235,6 +235,10 @@ covey_status covey_unique_id_create(covey_unique_id *id);
 /* For ranks that are all on this host. It never leads to a network port. */
 covey_status covey_unique_id_create_local(covey_unique_id *id);
 
+/* For a maker that need not be on rank 0's host. A thread of this process listens, and tells the ranks where rank 0 is,
+ * so the process must live until they have joined. The id serves one creation, whose end also ends the thread. */
+covey_status covey_unique_id_create_brokered(covey_unique_id *id);
+
 /* Each way to create a communicator is collective, and stores NULL in *comm if it fails. */
 covey_status covey_comm_create(const covey_unique_id *id, int rank, int size, const covey_config *config,
                                covey_comm **comm);
@@ -284,6 +288,9 @@ const char *covey_comm_transport(const covey_comm *comm);
 /* Never waits. Returns COVEY_OK, COVEY_IN_PROGRESS during creation, or the failure, which is sticky. */
 covey_status covey_comm_check(covey_comm *comm);
 
+/* Whether a call of this rank's is unfinished, on host or GPU, or a replay is under way. Never waits. */
+int covey_comm_is_busy(covey_comm *comm);
+
 /* Waits for all calls made so far, on host and GPU, and then checks. Replays of a graph are not calls: synchronise
  * their stream first. */
 covey_status covey_comm_synchronize(covey_comm *comm);
@@ -331,7 +338,9 @@ typedef enum covey_shrink_flag {
     COVEY_SHRINK_AGREE = 1,
     /* Ranks that are cut off may be shrinking too. So of the ranks that are neither listed nor known to have ended, the
      * survivors must be more than half, or half with the lowest. This lifts that rule. */
-    COVEY_SHRINK_MINORITY = 2
+    COVEY_SHRINK_MINORITY = 2,
+    /* Replace nothing: the old communicator stays as it is, and can be shrunk again. Not with COVEY_SHRINK_AGREE. */
+    COVEY_SHRINK_KEEP = 4
 } covey_shrink_flag;
 
 /* Collective among the ranks that stay, which all pass the same list and flags, and keep their order. It works on a
@@ -963,6 +972,9 @@ const char *covey_comm_last_algorithm(const covey_comm *comm);
 /* How many GPUs this process can use. Initialises the CUDA driver, but no context. With no usable driver it gives
  * COVEY_ERROR_UNAVAILABLE, and the message says what to install. */
 covey_status covey_gpu_count(int *count);
+
+/* The GPU of this thread's current context, as cudaSetDevice leaves it, or 0 if it has none. It fails as the above. */
+covey_status covey_gpu_current(int *device);
 
 /* The names of the built-in kernels, from index 0 until NULL. */
 const char *covey_kernel_name(int index);

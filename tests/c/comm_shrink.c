@@ -109,7 +109,7 @@ static void pass_bad_lists(covey_comm *comm, void *context)
     CHECK_ERROR(covey_comm_shrink(comm, (int[]){2, 2}, 2, 0, NULL, &shrunk), COVEY_ERROR_ARGUMENT, "rank 2 twice");
     CHECK_ERROR(covey_comm_shrink(comm, (int[]){3, 1, 2, 0}, 4, 0, NULL, &shrunk), COVEY_ERROR_ARGUMENT, "all 4 ranks");
     CHECK_ERROR(covey_comm_shrink(comm, NULL, 1, 0, NULL, &shrunk), COVEY_ERROR_ARGUMENT, "NULL");
-    CHECK_ERROR(covey_comm_shrink(comm, NULL, 0, 4, NULL, &shrunk), COVEY_ERROR_ARGUMENT, "unknown flags");
+    CHECK_ERROR(covey_comm_shrink(comm, NULL, 0, 64, NULL, &shrunk), COVEY_ERROR_ARGUMENT, "unknown flags");
     CHECK_ERROR(covey_comm_shrink(comm, NULL, 0, 0, NULL, NULL), COVEY_ERROR_ARGUMENT, "NULL");
     check_works(comm, 0);
     if (rank != 3) {
@@ -279,8 +279,44 @@ static void one_thread_drives_all_ranks_and_can_cancel(void)
     CHECK(count_files("/proc/self/fd") == descriptors && count_mappings() == mappings);
 }
 
+static covey_comm *keep_without(covey_comm *comm, int count, const int *excluded)
+{
+    covey_comm *shrunk = NULL;
+    CHECK_OK(covey_comm_shrink(comm, excluded, count, COVEY_SHRINK_KEEP, NULL, &shrunk));
+    return shrunk;
+}
+
+static void shrink_and_keep(covey_comm *comm, void *arrivals)
+{
+    const int rank = covey_comm_rank(comm);
+    covey_comm *shrunk = NULL;
+    CHECK_ERROR(covey_comm_shrink(comm, NULL, 0, COVEY_SHRINK_KEEP | COVEY_SHRINK_AGREE, NULL, &shrunk),
+                COVEY_ERROR_ARGUMENT, "list the ranks");
+    if (rank != 0) { /* which is in the next shrink meanwhile */
+        check_members_and_close(keep_without(comm, 1, (int[]){0}), rank, 234);
+    }
+    check_members_and_close(keep_without(comm, 2, rank < 2 ? (int[]){2, 3} : (int[]){0, 1}), rank, rank < 2 ? 12 : 34);
+    check_members(comm, rank, 1234);
+    CHECK(!covey_comm_is_busy(NULL));
+    check_meet(arrivals, SIZE);
+    CHECK_OK(covey_comm_revoke(comm));
+    for (int again = 0; again < 2; again++) {
+        check_members_and_close(keep_without(comm, 0, NULL), rank, 1234);
+    }
+    CHECK_OK(covey_comm_shrink(comm, NULL, 0, 0, NULL, &shrunk));
+    check_members_and_close(shrunk, rank, 1234);
+}
+
+static void keeping_leaves_the_old_one_as_it_was(void)
+{
+    atomic_int *arrivals = check_shared(sizeof *arrivals);
+    check_comms(CHECK_PROCESSES, SIZE, NULL, shrink_and_keep, arrivals);
+    munmap(arrivals, sizeof *arrivals);
+}
+
 static void tests(void)
 {
+    CHECK_RUN(keeping_leaves_the_old_one_as_it_was);
     CHECK_RUN(a_list_is_left_out_and_the_ranks_are_mapped);
     CHECK_RUN(a_split_has_the_map_and_shrinks_without_its_parent);
     CHECK_RUN(job_ranks_are_the_launchers);

@@ -57,6 +57,7 @@ def queries(c, _):
     name = ffi.new("const char **")
     assert c.setting_describe(0, name, NULL, NULL) and text(name[0]).startswith("COVEY_")
     assert not c.setting_describe(10_000, NULL, NULL, NULL)
+    assert c.gpu_current(ffi.new("int *")) in (lib.COVEY_OK, lib.COVEY_ERROR_UNAVAILABLE)
     assert c.gpu_count(ffi.new("int *")) in (lib.COVEY_OK, lib.COVEY_ERROR_UNAVAILABLE)
 
 
@@ -70,6 +71,8 @@ def creation(c, _):
     check(c.unique_id_create(unique))
     local = ffi.new("covey_unique_id *")
     check(c.unique_id_create_local(local))
+    brokered = ffi.new("covey_unique_id *")
+    check(c.unique_id_create_brokered(brokered))
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}".encode()
     name = ffi.new("char[]", b"named")
@@ -77,6 +80,7 @@ def creation(c, _):
     comms = [
         made(c.comm_create, "covey_comm", unique, 0, 1, config),
         made(c.comm_create, "covey_comm", local, 0, 1, config),
+        made(c.comm_create, "covey_comm", brokered, 0, 1, config),
         made(c.comm_connect, "covey_comm", address, 0, 1, config),
         made(c.comm_create_from_environment, "covey_comm", config),
         made(c.comm_create_from_callback, "covey_comm", alone, NULL, 0, 1, config),
@@ -85,6 +89,7 @@ def creation(c, _):
         assert (c.comm_rank(comm), c.comm_size(comm), c.comm_local_rank(comm), c.comm_local_size(comm)) == (0, 1, 0, 1)
         assert (c.comm_device(comm), text(c.comm_name(comm))) == (lib.COVEY_DEVICE_AUTO, "named")
         check(c.comm_synchronize(comm))
+        assert not c.comm_is_busy(comm)
         check(c.comm_abort(comm))
         assert c.comm_check(comm) == lib.COVEY_ERROR_ABORTED
         assert "abort" in text(c.error_message())

@@ -99,6 +99,7 @@ constants! {
 
     const COVEY_SHRINK_AGREE: u64 = 1;
     const COVEY_SHRINK_MINORITY: u64 = 2;
+    const COVEY_SHRINK_KEEP: u64 = 4;
 
     const COVEY_MEMORY_AUTO: covey_memory = 0;
     const COVEY_MEMORY_HOST: covey_memory = 1;

@@ -28,6 +28,7 @@ functions! {
     fn covey_op_supports(op: covey_op, type_: covey_type) -> c_int;
     fn covey_unique_id_create(id: *mut covey_unique_id) -> covey_status;
     fn covey_unique_id_create_local(id: *mut covey_unique_id) -> covey_status;
+    fn covey_unique_id_create_brokered(id: *mut covey_unique_id) -> covey_status;
     fn covey_comm_create(
         id: *const covey_unique_id, rank: c_int, size: c_int, config: *const covey_config, comm: *mut *mut covey_comm,
     ) -> covey_status;
@@ -56,6 +57,7 @@ functions! {
     fn covey_comm_host_of(comm: *const covey_comm, rank: c_int) -> c_int;
     fn covey_comm_transport(comm: *const covey_comm) -> *const c_char;
     fn covey_comm_check(comm: *mut covey_comm) -> covey_status;
+    fn covey_comm_is_busy(comm: *mut covey_comm) -> c_int;
     fn covey_comm_synchronize(comm: *mut covey_comm) -> covey_status;
     fn covey_comm_abort(comm: *mut covey_comm) -> covey_status;
     fn covey_comm_abandon(comm: *mut covey_comm, reason: *const c_char) -> covey_status;
@@ -260,6 +262,7 @@ functions! {
     fn covey_graph_free(graph: *mut covey_graph);
     fn covey_comm_last_algorithm(comm: *const covey_comm) -> *const c_char;
     fn covey_gpu_count(count: *mut c_int) -> covey_status;
+    fn covey_gpu_current(device: *mut c_int) -> covey_status;
     fn covey_kernel_name(index: c_int) -> *const c_char;
     fn covey_kernel_precompile(name: *const c_char, arch: c_int, directory: *const c_char) -> covey_status;
     fn covey_kernel_write_ptx(name: *const c_char, arch: c_int, path: *const c_char) -> covey_status;
