@@ -5,6 +5,7 @@
 #include "api/group.h"
 #include "base/os.h"
 #include "collective/cluster_window.h"
+#include "collective/gpu_backlog.h"
 #include "collective/window_build.h"
 #include "comm/allocation.h"
 #include "comm/lifecycle.h"
@@ -212,6 +213,24 @@ covey_status covey_window_free(covey_window *window)
     return covey_window_destroy(window);
 }
 
+covey_status covey_window_leave(covey_window *window, double timeout)
+{
+    COVEY_TRY(covey_window_validate(window, "window_leave"));
+    uint64_t patience = 0;
+    COVEY_TRY(covey_read_seconds("window_leave", "timeout", timeout, &patience));
+    covey_comm *comm = covey_window_comm(window);
+    if (covey_window_device(window) == COVEY_DEVICE_HOST || covey_window_is_allocated(window)) {
+        return COVEY_REFUSE("window_leave: this window is not of registered GPU memory; free it on all ranks instead");
+    }
+    const uint64_t deadline = covey_deadline(patience);
+    const covey_status status = covey_gpu_backlog_await(comm, covey_window_begin_leaving(window), deadline);
+    if (status == COVEY_OK) {
+        covey_window_end_leaving(window, deadline);
+    }
+    /* After a failure, freeing meets nobody. */
+    return status == COVEY_OK || status == COVEY_IN_PROGRESS ? status : covey_window_destroy(window);
+}
+
 static covey_status register_buffer(const char *function, covey_comm *comm, void *memory, size_t bytes, bool waits,
                                     covey_buffer **buffer)
 {
@@ -262,4 +281,25 @@ covey_status covey_buffer_deregister(covey_buffer *buffer)
     }
     COVEY_TRY(covey_comm_validate(covey_buffer_comm(buffer), "buffer_deregister"));
     return covey_buffer_destroy(buffer);
+}
+
+covey_status covey_buffer_withdraw(covey_buffer *buffer, double timeout)
+{
+    if (!buffer) {
+        return COVEY_OK;
+    }
+    uint64_t patience = 0;
+    COVEY_TRY(covey_read_seconds("buffer_withdraw", "timeout", timeout, &patience));
+    covey_comm *comm = covey_buffer_comm(buffer);
+    COVEY_TRY(covey_comm_validate(comm, "buffer_withdraw"));
+    if (covey_buffer_kind(buffer) != COVEY_MEMORY_GPU) {
+        return covey_buffer_destroy(buffer);
+    }
+    const uint64_t deadline = covey_deadline(patience);
+    covey_backlog *backlog = covey_buffer_begin_leaving(buffer);
+    const covey_status status = backlog ? covey_gpu_backlog_await(comm, backlog, deadline) : covey_comm_enter(comm);
+    if (status == COVEY_OK) {
+        covey_buffer_end_leaving(buffer, deadline);
+    }
+    return status == COVEY_OK || status == COVEY_IN_PROGRESS ? status : covey_buffer_destroy(buffer);
 }

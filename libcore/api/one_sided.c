@@ -45,6 +45,7 @@ static covey_status apply_options(const covey_comm *comm, covey_one_sided *call,
     call->max_blocks = options->max_blocks ? options->max_blocks : settings->max_blocks;
     call->stream = options->stream;
     call->no_capture = (options->flags & COVEY_CALL_NO_CAPTURE) != 0;
+    call->in_order = (options->flags & COVEY_CALL_IN_ORDER) != 0;
     return options->timeout == 0 ? COVEY_OK
                                  : covey_read_seconds(call->name, "timeout", options->timeout, &call->timeout);
 }

@@ -241,6 +241,9 @@ static covey_status launch(covey_gpu_order *order)
     if (!way.turn.captured) {
         COVEY_TRY(COVEY_CUDA(cuStreamGetId, order->stream, &way.stream_id));
     }
+    if (order->in_order && !way.turn.captured) {
+        COVEY_TRY(covey_gpu_marks_follow(order->gpus[0], order->stream, way.stream_id));
+    }
     for (int i = 0; i < order->gpu_count && order->waits && !way.turn.captured; i++) {
         if (order->gpus[i]->team->cohort != NULL) {
             COVEY_TRY(make_way(&way, order->gpus[i]));

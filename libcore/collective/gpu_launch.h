@@ -20,8 +20,9 @@ typedef struct covey_gpu_order {
     CUstream stream;
     bool early;
     bool no_capture;
-    bool waits; /* for peers */
-    bool alone; /* the other threads of its context have no launch that goes with it */
+    bool in_order; /* after the first rank's marked launches on other streams */
+    bool waits;    /* for peers */
+    bool alone;    /* the other threads of its context have no launch that goes with it */
     /* The ranks for which it counts as a call. Each has `device`, has its team, and comes once. */
     covey_gpu *gpus[COVEY_GPU_LAUNCH_MAX_COMMS];
     int gpu_count;

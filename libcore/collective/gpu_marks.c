@@ -117,6 +117,20 @@ covey_status covey_gpu_marks_set(const covey_gpu *gpu, CUstream stream, unsigned
     return status;
 }
 
+covey_status covey_gpu_marks_follow(const covey_gpu *gpu, CUstream stream, unsigned long long stream_id)
+{
+    covey_status status = COVEY_OK;
+    pthread_mutex_lock(&gpu->marks->lock);
+    for (int i = 0; i < gpu->marks->count && status == COVEY_OK; i++) {
+        const mark *each = &gpu->marks->marks[i];
+        if (each->pending && each->stream_id != stream_id) {
+            status = COVEY_CUDA(cuStreamWaitEvent, stream, each->event, 0);
+        }
+    }
+    pthread_mutex_unlock(&gpu->marks->lock);
+    return status;
+}
+
 /* With the lock held: how long the pending launches may take, or 0 if there are none. */
 static uint64_t allowance_of(const struct covey_gpu_marks *all, const unsigned long long *stream_id)
 {

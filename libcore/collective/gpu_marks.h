@@ -12,6 +12,9 @@ void covey_gpu_marks_close(covey_gpu *gpu);
 /* Marks what the stream holds now, which may take `timeout` longer than before. The context is current. */
 covey_status covey_gpu_marks_set(const covey_gpu *gpu, CUstream stream, unsigned long long stream_id, uint64_t timeout);
 
+/* Makes the stream wait for the marks on all others. The context is current. */
+covey_status covey_gpu_marks_follow(const covey_gpu *gpu, CUstream stream, unsigned long long stream_id);
+
 /* Whether all that was marked has ended. Safe from any thread. */
 bool covey_gpu_marks_are_passed(const covey_gpu *gpu);
 

@@ -30,6 +30,7 @@ static covey_status launch(covey_gpu *gpu, const covey_one_sided *call, covey_on
                              .block = {threads, 1, 1},
                              .stream = call->stream,
                              .no_capture = call->no_capture,
+                             .in_order = call->in_order,
                              .waits = waits,
                              .alone = true,
                              .gpus = {gpu},

@@ -174,6 +174,11 @@ covey_status covey_gpu_side_submit_for(covey_gpu *gpu, covey_comm *comm, covey_g
     return status;
 }
 
+bool covey_gpu_side_is_idle(const covey_gpu *gpu)
+{
+    return covey_worker_is_idle(gpu->side->worker);
+}
+
 covey_status covey_gpu_side_flush(const covey_gpu *gpu)
 {
     if (covey_worker_is_idle(gpu->side->worker)) {

@@ -21,6 +21,8 @@ covey_status covey_gpu_side_submit_for(covey_gpu *gpu, covey_comm *comm, covey_g
                                        const covey_operation *batch, int count, const covey_gpu_turn *start,
                                        covey_request *request);
 
+bool covey_gpu_side_is_idle(const covey_gpu *gpu); /* all that was submitted has been queued */
+
 /* Waits until all that was submitted has been queued, so that the caller may use the lane. */
 covey_status covey_gpu_side_flush(const covey_gpu *gpu);
 

@@ -31,7 +31,7 @@ typedef struct covey_one_sided {
     uint64_t timeout; /* nanoseconds or COVEY_NEVER, with the default applied */
     int max_blocks;   /* with the communicator's applied; 0 lets the engine choose */
     void *stream;
-    bool no_capture;
+    bool no_capture, in_order;
     struct covey_remark *remark; /* NULL unless profilers follow the call */
 } covey_one_sided;
 

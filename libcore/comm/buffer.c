@@ -13,6 +13,8 @@ struct covey_buffer {
     covey_comm *comm;
     const void *memory;
     size_t bytes;
+    covey_memory kind;
+    covey_backlog backlog; /* once it is leaving */
     bool is_shared;
     bool is_on_offer; /* its region is not active yet */
     uint32_t index;   /* of its region, or 0 */
@@ -86,7 +88,7 @@ covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, c
     if (!made) {
         return covey_fail_memory();
     }
-    *made = (covey_buffer){.user.drop = drop_handle, .comm = comm, .memory = memory, .bytes = bytes};
+    *made = (covey_buffer){.user.drop = drop_handle, .comm = comm, .memory = memory, .bytes = bytes, .kind = kind};
     const covey_status status = share(made, regions, memory, kind, waits);
     if (status != COVEY_OK) {
         free(made);
@@ -154,4 +156,24 @@ covey_status covey_buffer_destroy(covey_buffer *buffer)
     covey_regions_remove_user(&buffer->user);
     drop_handle(&buffer->user);
     return status;
+}
+
+covey_memory covey_buffer_kind(const covey_buffer *buffer)
+{
+    return buffer->kind;
+}
+
+covey_backlog *covey_buffer_begin_leaving(covey_buffer *buffer)
+{
+    covey_regions *regions = covey_regions_of(covey_comm_on_host(buffer->comm));
+    covey_regions_begin_leaving(regions, &buffer->index);
+    buffer->is_shared = buffer->is_on_offer = false;
+    return buffer->index != 0 && regions->ranges[buffer->index].was_used ? &buffer->backlog : NULL;
+}
+
+void covey_buffer_end_leaving(covey_buffer *buffer, uint64_t deadline)
+{
+    covey_regions_end_leaving(covey_regions_of(covey_comm_on_host(buffer->comm)), buffer->index, deadline);
+    covey_regions_remove_user(&buffer->user);
+    drop_handle(&buffer->user);
 }

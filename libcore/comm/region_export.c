@@ -335,6 +335,29 @@ void covey_regions_await_unmapping(covey_regions *regions, uint32_t index, bool 
     wait_until_unmapped(regions, index, covey_deadline(COVEY_REGION_PATIENCE));
 }
 
+void covey_regions_begin_leaving(covey_regions *regions, uint32_t *index)
+{
+    if (*index != 0 && regions->exports[*index]->references > 1) {
+        covey_regions_withdraw(regions, *index);
+        *index = 0;
+    } else if (*index != 0) {
+        covey_regions_deactivate(regions, *index);
+    }
+}
+
+void covey_regions_end_leaving(covey_regions *regions, uint32_t index, uint64_t deadline)
+{
+    if (index == 0 || !covey_regions_withdraw(regions, index)) {
+        return;
+    }
+    ring_peers(regions);
+    if (needs_unmapping(regions, index)) {
+        const covey_error earlier = *covey_error_current();
+        (void)covey_regions_await_answers(regions, index, deadline);
+        covey_error_restore(&earlier);
+    }
+}
+
 void covey_regions_withdraw_all(covey_regions *regions)
 {
     bool awaited[COVEY_REGION_LIMIT] = {false};

@@ -97,6 +97,8 @@ typedef struct covey_region_user {
 typedef struct covey_slot_queue {
     struct covey_window_slot *oldest, *newest;
     size_t slab_bytes; /* of all slabs so far */
+    covey_window *slabs;
+    size_t left_count; /* of the slots whose windows this rank has left */
 } covey_slot_queue;
 
 typedef struct covey_regions {
@@ -164,6 +166,12 @@ bool covey_regions_withdraw(covey_regions *regions, uint32_t index);
 
 /* Waits only if the owner may now free the memory under its peers. `peers_sweep` if they need no doorbell. */
 void covey_regions_await_unmapping(covey_regions *regions, uint32_t index, bool peers_sweep);
+
+/* For a user that leaves alone. The first drops its reference and clears `*index` if others hold the region, and else
+ * deactivates it. The second retires it, unless `index` is 0, and waits for unmapping no later than the deadline. */
+void covey_regions_begin_leaving(covey_regions *regions, uint32_t *index);
+void covey_regions_end_leaving(covey_regions *regions, uint32_t index, uint64_t deadline);
+
 void covey_regions_withdraw_all(covey_regions *regions);
 
 /* region_import.c */

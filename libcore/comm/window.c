@@ -15,7 +15,7 @@
 
 typedef struct covey_window_verdict {
     covey_status failure;
-    bool is_unshared, is_registered, needs_one_type;
+    bool is_unshared, is_registered, needs_one_type, has_left_slots;
     int32_t type;
     unsigned kinds;
     uint32_t index;
@@ -151,6 +151,7 @@ static covey_status agree_on_kind(covey_window *window, const covey_window_plan 
     mine.tag = plan->tag;
     mine.type = plan->has_type ? (int32_t)plan->type : COVEY_TYPE_NONE;
     mine.needs_one_type = plan->needs_one_type;
+    mine.has_left_slots = covey_regions_of(window->local)->free_slots[1].left_count > 0; /* only GPU windows are left */
     if (plan->status == COVEY_OK && plan->label) {
         (void)snprintf(mine.reason, sizeof mine.reason, "%s", plan->label);
     }
@@ -161,6 +162,7 @@ static covey_status agree_on_kind(covey_window *window, const covey_window_plan 
     unsigned common = plan->kinds;
     for (int rank = 0; rank < window->size; rank++) {
         common &= window->verdicts[rank].kinds;
+        window->finds_left_slots |= window->verdicts[rank].has_left_slots;
     }
     if (common == 0) {
         return fail_for_kinds(comm, window->verdicts);
@@ -465,4 +467,20 @@ covey_status covey_window_destroy(covey_window *window)
     covey_regions_remove_user(&window->user);
     discard(regions, window);
     return status;
+}
+
+covey_backlog *covey_window_begin_leaving(covey_window *window)
+{
+    covey_regions_begin_leaving(covey_regions_of(window->local), &window->index);
+    return &window->backlog;
+}
+
+void covey_window_end_leaving(covey_window *window, uint64_t deadline)
+{
+    detach_all(window);
+    covey_window_leave_slot(window);
+    covey_regions_end_leaving(covey_regions_of(window->local), window->index, deadline);
+    window->index = 0;
+    covey_regions_remove_user(&window->user);
+    drop_handle(&window->user);
 }

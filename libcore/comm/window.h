@@ -109,6 +109,20 @@ void covey_window_set_relay(covey_window *window, uint64_t address);
 void covey_window_set_multicast(covey_window *window, uint64_t address);
 uint64_t covey_window_multicast(const covey_window *window);
 
+/* The calls that memory on its way out may still be used by; see collective/gpu_backlog.h. It starts as zeroes. */
+typedef struct covey_backlog {
+    bool has_tickets, near_messages_ended, far_messages_ended, launches_ended;
+    uint64_t near_ticket, far_ticket;
+} covey_backlog;
+
+/* One rank's giving up of GPU memory, in two steps. The first keeps new calls off it, may be repeated, and gives the
+ * backlog to await, or NULL. The second frees the handle, and gives the peers until `deadline` to unmap. */
+covey_backlog *covey_window_begin_leaving(covey_window *window);
+void covey_window_end_leaving(covey_window *window, uint64_t deadline);
+covey_backlog *covey_buffer_begin_leaving(covey_buffer *buffer);
+void covey_buffer_end_leaving(covey_buffer *buffer, uint64_t deadline);
+covey_memory covey_buffer_kind(const covey_buffer *buffer);
+
 /* Unless it `waits`, the buffer is only on offer. */
 covey_status covey_buffer_create(covey_comm *comm, void *memory, size_t bytes, covey_memory kind, bool waits,
                                  covey_buffer **buffer);

@@ -2,6 +2,7 @@
  *
  * Ranks make and free windows in one order, so their queues of free slots are alike, and a window has the same slot on
  * all of them. The slot that has been free longest is taken first, so that a stale handle stays recognisable for long.
+ * Ranks leave windows in any order, so those slots stay out of the queue until it is empty and the ranks compare notes.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -64,7 +65,49 @@ static covey_status add_slab(const covey_window *window, covey_slot_queue *queue
         enqueue(queue, &slab->slab_slots[index]);
     }
     queue->slab_bytes += bytes;
+    slab->slab_slot_count = bytes / stride;
+    slab->older_slab = queue->slabs;
+    queue->slabs = slab;
     return COVEY_OK;
+}
+
+/* Queues those of the slots that every rank has left. `all` has room for each rank's note. */
+static covey_status reclaim_run(covey_window *window, covey_window_slot *slots, size_t count, uint8_t *all)
+{
+    uint8_t left[COVEY_WINDOW_NOTE_BYTES] = {0};
+    for (size_t index = 0; index < count; index++) {
+        left[index / 8] |= (uint8_t)(slots[index].is_left << index % 8);
+    }
+    COVEY_TRY(covey_window_exchange(window, left, sizeof left, all));
+    for (size_t byte = 0; byte < sizeof left * (size_t)window->size; byte++) {
+        left[byte % sizeof left] &= all[byte];
+    }
+    for (size_t index = 0; index < count; index++) {
+        if (left[index / 8] >> index % 8 & 1) {
+            slots[index].is_left = false;
+            queue_of(window)->left_count--;
+            enqueue(queue_of(window), &slots[index]);
+        }
+    }
+    return COVEY_OK;
+}
+
+static covey_status reclaim(covey_window *window)
+{
+    const size_t run = (size_t)8 * COVEY_WINDOW_NOTE_BYTES;
+    uint8_t *all = malloc(COVEY_WINDOW_NOTE_BYTES * (size_t)window->size);
+    if (!all) {
+        return covey_health_fail(window->comm, covey_fail_memory());
+    }
+    covey_status status = COVEY_OK;
+    for (const covey_window *slab = queue_of(window)->slabs; slab; slab = slab->older_slab) {
+        for (size_t first = 0; first < slab->slab_slot_count && status == COVEY_OK; first += run) {
+            status =
+                reclaim_run(window, slab->slab_slots + first, covey_smaller(run, slab->slab_slot_count - first), all);
+        }
+    }
+    free(all);
+    return status;
 }
 
 static char *slot_of(const covey_window *window, int rank)
@@ -75,6 +118,9 @@ static char *slot_of(const covey_window *window, int rank)
 covey_status covey_window_take_slot(covey_window *window)
 {
     covey_slot_queue *queue = queue_of(window);
+    if (!queue->oldest && window->finds_left_slots) {
+        COVEY_TRY(reclaim(window));
+    }
     while (!queue->oldest) {
         COVEY_TRY(add_slab(window, queue));
     }
@@ -120,11 +166,8 @@ covey_status covey_window_fill_slot(const covey_window *window)
     return status;
 }
 
-void covey_window_return_slot(covey_window *window)
+static void mark_freed(const covey_window *window)
 {
-    if (!window->slot) {
-        return;
-    }
     if (is_on_gpu(window)) { /* a GPU that cannot take this runs no kernel that would look */
         const covey_error earlier = *covey_error_current();
         const covey_word freed = 0;
@@ -132,7 +175,22 @@ void covey_window_return_slot(covey_window *window)
                                slot_of(window, window->rank) + offsetof(descriptor, generation), &freed, sizeof freed);
         covey_error_restore(&earlier);
     }
-    enqueue(queue_of(window), window->slot);
+}
+
+void covey_window_return_slot(covey_window *window)
+{
+    if (window->slot) {
+        mark_freed(window);
+        enqueue(queue_of(window), window->slot);
+        window->slot = NULL;
+    }
+}
+
+void covey_window_leave_slot(covey_window *window)
+{
+    mark_freed(window);
+    window->slot->is_left = true;
+    queue_of(window)->left_count++;
     window->slot = NULL;
 }
 

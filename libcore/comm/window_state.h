@@ -23,6 +23,7 @@ typedef struct covey_window_slot {
     covey_window *slab;
     size_t offset;
     uint32_t generation; /* 0 until its first use */
+    bool is_left;        /* by this rank, which does not know yet whether the others have left its window */
 } covey_window_slot;
 
 struct covey_window {
@@ -43,8 +44,11 @@ struct covey_window {
     size_t kept_bytes;            /* of the caller's memory, as told to covey_transport_keep */
     covey_window_part *parts;
 
-    covey_window_slot *slot;                /* NULL for a slab */
-    covey_window_slot *slab_slots;          /* what a slab is cut into */
+    covey_window_slot *slot;       /* NULL for a slab */
+    covey_window_slot *slab_slots; /* what a slab is cut into */
+    size_t slab_slot_count;
+    covey_window *older_slab;
+    covey_backlog backlog;                  /* once it is leaving */
     uint64_t device_comm, relay, multicast; /* for the descriptor */
     const covey_window_attachment *const *attachments;
     int attached; /* how many of them are owed a detach */
@@ -52,6 +56,7 @@ struct covey_window {
 
     /* During creation only. */
     struct covey_window_verdict *verdicts;
+    bool finds_left_slots;    /* some rank has one */
     bool has_failed_together; /* every rank knows, so none will come to another exchange */
 
     covey_window *next; /* among the spent handles */
@@ -78,5 +83,6 @@ covey_status covey_window_share_in_domain(covey_window *window);
 covey_status covey_window_take_slot(covey_window *window);
 covey_status covey_window_fill_slot(const covey_window *window);
 void covey_window_return_slot(covey_window *window);
+void covey_window_leave_slot(covey_window *window); /* it is used again once all ranks have left it */
 
 #endif

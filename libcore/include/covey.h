@@ -415,7 +415,10 @@ typedef enum covey_call_flag {
     COVEY_CALL_COPY_ENGINE = 1,
     /* Refuse the call with COVEY_ERROR_STATE if a graph would capture it, for a caller that could not keep its buffers
      * for the replays. In a group, it is the group's end that refuses. */
-    COVEY_CALL_NO_CAPTURE = 2
+    COVEY_CALL_NO_CAPTURE = 2,
+    /* A one-sided call on a GPU window starts after this rank's earlier one-sided calls and kernel launches on the
+     * communicator, whatever their streams. A capture and other calls ignore it. */
+    COVEY_CALL_IN_ORDER = 4
 } covey_call_flag;
 
 typedef enum covey_argument_kind {
@@ -627,6 +630,11 @@ const char *covey_window_label(const covey_window *window, int rank);
 /* Collective. Waits for the communicator's calls first. The handle is freed even if the communicator has failed. */
 covey_status covey_window_free(covey_window *window);
 
+/* Frees this rank's handle of a window of registered GPU memory, and is not collective: ranks leave in any order, or
+ * never, but none may call covey_window_free. No peer may use this rank's part afterwards. It treats calls in flight,
+ * and `timeout`, as covey_buffer_withdraw does. */
+covey_status covey_window_leave(covey_window *window, double timeout);
+
 /* Keep a window's memory mapped beyond covey_window_free or covey_comm_close, for arrays that view it, until the last
  * release. Any thread may call them, and they are not collective. */
 void covey_window_retain(covey_window *window);
@@ -653,6 +661,11 @@ covey_status covey_buffer_offer(covey_comm *comm, void *memory, size_t bytes, co
 /* Waits up to `timeout` seconds, with 0 not at all, for the peers to answer an offer. It gives COVEY_IN_PROGRESS while
  * one has not. After COVEY_OK, covey_buffer_is_shared is final. */
 covey_status covey_buffer_settle(covey_buffer *buffer, double timeout);
+
+/* Deregisters GPU memory, and waits at most `timeout` seconds, with 0 not at all. Later calls stage it. While earlier
+ * ones may still use it, this gives COVEY_IN_PROGRESS and keeps the handle: call it again, or close. Otherwise the
+ * peers get the rest of that time to unmap it, and do so later if they are late. Host memory is simply deregistered. */
+covey_status covey_buffer_withdraw(covey_buffer *buffer, double timeout);
 
 /* Calls `callback` as the handle is freed, by deregistering or by a close, when the memory is no longer needed. It
  * replaces an earlier one, and must not call the communicator. */

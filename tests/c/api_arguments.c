@@ -58,7 +58,7 @@ static void refuse_options(covey_comm *comm)
     REFUSED(sum_with(comm, &(covey_options){.size = size, .timeout = -1}), "timeout is -1");
     REFUSED(sum_with(comm, &(covey_options){.size = size, .memory = 3}), "covey_memory");
     REFUSED(sum_with(comm, &(covey_options){.size = size, .max_blocks = -1}), "max_blocks");
-    REFUSED(sum_with(comm, &(covey_options){.size = size, .flags = 13}), "unknown flags 0xc");
+    REFUSED(sum_with(comm, &(covey_options){.size = size, .flags = 0xc001}), "unknown flags 0xc000");
 }
 
 static void refuse_handles(covey_comm *comm, int32_t *a)

@@ -183,6 +183,8 @@ def windows(c, _):
         assert ends == [NULL]
         buffer = made(c.buffer_offer, "covey_buffer", comm, memory, 32)
         assert c.buffer_settle(buffer, 60) == lib.COVEY_OK and c.buffer_is_shared(buffer)
+        check(c.buffer_withdraw(buffer, 0))
+        assert c.window_leave(window, 0) == lib.COVEY_ERROR_ARGUMENT, "it is in host memory"
         check(c.memory_free(memory))
 
     on_two_ranks(c, work)

@@ -177,6 +177,7 @@ functions! {
     fn covey_window_type(window: *const covey_window, rank: c_int) -> c_int;
     fn covey_window_label(window: *const covey_window, rank: c_int) -> *const c_char;
     fn covey_window_free(window: *mut covey_window) -> covey_status;
+    fn covey_window_leave(window: *mut covey_window, timeout: f64) -> covey_status;
     fn covey_window_retain(window: *mut covey_window);
     fn covey_window_release(window: *mut covey_window);
     fn covey_window_keeps(window: *const covey_window, rank: c_int) -> c_int;
@@ -190,6 +191,7 @@ functions! {
         comm: *mut covey_comm, memory: *mut c_void, bytes: usize, buffer: *mut *mut covey_buffer,
     ) -> covey_status;
     fn covey_buffer_settle(buffer: *mut covey_buffer, timeout: f64) -> covey_status;
+    fn covey_buffer_withdraw(buffer: *mut covey_buffer, timeout: f64) -> covey_status;
     fn covey_buffer_notify(
         buffer: *mut covey_buffer, callback: Option<unsafe extern "C" fn(context: *mut c_void)>, context: *mut c_void,
     );
