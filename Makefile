@@ -26,7 +26,7 @@ venv_package := $(VENV)/package-$(subst $(space),-,$(extras)).stamp
 jax_for_gpu := $(if $(and $(frameworks),$(driver_major),$(CUDA)),"jax[$(CUDA)]; python_version >= '3.11'")
 core := $(BUILD)/core
 package_sources := pyproject.toml CMakeLists.txt \
-	$(shell find cmake libcore kernels bindings/ir bindings/python bench -name __pycache__ -prune -o -type f -print)
+	$(shell find cmake libcore kernels bindings/ir bindings/nccl bindings/python bench -name __pycache__ -prune -o -type f -print)
 pip_install = $(python) -m pip install --disable-pip-version-check
 build_package = $(pip_install) --config-settings=build-dir='$(abspath $(BUILD))/wheel/{wheel_tag}'
 
@@ -65,7 +65,7 @@ ctest = COVEY_CUDA_LIBRARY_PATH="$${COVEY_CUDA_LIBRARY_PATH:-$(wheel_libraries)}
 .PHONY: has-gpu has-cargo configure simulator linters lint abi-update clean
 
 library: configure
-	$(cmake) --build $(core) --target covey covey_static
+	$(cmake) --build $(core) --target covey covey_static covey_nccl
 
 install: library
 	DESTDIR="$(DESTDIR)" $(cmake) --install $(core) --prefix "$(PREFIX)"

@@ -10,3 +10,5 @@ set(map ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(covey_nccl PRIVATE LINKER:--version-script=${map} LINKER:-Bsymbolic LINKER:-z,nodelete)
 set_target_properties(covey_nccl PROPERTIES
     OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/nccl LINK_DEPENDS ${map})
+
+add_subdirectory(loader)

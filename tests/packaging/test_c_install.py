@@ -51,11 +51,21 @@ def test_the_tree_holds_the_library_and_nothing_else(prefix):
         "libcovey.a",
         "libcovey.so",
         "libcovey.so.*",
+        "libcovey_redirect.so",
+        "libnccl.so",
+        "libnccl.so.*",
         "covey.pc",
         "covey-config.cmake",
         "covey-config-*",
         "covey-config-version.cmake",
     }
+
+
+def test_the_nccl_layer_shadows_nothing_and_finds_its_core(prefix, libraries):
+    folder = libraries / "covey-nccl"
+    assert {path.parent for path in prefix.rglob("libnccl*")} == {folder}
+    maps = run("cat", "/proc/self/maps", LD_PRELOAD=f"{folder}/libnccl.so.2:{folder}/libcovey_redirect.so")
+    assert set(re.findall(r"/\S*/libcovey\.so\S*", maps)) == {str((libraries / "libcovey.so").resolve())}
 
 
 @pytest.mark.parametrize(("language", "standard"), [("c", "c99"), ("c++", "c++11")])

@@ -67,3 +67,16 @@ def test_an_install_runs_the_readme_example(tmp_path, monkeypatch, kind):
     assert (package / "py.typed").exists()
     handlers = package / "lib/libcovey_xla.so"  # which build and load without JAX
     run(tmp_path, scripts / "python", "-c", f"import ctypes; ctypes.CDLL({str(handlers)!r}).covey_xla_host")
+
+    # cudarc's name for the NCCL layer leads to the one that is preloaded, and that to the package's core.
+    layer = run(tmp_path, scripts / "covey", "path", "nccl").strip()
+    assert Path(layer).is_relative_to(package)
+    probe = f"""if True:
+        import ctypes, covey
+        layers = ctypes.CDLL({layer.removesuffix(".2")!r}), ctypes.CDLL({layer!r})
+        assert len({{ctypes.cast(each.ncclAllReduce, ctypes.c_void_p).value for each in layers}}) == 1
+        print(open("/proc/self/maps").read())
+    """
+    for launcher in [], [scripts / "covey", "run", "--nccl"]:
+        maps = run(tmp_path, *launcher, scripts / "python", "-Werror", "-c", probe)
+        assert set(re.findall(r"/\S*/libcovey\.so\S*", maps)) == {library}

@@ -91,6 +91,7 @@ __all__ = [
 ]
 
 _library.announce_nvidia_wheels()
+_library.warn_of_another_core()
 
 
 def load_ipython_extension(shell: Any) -> None:

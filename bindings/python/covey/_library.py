@@ -1,7 +1,9 @@
 """Where the core, its headers and NVIDIA's compilers are."""
 
+import contextlib
 import os
 import sys
+import warnings
 
 from covey import _core
 
@@ -26,3 +28,21 @@ def announce_nvidia_wheels() -> None:
             path = os.path.join(entry, "nvidia", folder, "lib")
             if os.path.isdir(path):
                 _core.add_library_path(path)
+
+
+def warn_of_another_core() -> None:
+    """A process has one core, the first to be loaded, and another installation's libnccl.so.2 brings its own."""
+    loaded = library_path()
+    own = os.path.join(os.path.dirname(__file__), "lib", os.path.basename(loaded))
+    with contextlib.suppress(OSError):
+        if os.path.getsize(own) == os.path.getsize(loaded):
+            return
+        with open("/proc/self/maps", "rb") as maps:
+            if b"/libnccl.so" not in maps.read():
+                return
+        warnings.warn(
+            f"covey runs on the core {loaded}, and not on its own, {own}; if another installation's libnccl.so.2 "
+            f"loaded that, start the program with {sys.executable} -m covey run --nccl",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 
-from covey import _connect, _job
+from covey import _connect, _job, _nccl
 
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -18,7 +18,12 @@ _LONGEST_LINE = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", "--ranks", type=int, required=True, help="how many ranks to start")
+    parser.add_argument("-n", "--ranks", type=int, help="how many ranks to start")
+    parser.add_argument(
+        "--nccl",
+        action="store_true",
+        help="put Covey in NCCL's place; without -n, run the program once, as it is: it may be a launcher, or a rank",
+    )
     parser.add_argument("--no-label", action="store_true", help="do not start each line of output with its rank")
     parser.add_argument("--keep-going", action="store_true", help="when a rank fails, let the others run on")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="a command, or a Python script, with its arguments")
@@ -53,9 +58,21 @@ def _say(message: str) -> None:
         print(f"covey run: {message}", file=sys.stderr, flush=True)
 
 
-def _start(job: _job.Job, outputs: selectors.BaseSelector, command: list[str], size: int, labelled: bool) -> None:
-    for rank, environment in enumerate(_job.environments(size)):
-        label = f"[{rank:>{len(str(size - 1))}}] ".encode() if labelled else b""
+def _environments(size: int, has_nccl: bool) -> list[dict[str, str]]:
+    if not has_nccl:
+        return _job.environments(size)
+    return _nccl.with_torchrun_variables(_job.environments(size, _nccl.environment(os.environ)))
+
+
+def _start(
+    job: _job.Job,
+    outputs: selectors.BaseSelector,
+    command: list[str],
+    environments: list[dict[str, str]],
+    labelled: bool,
+) -> None:
+    for rank, environment in enumerate(environments):
+        label = f"[{rank:>{len(str(len(environments) - 1))}}] ".encode() if labelled else b""
         descriptors = {}
         for target in (1, 2):
             ours, descriptors[target] = os.pipe()
@@ -167,13 +184,38 @@ def _supervise(job: _job.Job, outputs: selectors.BaseSelector, signals: list[int
             next_signal, due = signal.SIGKILL, time.monotonic() + _KILL_GRACE
 
 
+def _report_not_started(program: str, error: OSError) -> int:
+    is_here = isinstance(error, FileNotFoundError) and "/" not in program and os.path.isfile(program)
+    _say(f"cannot start {program!r}: {f'it is not on PATH; write ./{program}' if is_here else error.strerror}")
+    return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _become(command: list[str]) -> int:
+    """The program keeps this process's id, terminal and descriptors, and so its place in a launcher's job."""
+    environment = _nccl.environment(os.environ)
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        return _report_not_started(command[0], error)
+
+
 def main(arguments: argparse.Namespace) -> int:
     command = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    if not command or arguments.ranks < 1:
+    is_once = arguments.nccl and arguments.ranks is None
+    if is_once and not command:
+        raise ValueError("it takes a program: covey run --nccl PROGRAM")
+    if not command or (not is_once and (arguments.ranks or 0) < 1):
         raise ValueError("it takes at least one rank, and a program: covey run -n 4 PROGRAM")
-    _connect.checked_size(arguments.ranks)
     if command[0].endswith(".py") and os.path.isfile(command[0]):
         command = [sys.executable, *command]
+    if is_once:
+        if arguments.keep_going:
+            raise ValueError("--keep-going needs -n, since without it covey run starts no ranks")
+        return _become(command)
+    _connect.checked_size(arguments.ranks)
+    environments = _environments(arguments.ranks, arguments.nccl)
     signals: list[int] = []
     for number in (*_FORWARDED, *_ENDING, signal.SIGTSTP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -182,12 +224,9 @@ def main(arguments: argparse.Namespace) -> int:
     with selectors.DefaultSelector() as outputs:
         with _job.Job() as job:
             try:
-                _start(job, outputs, command, arguments.ranks, not arguments.no_label)
+                _start(job, outputs, command, environments, not arguments.no_label)
             except OSError as error:
-                is_here = isinstance(error, FileNotFoundError) and "/" not in command[0] and os.path.isfile(command[0])
-                reason = f"it is not on PATH; write ./{command[0]}" if is_here else error.strerror
-                _say(f"cannot start {command[0]!r}: {reason}")
-                return 127 if isinstance(error, FileNotFoundError) else 126
+                return _report_not_started(command[0], error)
             code = _supervise(job, outputs, signals, arguments.keep_going)
         # A daemon that a rank started may hold its pipe, and write to it, for ever.
         deadline = time.monotonic() + _KILL_GRACE
