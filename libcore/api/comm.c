@@ -268,7 +268,8 @@ static covey_status check_held(covey_comm *comm)
     const bool creating = covey_comm_is_creating(comm); /* read first: a failure is set before creation ends */
     covey_gpu_notice_replay(comm);
     covey_health_catch_up(comm);
-    COVEY_TRY(pass_to_gpu(comm, covey_comm_inspect(comm)));
+    const bool is_lenient = (covey_comm_flags(comm) & COVEY_CONFIG_LENIENT) != 0; /* only calls miss a peer */
+    COVEY_TRY(pass_to_gpu(comm, is_lenient ? covey_health_check(comm) : covey_comm_inspect(comm)));
     return creating ? COVEY_IN_PROGRESS : COVEY_OK;
 }
 

@@ -359,6 +359,9 @@ static covey_status run(group *calls, covey_request **request)
     covey_status status = assign(calls, batches, &batch_count);
     if (status == COVEY_OK) {
         fill(calls, batches, batch_count, operations);
+        for (int index = 0; request && index < calls->count; index++) {
+            operations[index].stays_on_streams = false;
+        }
         status = covey_overlap_check(operations, calls->count);
     }
     if (status == COVEY_OK) {

@@ -133,15 +133,31 @@ static void apply_gpu_options(const covey_comm *comm, const covey_options *optio
     operation->copy_engine = only_moves && ((options->flags & COVEY_CALL_COPY_ENGINE) ||
                                             (covey_comm_flags(comm) & COVEY_CONFIG_COPY_ENGINE));
     operation->no_capture = (options->flags & COVEY_CALL_NO_CAPTURE) != 0;
+    operation->is_lenient = (covey_comm_flags(comm) & COVEY_CONFIG_LENIENT) != 0;
+    operation->stays_on_streams = operation->is_lenient && !options->request;
     operation->max_blocks = options->max_blocks ? options->max_blocks : covey_comm_settings(comm)->max_blocks;
     operation->stream = options->stream;
     operation->launch_event = options->launch_event;
+}
+
+/* Data that only moves needs no alignment. A bad type or count is left for the checks to name. */
+static void forgive_misalignment(covey_operation *operation)
+{
+    const uint64_t element = covey_type_size(operation->type);
+    const uintptr_t addresses = (uintptr_t)operation->input | (uintptr_t)operation->output;
+    if (!covey_verb_reduces(operation->verb) && element != 0 && (addresses & (element - 1)) != 0 &&
+        operation->count <= UINT64_MAX / element) {
+        covey_operation_take_as_bytes(operation);
+    }
 }
 
 static covey_status check_and_submit(covey_comm *comm, covey_operation *operation, bool uneven,
                                      const covey_options *options)
 {
     const void *const passed[2] = {operation->input, operation->output};
+    if ((covey_comm_flags(comm) & COVEY_CONFIG_LENIENT) && options->memory == COVEY_MEMORY_GPU && !uneven) {
+        forgive_misalignment(operation);
+    }
     COVEY_TRY(covey_operation_measure(operation, uneven, covey_comm_rank(comm), covey_comm_size(comm)));
     COVEY_TRY(locate(comm, operation, (covey_memory)options->memory, passed));
     covey_parameter_values values;

@@ -75,7 +75,7 @@ covey_status covey_overlap_check(const covey_operation *operations, int count)
     }
     use *end = uses;
     for (int index = 0; index < count; index++) {
-        end = list_uses(&operations[index], end);
+        end = operations[index].is_lenient ? end : list_uses(&operations[index], end);
     }
     const covey_status status = find_conflict(uses, (size_t)(end - uses));
     free(uses);

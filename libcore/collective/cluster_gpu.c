@@ -243,6 +243,10 @@ static void sort(const covey_proxy *proxy, const covey_operation *batch, int cou
             if (kind_of(proxy, operation) == kind) {
                 *space = *operation;
                 space->root = kind == NEAR_MESSAGES ? proxy->layout->local_rank_of[operation->root] : operation->root;
+                if (kind == COLLECTIVES && covey_operation_is_typeless(operation)) {
+                    space->marked_type = operation->type;
+                    covey_operation_take_as_bytes(space); /* schedules cut data between elements */
+                }
                 space++;
             }
         }

@@ -279,8 +279,23 @@ static covey_status submit_branch(covey_proxy *proxy, const covey_operation *bat
         covey_cuda.cuEventDestroy(event);
         return covey_proxy_fail(proxy, status);
     }
-    covey_part_launched(part, COVEY_OK, proxy->gpu->device, event, true);
+    covey_part_launched(part, COVEY_OK, proxy->gpu->device, event, turn.captured);
     return COVEY_OK;
+}
+
+/* Outside a capture there is one branch, so the messages of all streams go as one bundle. */
+static covey_status submit_beside(covey_proxy *proxy, const covey_operation *batch, int count, covey_gpu_turn turn,
+                                  covey_request *request)
+{
+    CUstream branch = NULL;
+    COVEY_TRY(choose_branch(proxy->messages, &turn, &branch));
+    for (int i = 1; i < count; i++) {
+        if (batch[i].stream != batch[i - 1].stream) {
+            COVEY_TRY(covey_gpu_stream_follow(branch, batch[i].stream, proxy->handover));
+        }
+    }
+    turn.stream = batch->stream;
+    return submit_branch(proxy, batch, count, turn, request);
 }
 
 /* ---- The mover ------------------------------------------------------------------------------------------------- */
@@ -406,6 +421,9 @@ static covey_status submit_to_mover(covey_proxy *proxy, const covey_operation *b
 covey_status covey_proxy_messages_submit(covey_proxy *proxy, const covey_operation *batch, int count,
                                          const covey_gpu_turn *start, covey_request *request)
 {
+    if (count != 0 && batch->stays_on_streams && !start->captured && !covey_proxy_is_escorted(proxy, start)) {
+        return submit_beside(proxy, batch, count, *start, request);
+    }
     for (int at = 0, length = 0; at < count; at += length) {
         for (length = 1; at + length < count && batch[at + length].stream == batch[at].stream;) {
             length++;

@@ -220,7 +220,8 @@ covey_status covey_proxy_shuttle(const covey_proxy *proxy, struct covey_ferry_sh
 {
     covey_ferry_arguments arguments = {.work = COVEY_FERRY_SHUTTLE};
     for (int i = 0; i < count; i++) {
-        const covey_type type = covey_type_real(covey_operation_output_type(&batch[i]));
+        const covey_type marked = batch[i].marked_type;
+        const covey_type type = covey_type_real(marked != 0 ? marked : covey_operation_output_type(&batch[i]));
         if (batch[i].output_bytes == 0 || batch[i].copy_engine || covey_type_class_of(type) != COVEY_CLASS_FLOAT) {
             continue;
         }

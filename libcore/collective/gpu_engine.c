@@ -5,6 +5,7 @@
 #include "base/integer.h"
 #include "collective/engine.h"
 #include "collective/gpu_collectives.h"
+#include "collective/gpu_complaint.h"
 #include "collective/gpu_custom_op.h"
 #include "collective/gpu_holdings.h"
 #include "collective/gpu_launch.h"
@@ -113,6 +114,7 @@ static covey_status attach(covey_gpu *gpu)
     gpu->board_on_device = (uintptr_t)board;
     covey_account_add(gpu->comm, COVEY_ACCOUNT_SHARED_PINNED, share_of_board(gpu));
     COVEY_TRY(covey_gpu_lane_open(gpu, &gpu->board->slots[gpu->rank].done, &gpu->lane));
+    gpu->lane.orders_replays &= covey_gpu_job(gpu) == gpu->comm; /* across hosts, the whole call's lane does that */
     COVEY_TRY(covey_gpu_side_open(gpu));
     COVEY_TRY(covey_gpu_messages_open(gpu));
     COVEY_TRY(covey_gpu_multicast_open(gpu));

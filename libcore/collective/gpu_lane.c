@@ -12,6 +12,7 @@
 covey_status covey_gpu_lane_open(const covey_gpu *gpu, covey_word *done, covey_gpu_lane *lane)
 {
     *lane = (covey_gpu_lane){.done = done, .done_on_device = covey_gpu_on_device(gpu, done)};
+    lane->orders_replays = (covey_comm_flags(gpu->comm) & COVEY_CONFIG_ORDER_REPLAYS) != 0;
     return COVEY_CUDA(cuEventCreate, &lane->captured, CU_EVENT_DISABLE_TIMING);
 }
 
@@ -20,6 +21,14 @@ void covey_gpu_lane_close(covey_gpu_lane *lane)
     if (lane->captured != NULL) {
         covey_cuda.cuEventDestroy(lane->captured);
         lane->captured = NULL;
+    }
+    if (lane->latest != NULL) {
+        covey_cuda.cuEventDestroy(lane->latest);
+        lane->latest = NULL;
+    }
+    if (lane->opener != NULL) {
+        covey_cuda.cuStreamDestroy(lane->opener);
+        lane->opener = NULL;
     }
 }
 
@@ -56,12 +65,38 @@ bool covey_gpu_lane_is_idle(const covey_gpu_lane *lane)
     return lane->done == NULL || covey_board_load(lane->done) >= atomic_load(&lane->issued);
 }
 
+/* The calls so far have recorded nothing, and may still be running when the first replay starts. */
+static covey_status open_latest(covey_gpu_lane *lane)
+{
+    COVEY_TRY(lane->opener == NULL ? covey_gpu_stream_create(&lane->opener) : COVEY_OK);
+    if (!covey_gpu_lane_is_idle(lane)) {
+        COVEY_TRY(COVEY_CUDA(cuStreamWaitValue64, lane->opener, lane->done_on_device, atomic_load(&lane->issued),
+                             CU_STREAM_WAIT_VALUE_GEQ));
+    }
+    COVEY_TRY(COVEY_CUDA(cuEventCreate, &lane->latest, CU_EVENT_DISABLE_TIMING));
+    return COVEY_CUDA(cuEventRecord, lane->latest, lane->opener);
+}
+
+static covey_status enter_capture(covey_gpu_lane *lane, const covey_gpu_turn *turn)
+{
+    /* Plus 1, so that 0 is no capture. */
+    if (lane->capture_id == turn->capture_id + 1) {
+        return COVEY_CUDA(cuStreamWaitEvent, turn->stream, lane->captured, 0);
+    }
+    if (!lane->orders_replays) {
+        return COVEY_OK;
+    }
+    COVEY_TRY(lane->latest == NULL ? open_latest(lane) : COVEY_OK);
+    return COVEY_CUDA(cuStreamWaitEvent, turn->stream, lane->latest, CU_EVENT_WAIT_EXTERNAL);
+}
+
 covey_status covey_gpu_lane_enter(covey_gpu_lane *lane, covey_gpu_turn *turn, uint64_t timeout)
 {
     if (turn->captured) {
-        /* Plus 1, so that 0 is no capture. */
-        const bool follows = lane->capture_id == turn->capture_id + 1;
-        return follows ? COVEY_CUDA(cuStreamWaitEvent, turn->stream, lane->captured, 0) : COVEY_OK;
+        return enter_capture(lane, turn);
+    }
+    if (lane->latest != NULL) {
+        COVEY_TRY(COVEY_CUDA(cuStreamWaitEvent, turn->stream, lane->latest, 0));
     }
     const uint64_t issued = atomic_load_explicit(&lane->issued, memory_order_relaxed);
     unsigned long long stream_id = 0;
@@ -80,7 +115,10 @@ covey_status covey_gpu_lane_leave(covey_gpu_lane *lane, const covey_gpu_turn *tu
 {
     if (!turn->captured) {
         atomic_store_explicit(&lane->issued, turn->ticket, memory_order_release);
-        return COVEY_OK;
+        return lane->latest != NULL ? COVEY_CUDA(cuEventRecord, lane->latest, turn->stream) : COVEY_OK;
+    }
+    if (lane->latest != NULL) {
+        COVEY_TRY(COVEY_CUDA(cuEventRecordWithFlags, lane->latest, turn->stream, CU_EVENT_RECORD_EXTERNAL));
     }
     lane->capture_id = turn->capture_id + 1;
     return COVEY_CUDA(cuEventRecord, lane->captured, turn->stream);

@@ -2,6 +2,9 @@
  *
  * Each uncaptured call has a ticket, which its last launch writes as it ends. So a change of stream
  * costs one stream wait, staying on one costs nothing, and nothing ever touches an earlier stream, which may be gone.
+ *
+ * A replay has no ticket. Where replays must be ordered too, then from the first capture on every call waits for the
+ * event `latest` and records it. In a graph those are nodes, which act on the event when the graph is launched.
  */
 #ifndef COVEY_COLLECTIVE_GPU_LANE_H
 #define COVEY_COLLECTIVE_GPU_LANE_H
@@ -27,6 +30,9 @@ typedef struct covey_gpu_lane {
     unsigned long long stream_id;
     uint64_t capture_id; /* of the capture that `captured` was last recorded in */
     CUevent captured;
+    bool orders_replays;
+    CUevent latest;  /* NULL until it is needed */
+    CUstream opener; /* records it the first time */
 } covey_gpu_lane;
 
 /* One call's passage through a lane. */

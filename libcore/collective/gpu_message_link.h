@@ -40,6 +40,7 @@ struct covey_gpu_messages {
     CUdeviceptr notes_on_device;
     _Atomic bool has_forked; /* a request has been captured, so kernels may wait outside the lane */
     _Atomic bool is_blocked; /* the user waits on the host for all pending messages, or for `blocking` ones */
+    CUstream beside[2];      /* for calls that stay on streams, outside captures and in them */
     struct covey_gpu_progress *progress;
     struct covey_gpu_message_watch *watch;
 

@@ -6,6 +6,9 @@
  *
  * The progress thread takes requests, and the calls that must follow one on its link. It also takes calls with a peer
  * in this context, where a waiting kernel would block that peer's thread in its next load or free.
+ *
+ * A group that runs several batches side by side gives each a request, and so blocks the host until its messages have
+ * finished. On a lenient communicator they go through the lane instead, on a stream beside the caller's.
  */
 #include "collective/gpu_messages.h"
 
@@ -48,6 +51,11 @@ void covey_gpu_messages_close(covey_gpu *gpu)
     covey_gpu_progress_close(gpu);
     covey_gpu_links_close(gpu);
     covey_gpu_lane_close(&self->lane);
+    for (int i = 0; i < 2; i++) {
+        if (self->beside[i] != NULL) {
+            covey_cuda.cuStreamDestroy(self->beside[i]);
+        }
+    }
     pthread_mutex_destroy(&self->lock);
     free(self->watch);
     free(self);
@@ -158,20 +166,35 @@ static covey_status queue_in_lane(covey_gpu *gpu, const covey_operation *message
     return mark_links(gpu, plan, turn);
 }
 
+static covey_status branch_off(const covey_operation *messages, unsigned count, CUstream *branch, covey_gpu_turn *turn,
+                               CUevent event)
+{
+    if (*branch == NULL) {
+        COVEY_TRY(covey_gpu_stream_create(branch));
+    }
+    turn->stream = *branch;
+    for (unsigned i = 0; i < count; i++) {
+        if (i == 0 || messages[i].stream != messages[i - 1].stream) {
+            COVEY_TRY(covey_gpu_stream_follow(turn->stream, messages[i].stream, event));
+        }
+    }
+    return COVEY_OK;
+}
+
+static covey_status queue_beside(covey_gpu *gpu, const covey_operation *messages, covey_gpu_message_plan *plan,
+                                 covey_gpu_turn *turn, CUevent event)
+{
+    COVEY_TRY(branch_off(messages, plan->arguments.message_count, &gpu->messages->beside[turn->captured], turn, event));
+    COVEY_TRY(queue_in_lane(gpu, messages, plan, turn));
+    return COVEY_CUDA(cuEventRecord, event, turn->stream);
+}
+
 /* One of these may wait on every link at once, so all those must fit the GPU together, and they cannot pause. */
 static covey_status queue_fork(covey_gpu *gpu, const covey_operation *messages, covey_gpu_message_plan *plan,
                                covey_gpu_turn *turn, CUevent event)
 {
     covey_gpu_link *link = &gpu->messages->links[covey_gpu_link_of(messages)];
-    if (link->side == NULL) {
-        COVEY_TRY(covey_gpu_stream_create(&link->side));
-    }
-    turn->stream = link->side;
-    for (unsigned i = 0; i < plan->arguments.message_count; i++) {
-        if (i == 0 || messages[i].stream != messages[i - 1].stream) {
-            COVEY_TRY(covey_gpu_stream_follow(turn->stream, messages[i].stream, event));
-        }
-    }
+    COVEY_TRY(branch_off(messages, plan->arguments.message_count, &link->side, turn, event));
     atomic_store(&gpu->messages->has_forked, true);
     covey_gpu_message_plan_ring_own_bell(gpu, plan);
     COVEY_TRY(follow_captured_links(gpu, plan, turn));
@@ -187,13 +210,14 @@ static covey_status fork_request(covey_gpu *gpu, const covey_operation *messages
     CUevent event = NULL;
     covey_part *part = NULL;
     COVEY_TRY(COVEY_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
-    covey_status status = queue_fork(gpu, messages, plan, turn, event);
+    covey_status status = messages->stays_on_streams ? queue_beside(gpu, messages, plan, turn, event)
+                                                     : queue_fork(gpu, messages, plan, turn, event);
     status = status != COVEY_OK ? status : covey_request_add(request, gpu->comm, &part);
     if (status != COVEY_OK) {
         covey_cuda.cuEventDestroy(event);
         return status;
     }
-    covey_part_launched(part, COVEY_OK, gpu->device, event, true);
+    covey_part_launched(part, COVEY_OK, gpu->device, event, turn->captured);
     return COVEY_OK;
 }
 
@@ -266,12 +290,22 @@ static bool needs_thread(const covey_gpu *gpu, const covey_operation *message)
            (message->root != gpu->rank && covey_gpu_share_context(gpu, gpu->rank, message->root));
 }
 
+/* It must not wait for a peer's GPU here, since this thread may have yet to drive that peer. */
+static bool can_stay_on_streams(const covey_gpu *gpu, const covey_operation *messages, int count)
+{
+    bool can = messages->stays_on_streams;
+    for (int i = 0; i < count && can; i++) {
+        can = covey_gpu_has_attached(gpu, messages[i].root) && !needs_thread(gpu, &messages[i]);
+    }
+    return can;
+}
+
 covey_status covey_gpu_messages_run(covey_gpu *gpu, const covey_operation *messages, int count, covey_request *request)
 {
     covey_gpu_turn turn;
     COVEY_TRY(covey_gpu_turn_begin(messages->stream, &turn));
     covey_gpu_message_count(gpu, messages, count);
-    if (request != NULL && !turn.captured) {
+    if (request != NULL && !turn.captured && !can_stay_on_streams(gpu, messages, count)) {
         return submit(gpu, messages, count, false, request);
     }
     covey_status status = COVEY_OK;

@@ -146,11 +146,20 @@ covey_builtin covey_gpu_plan_kernel(const covey_gpu *gpu, const covey_operation 
     return family + (small ? 0 : COVEY_KERNEL_LARGE);
 }
 
-static bool can_fuse(const covey_operation *operation)
+/* Under NCCL's rules a lone rank's collectives run in order, and three verbs are messages, which each rank may group
+ * in its own way. */
+static bool must_run_alone(const covey_gpu *gpu, const covey_operation *operation)
 {
-    return operation->counts == NULL && !operation->copy_engine && operation->op != COVEY_PREMUL_SUM &&
-           !is_advised_to_stage(operation) && !covey_operation_maps_input(operation) &&
-           !covey_operation_maps_output(operation);
+    const covey_verb verb = operation->verb;
+    return operation->is_lenient &&
+           (gpu->size == 1 || verb == COVEY_VERB_ALL_TO_ALL || verb == COVEY_VERB_GATHER || verb == COVEY_VERB_SCATTER);
+}
+
+static bool can_fuse(const covey_gpu *gpu, const covey_operation *operation)
+{
+    return !must_run_alone(gpu, operation) && operation->counts == NULL && !operation->copy_engine &&
+           operation->op != COVEY_PREMUL_SUM && !is_advised_to_stage(operation) &&
+           !covey_operation_maps_input(operation) && !covey_operation_maps_output(operation);
 }
 
 /* The general kernel takes any mix of built-in ops. A custom op's takes only that op, and one type. */
@@ -172,8 +181,8 @@ static uint64_t plan_small(const covey_gpu *gpu, const covey_operation *batch, i
         const covey_kernel_work *work = &plan->arguments.works[index - 1];
         packets += work->packets;
         threads += work->packets * (work->verb == COVEY_VERB_ALL_REDUCE ? 1 : (uint64_t)gpu->size);
-        if (index == count || index == COVEY_KERNEL_MAX_WORKS || !can_fuse(batch) || !can_fuse(&batch[index]) ||
-            !can_share_kernel(batch, &batch[index])) {
+        if (index == count || index == COVEY_KERNEL_MAX_WORKS || !can_fuse(gpu, batch) ||
+            !can_fuse(gpu, &batch[index]) || !can_share_kernel(batch, &batch[index])) {
             break;
         }
         covey_kernel_work next = work_of(&batch[index], batch[index].count * covey_type_size(batch[index].type));

@@ -221,7 +221,14 @@ static bool watch_gpu(void *context)
             gpu); /* on every tick, since a kernel that had not heard yet may have closed its gate again */
     }
     /* The lane cannot tell without CUDA. A call that is queued but not yet waiting shows here once it waits. */
-    return own.call % 2 != 0 || waits || covey_gpu_messages_are_unfinished(gpu);
+    if (own.call % 2 != 0 || waits) {
+        return true;
+    }
+    const bool has_messages = covey_gpu_messages_are_unfinished(gpu);
+    if (has_messages && (covey_comm_flags(gpu->comm) & COVEY_CONFIG_LENIENT)) {
+        covey_health_excuse(gpu->comm);
+    }
+    return has_messages;
 }
 
 covey_status covey_gpu_watch_create(covey_gpu *gpu)

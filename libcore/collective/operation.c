@@ -17,6 +17,10 @@ static covey_signature signature_of(const covey_operation *operation, int size)
                                  (operation->on_gpu && operation->copy_engine ? COVEY_SIGNATURE_COPY_ENGINE : 0) |
                                  (operation->counts != NULL ? COVEY_SIGNATURE_UNEVEN : 0)),
     };
+    if (covey_operation_is_typeless(operation)) {
+        signature.count *= covey_type_size(operation->type);
+        signature.type = COVEY_UINT8;
+    }
     if (operation->custom != NULL) {
         signature.op = COVEY_SIGNATURE_CUSTOM_OP;
         signature.rest = covey_custom_op_hash(operation->custom);

@@ -38,8 +38,12 @@ typedef struct covey_operation {
     bool on_gpu;
     bool copy_engine; /* set only for collectives that move data and do not reduce */
     bool no_capture;
-    int device;     /* where the buffers are, or COVEY_DEVICE_AUTO if they do not tell */
-    int max_blocks; /* with the communicator's applied; 0 lets the engine choose */
+    bool is_lenient; /* under COVEY_CONFIG_LENIENT */
+    /* Likewise, and the caller asked for no request. One that the call is given only serves to order its streams. */
+    bool stays_on_streams;
+    covey_type marked_type; /* if not 0, what a failure takes the output for, in place of `type` */
+    int device;             /* where the buffers are, or COVEY_DEVICE_AUTO if they do not tell */
+    int max_blocks;         /* with the communicator's applied; 0 lets the engine choose */
     void *stream;
     void *launch_event;
 } covey_operation;
@@ -58,6 +62,20 @@ static inline bool covey_verb_has_root(covey_verb verb)
 static inline bool covey_verb_is_message(covey_verb verb)
 {
     return verb == COVEY_VERB_SEND || verb == COVEY_VERB_RECV;
+}
+
+/* Whether ranks need agree only on the call's bytes, and not on its type. */
+static inline bool covey_operation_is_typeless(const covey_operation *operation)
+{
+    return operation->is_lenient && !covey_verb_reduces(operation->verb) && operation->verb != COVEY_VERB_BARRIER &&
+           operation->counts == NULL;
+}
+
+/* Restates a call that only moves data, with even counts, as one on bytes. */
+static inline void covey_operation_take_as_bytes(covey_operation *operation)
+{
+    operation->count *= covey_type_size(operation->type);
+    operation->type = COVEY_UINT8;
 }
 
 /* The count of a buffer, or of its longest piece. */

@@ -244,6 +244,11 @@ void covey_liveness_tick(covey_comm *comm, bool busy)
     }
 }
 
+void covey_health_excuse(covey_comm *comm)
+{
+    comm->watch.idle_at = comm->outer ? comm->watch.idle_at : covey_now();
+}
+
 covey_status covey_comm_inspect(covey_comm *comm)
 {
     COVEY_TRY(covey_health_check(comm));

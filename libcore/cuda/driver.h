@@ -132,6 +132,8 @@ typedef enum CUstreamCaptureStatus {
 
 enum { CU_STREAM_DEFAULT = 0, CU_STREAM_NON_BLOCKING = 1 };
 enum { CU_EVENT_DEFAULT = 0, CU_EVENT_BLOCKING_SYNC = 1, CU_EVENT_DISABLE_TIMING = 2 };
+enum { CU_EVENT_RECORD_EXTERNAL = 1 };
+enum { CU_EVENT_WAIT_EXTERNAL = 1 };
 enum { CU_STREAM_WAIT_VALUE_GEQ = 0, CU_STREAM_WAIT_VALUE_EQ = 1, CU_STREAM_WAIT_VALUE_AND = 2 };
 enum { CU_STREAM_WRITE_VALUE_DEFAULT = 0, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER = 1 };
 enum { CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1 };
@@ -313,6 +315,7 @@ typedef struct CUmemFabricHandle {
     X(cuStreamBatchMemOp, cuStreamBatchMemOp_v2, (CUstream, unsigned, CUstreamBatchMemOpParams *, unsigned)) \
     X(cuEventCreate, cuEventCreate, (CUevent *, unsigned)) \
     X(cuEventRecord, cuEventRecord, (CUevent, CUstream)) \
+    X(cuEventRecordWithFlags, cuEventRecordWithFlags, (CUevent, CUstream, unsigned)) \
     X(cuEventQuery, cuEventQuery, (CUevent)) \
     X(cuEventSynchronize, cuEventSynchronize, (CUevent)) \
     X(cuEventDestroy, cuEventDestroy_v2, (CUevent)) \

@@ -11,6 +11,7 @@ struct Node {
     uint64_t lane;
     std::set<size_t> after; /* always earlier nodes */
     Action action;
+    CUevent awaited = nullptr, recorded = nullptr; /* from outside the graph */
 };
 
 using Graph = std::shared_ptr<const std::vector<Node>>;
@@ -121,6 +122,14 @@ void simulator::capture_action(Stream &stream, Action action)
         capture.nodes.push_back({stream.id, stream.frontier, std::move(action)});
         stream.frontier = {capture.nodes.size() - 1};
     }
+}
+
+void simulator::capture_external(Stream &stream, CUevent awaited, CUevent recorded)
+{
+    require(stream.capture != nullptr, ILLEGAL_STATE);
+    capture_action(stream, [] {});
+    stream.capture->nodes.back().awaited = awaited;
+    stream.capture->nodes.back().recorded = recorded;
 }
 
 void simulator::capture_wait(Stream &stream, const Event &event)
@@ -249,8 +258,19 @@ API cuGraphLaunch(CUgraphExec handle, CUstream stream_handle)
         if (stream.capture) {
             invalidate(*stream.capture, STREAM_CAPTURE_UNSUPPORTED);
         }
-        executable.latest_launch =
-            submit(stream, [graph = executable.graph] { replay(*graph); }, {executable.latest_launch});
+        /* Coarser than CUDA: the whole replay waits for its external events, and records them when it ends. */
+        std::vector<Mark> after = {executable.latest_launch};
+        for (const Node &node : *executable.graph) {
+            if (node.awaited) {
+                after.push_back(event_of(node.awaited).mark);
+            }
+        }
+        executable.latest_launch = submit(stream, [graph = executable.graph] { replay(*graph); }, after);
+        for (const Node &node : *executable.graph) {
+            if (node.recorded) {
+                event_of(node.recorded).mark = executable.latest_launch;
+            }
+        }
     });
 }
 

@@ -237,6 +237,7 @@ Stream &stream_of(CUstream handle);
 Mark submit(Stream &stream, Action action, std::vector<Mark> after = {}); /* or captures it */
 void await(Mark mark);
 void drain(const Context &context);
+Event &event_of(CUevent handle);
 void record_event(CUevent handle, Stream &stream, bool timing_allowed);
 void rest(unsigned idle_rounds); /* gives the core away, for longer as the rounds go by */
 
@@ -244,6 +245,7 @@ void rest(unsigned idle_rounds); /* gives the core away, for longer as the round
 
 void capture_action(Stream &stream, Action action);
 void capture_wait(Stream &stream, const Event &event);
+void capture_external(Stream &stream, CUevent awaited, CUevent recorded); /* one of the two is null */
 [[noreturn]] void invalidate(Capture &capture, Error error);
 bool is_invalid(const Capture &capture);
 void refuse_if_capturing(const Context &context, bool only_blocking_streams, Error error);

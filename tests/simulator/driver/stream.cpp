@@ -199,6 +199,11 @@ void simulator::rest(unsigned idle_rounds)
     std::this_thread::sleep_for(std::chrono::microseconds(std::min(20 + 5 * idle_rounds, 1000U)));
 }
 
+Event &simulator::event_of(CUevent handle)
+{
+    return events[handle];
+}
+
 void simulator::record_event(CUevent handle, Stream &stream, bool timing_allowed)
 {
     Event &event = events[handle];
@@ -268,8 +273,10 @@ API cuStreamWaitEvent(CUstream handle, CUevent event_handle, unsigned flags)
     return enter([&] {
         Stream &stream = stream_of(handle);
         const Event &event = events[event_handle];
-        require(flags == 0, NOT_SUPPORTED);
-        if (stream.capture || event.capture) {
+        require(flags <= CU_EVENT_WAIT_EXTERNAL);
+        if (flags == CU_EVENT_WAIT_EXTERNAL) {
+            capture_external(stream, event_handle, nullptr);
+        } else if (stream.capture || event.capture) {
             capture_wait(stream, event);
         } else {
             submit(stream, nullptr, {event.mark});
@@ -302,6 +309,15 @@ API cuEventDestroy_v2(CUevent handle)
 API cuEventRecord(CUevent handle, CUstream stream)
 {
     return enter([&] { record_event(handle, stream_of(stream), true); });
+}
+
+API cuEventRecordWithFlags(CUevent handle, CUstream stream, unsigned flags)
+{
+    return flags == 0 ? cuEventRecord(handle, stream) : enter([&] {
+        require(flags == CU_EVENT_RECORD_EXTERNAL);
+        require(events[handle].context == stream_of(stream).context, INVALID_HANDLE);
+        capture_external(stream_of(stream), nullptr, handle);
+    });
 }
 
 API cuEventQuery(CUevent handle)
