@@ -36,6 +36,8 @@ static struct {
     _Atomic covey_log_callback for_lines;
     _Atomic covey_log_record_callback for_records;
     void *context;
+    _Atomic covey_log_record_callback observer; /* apart from those two */
+    void *observer_context;
 } redirection = {.lock = PTHREAD_RWLOCK_INITIALIZER};
 
 static _Atomic int process_rank = NO_RANK;
@@ -119,9 +121,18 @@ void covey_log_redirect_records(covey_log_record_callback callback, void *contex
     redirect(NULL, callback, context);
 }
 
+void covey_log_observe(covey_log_record_callback callback, void *context)
+{
+    pthread_rwlock_wrlock(&redirection.lock);
+    redirection.observer = NULL;
+    redirection.observer_context = context;
+    redirection.observer = callback;
+    pthread_rwlock_unlock(&redirection.lock);
+}
+
 static bool has_callback(void)
 {
-    return redirection.for_lines != NULL || redirection.for_records != NULL;
+    return redirection.for_lines != NULL || redirection.for_records != NULL || redirection.observer != NULL;
 }
 
 /* Returns whether the callback took the line. */
@@ -132,6 +143,10 @@ static bool offer(const covey_log_record *record)
     }
     const covey_log_callback for_lines = redirection.for_lines;
     const covey_log_record_callback for_records = redirection.for_records;
+    const covey_log_record_callback observer = redirection.observer;
+    if (observer != NULL) {
+        observer(record, redirection.observer_context);
+    }
     int answer = 0;
     if (for_records != NULL) {
         answer = for_records(record, redirection.context);
@@ -300,4 +315,11 @@ void covey_log_from(const char *source_file, bool has_lines, covey_log_level lev
         free(larger);
     }
     errno = saved_errno;
+}
+
+void covey_log_write(covey_log_level level, const char *text)
+{
+    if (level >= COVEY_LOG_ERROR && level <= COVEY_LOG_SLOW && text != NULL) {
+        covey_log(level, "%s", text);
+    }
 }

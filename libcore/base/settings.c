@@ -35,6 +35,10 @@ static file_copy *_Atomic files;
 /* A plugin may ask for a setting while it is being asked for its own. */
 static _Thread_local bool is_asking_plugins;
 
+static _Thread_local struct {
+    const char *const *defaults, *const *overrides;
+} scope;
+
 static void unlock_in_child(void)
 {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -181,6 +185,14 @@ static void add_plugins(covey_setting_layer *layer, plugin_use use)
     is_asking_plugins = false;
 }
 
+static void add_pairs(covey_setting_layer *layer, covey_setting_source source, const char *origin,
+                      const char *const *pairs)
+{
+    for (; pairs != NULL && pairs[0] != NULL && pairs[1] != NULL; pairs += 2) {
+        covey_layer_put(layer, source, origin, pairs[0], pairs[1]);
+    }
+}
+
 /* ---- Reading ---------------------------------------------------------------------------------------------------- */
 
 static void configure_log(const covey_setting_layer *layer, bool is_final)
@@ -208,6 +220,8 @@ static void gather(covey_setting_layer *layer, plugin_use use)
         add_plugins(layer, use);
     }
     configure_log(layer, is_complete);
+    add_pairs(layer, COVEY_SETTING_DEFAULT, "default", scope.defaults); /* after the log, which all threads share */
+    add_pairs(layer, COVEY_SETTING_PROGRAM, "program", scope.overrides);
 }
 
 static void warn_once(const char *warning)
@@ -329,6 +343,12 @@ covey_status covey_setting_set(const char *name, const char *value)
         refresh_log(LOADED_PLUGINS); /* the program may have yet to say which to load */
     }
     return COVEY_OK;
+}
+
+void covey_setting_scope(const char *const *defaults, const char *const *overrides)
+{
+    scope.defaults = defaults;
+    scope.overrides = overrides;
 }
 
 covey_status covey_setting_get(const char *name, char *value, size_t capacity, covey_setting_source *source)

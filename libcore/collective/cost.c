@@ -363,10 +363,25 @@ static covey_estimate follow(const covey_planner *planner, const covey_question 
     return estimate;
 }
 
+/* Returns false if the call can use none of them. */
+static bool best_allowed(const covey_planner *planner, const covey_question *question, covey_estimate *best)
+{
+    bool is_found = false;
+    for (unsigned rest = planner->allowed[question->verb]; rest != 0; rest &= rest - 1) {
+        covey_estimate each;
+        if (covey_cost_of(planner, question, (covey_pattern)__builtin_ctz(rest), &each) &&
+            (!is_found || each.seconds < best->seconds)) {
+            *best = each;
+            is_found = true;
+        }
+    }
+    return is_found;
+}
+
 covey_estimate covey_cost_choose(const covey_planner *planner, const covey_question *question)
 {
     covey_estimate forced;
-    if (planner->forced && covey_cost_of(planner, question, (covey_pattern)(planner->forced - 1), &forced)) {
+    if (best_allowed(planner, question, &forced)) {
         forced.reason = COVEY_REASON_SETTING;
         return forced;
     }

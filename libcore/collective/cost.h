@@ -45,7 +45,7 @@ struct covey_planner {
     int rank;
     covey_facts facts;
     bool allows_any_order, logs;
-    int forced; /* a pattern plus one, or 0 */
+    uint8_t allowed[COVEY_VERB_COUNT]; /* a bit for each pattern that COVEY_ALGORITHM names */
     covey_rule *rules;
     int rule_count;
 };

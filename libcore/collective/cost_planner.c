@@ -76,16 +76,41 @@ static void lay_lanes(const lane_search *search, const covey_layout *layout, cov
     memcpy(facts->carriers, search->carriers, sizeof facts->carriers);
 }
 
+/* Entries are "algorithm" or "collective:algorithm". The first kind serves the collectives that none names. */
+static covey_status read_algorithms(const covey_settings *settings, uint8_t allowed[COVEY_VERB_COUNT])
+{
+    char list[sizeof settings->algorithm];
+    memcpy(list, settings->algorithm, sizeof list);
+    uint8_t for_others = 0;
+    for (char *rest = list[0] && strcmp(list, "auto") != 0 ? list : NULL; rest != NULL;) {
+        char *name = strsep(&rest, ",");
+        const char *collective = strchr(name, ':') != NULL ? strsep(&name, ":") : NULL;
+        covey_verb verb = COVEY_VERB_ALL_REDUCE;
+        int pattern = 0;
+        if (collective != NULL && !covey_collective_named(collective, &verb)) {
+            return covey_fail(COVEY_ERROR_ARGUMENT,
+                              "COVEY_ALGORITHM=%s names \"%s\", which is no collective; write as in all_reduce:tree",
+                              settings->algorithm, collective);
+        }
+        if (!covey_parse_choice(name, covey_pattern_names, &pattern)) {
+            return covey_fail(COVEY_ERROR_ARGUMENT,
+                              "COVEY_ALGORITHM=%s is not one of auto, direct, ring, tree, logarithmic and butterfly, "
+                              "or a list such as ring,all_reduce:tree",
+                              settings->algorithm);
+        }
+        *(collective != NULL ? &allowed[verb] : &for_others) |= (uint8_t)(1U << pattern);
+    }
+    for (int verb = 0; verb < COVEY_VERB_COUNT; verb++) {
+        allowed[verb] = allowed[verb] != 0 ? allowed[verb] : for_others;
+    }
+    return COVEY_OK;
+}
+
 static covey_status create(const covey_layout *layout, int rank, const covey_settings *settings,
                            const covey_facts *facts, covey_planner **planner)
 {
-    int forced = -1;
-    if (settings->algorithm[0] && strcmp(settings->algorithm, "auto") != 0 &&
-        !covey_parse_choice(settings->algorithm, covey_pattern_names, &forced)) {
-        return covey_fail(COVEY_ERROR_ARGUMENT,
-                          "COVEY_ALGORITHM=%s is not one of auto, direct, ring, tree, logarithmic and butterfly",
-                          settings->algorithm);
-    }
+    uint8_t allowed[COVEY_VERB_COUNT] = {0};
+    COVEY_TRY(read_algorithms(settings, allowed));
     covey_planner *made = malloc(sizeof *made);
     if (!made) {
         return covey_fail_memory();
@@ -94,8 +119,8 @@ static covey_status create(const covey_layout *layout, int rank, const covey_set
                             .rank = rank,
                             .facts = *facts,
                             .allows_any_order = settings->order == COVEY_ORDER_ANY,
-                            .logs = rank == 0 && settings->log == COVEY_LOG_DEBUG,
-                            .forced = forced + 1};
+                            .logs = rank == 0 && settings->log == COVEY_LOG_DEBUG};
+    memcpy(made->allowed, allowed, sizeof allowed);
     const covey_status status = settings->tuning_file[0] ? covey_tuning_read(settings->tuning_file, made) : COVEY_OK;
     if (status != COVEY_OK) {
         covey_planner_close(made);

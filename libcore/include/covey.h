@@ -109,6 +109,13 @@ typedef int (*covey_log_record_callback)(const covey_log_record *record, void *c
 /* As covey_log_redirect, with more said of each line. Either of the two replaces the other's callback. */
 void covey_log_redirect_records(covey_log_record_callback callback, void *context);
 
+/* For a layer that keeps a log of its own: shows it every line too, whatever COVEY_LOG says, and whoever takes the
+ * line. The callback's result is ignored. There is one in a process, and the rest is as for covey_log_redirect. */
+void covey_log_observe(covey_log_record_callback callback, void *context);
+
+/* Logs a line as Covey's own, of the subsystem "settings". */
+void covey_log_write(covey_log_level level, const char *text);
+
 /* ---- Settings -----------------------------------------------------------------------------------------------------
  * A name is as in docs/settings.md, in any letter case, with or without COVEY_. Any thread may call these.
  */
@@ -125,6 +132,12 @@ typedef enum covey_setting_source {
 /* For this process, and the communicators that it creates from now on. NULL takes an earlier value back. An unknown
  * name or a bad value is refused. */
 covey_status covey_setting_set(const char *name, const char *value);
+
+/* For a layer that has variables of its own, and must leave the process's other communicators alone. Until its next
+ * call, this thread reads the settings with `defaults` below every source, and `overrides` above all. Each is NULL, or
+ * names and values in turn and then NULL, and is not copied. They do not configure the log. A bad value fails what
+ * reads it. */
+void covey_setting_scope(const char *const *defaults, const char *const *overrides);
 
 /* The value that a new communicator would get, as text; a secret is not shown. 1 KiB is enough. `source` may be NULL.
  */

@@ -231,6 +231,39 @@ static void threads_and_forks_see_whole_values(void)
     check_ranks(CHECK_THREADS, 3, set_get_or_fork, &is_over);
 }
 
+static void expect_port(const char *expected)
+{
+    char value[16];
+    CHECK_OK(covey_setting_get("port", value, sizeof value, NULL));
+    CHECK(strcmp(value, expected) == 0);
+}
+
+static void *see_no_scope(void *unused)
+{
+    expect_port("0");
+    return unused;
+}
+
+static void a_scope_lies_around_the_sources_of_one_thread(void)
+{
+    static const char *const pairs[] = {"port", "7", NULL};
+    covey_setting_scope(pairs, NULL);
+    expect_port("7");
+    pthread_t other;
+    CHECK(pthread_create(&other, NULL, see_no_scope, NULL) == 0 && pthread_join(other, NULL) == 0);
+    FOR_EACH_SOURCE(source)
+    {
+        CHECK_OK(give(source, "COVEY_PORT", "8"));
+        covey_setting_scope(pairs, NULL);
+        expect_port("8");
+        covey_setting_scope(NULL, pairs);
+        expect_port("7");
+        take_back(source, "COVEY_PORT");
+    }
+    covey_setting_scope(NULL, NULL);
+    expect_port("0");
+}
+
 int main(void)
 {
     check_timeout(30);
@@ -244,6 +277,7 @@ int main(void)
     CHECK_RUN(an_unknown_name_is_answered_with_the_nearest);
     CHECK_RUN(only_names_that_have_no_effect_get_a_warning);
     CHECK_RUN(bad_arguments_change_nothing);
+    CHECK_RUN(a_scope_lies_around_the_sources_of_one_thread);
     CHECK_RUN(threads_and_forks_see_whole_values);
     remove_scratch();
 }

@@ -347,6 +347,12 @@ def settings_and_plugins(c, folder):
     check(c.setting_origin(b"max_blocks", value, len(value)))
     assert text(value) == "program"
     check(c.setting_set(b"max_blocks", NULL))
+    pair = [ffi.new("char[]", word) for word in (b"max_blocks", b"5")]
+    defaults = ffi.new("const char *[]", [*pair, NULL])
+    c.setting_scope(defaults, NULL)
+    status = c.setting_get(b"max_blocks", value, len(value), source)
+    c.setting_scope(NULL, NULL)
+    assert (status, text(value), source[0]) == (lib.COVEY_OK, "5", lib.COVEY_SETTING_DEFAULT)
 
     @ffi.callback("covey_log_record_callback")
     def hear(record, _):
@@ -359,6 +365,10 @@ def settings_and_plugins(c, folder):
     c.log_redirect_records(NULL, NULL)
     heard = [(level, subsystem) for level, subsystem, line in records if "a line" in line]
     assert heard == [(lib.COVEY_LOG_INFO, "plugin"), (lib.COVEY_LOG_WARN, "plugin")]
+    c.log_observe(hear, NULL)
+    c.log_write(lib.COVEY_LOG_DEBUG, b"two\nlines")
+    c.log_observe(NULL, NULL)
+    assert (lib.COVEY_LOG_DEBUG, "settings", "two lines") in records
     assert not c.plugin_is_calling()
     assert c.plugin_register(NULL) == c.plugin_unregister(b"nobody") == REFUSED
     assert c.plugin_name(0) == NULL

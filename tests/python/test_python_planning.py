@@ -116,6 +116,16 @@ def test_a_ring_reduces_only_in_any_order(command):
     assert re.search("memory: ring.*COVEY_ALGORITHM says so", command(line, algorithm="ring", order="any"))
 
 
+def test_a_list_of_algorithms_may_name_collectives(command):
+    def chosen(call):
+        text = command(f"plan {call} -n 8 --hosts 8", algorithm="ring, all_reduce:tree, all_reduce:logarithmic")
+        return re.search(r"memory: (\w+).*COVEY_ALGORITHM says so", text)[1]
+
+    assert [chosen(call) for call in ("all_gather 64M", "all_reduce 64M")] == ["ring", "logarithmic"]
+    assert "no collective" in command("plan reduce 1M -n 2 --hosts 2", code=2, algorithm="sum:tree")
+    assert "a list such as" in command("plan reduce 1M -n 2 --hosts 2", code=2, algorithm="ring,reduce:")
+
+
 def test_a_table_overrides_the_model_for_its_layout_and_sizes(command, tmp_path):
     table = tmp_path / "table"
     table.write_text("covey-tuning 1\nall_reduce host 8 4 1M tree 2 64K\n")

@@ -14,7 +14,10 @@ functions! {
     fn covey_cause_name(cause: covey_cause) -> *const c_char;
     fn covey_log_redirect(callback: covey_log_callback, context: *mut c_void);
     fn covey_log_redirect_records(callback: covey_log_record_callback, context: *mut c_void);
+    fn covey_log_observe(callback: covey_log_record_callback, context: *mut c_void);
+    fn covey_log_write(level: covey_log_level, text: *const c_char);
     fn covey_setting_set(name: *const c_char, value: *const c_char) -> covey_status;
+    fn covey_setting_scope(defaults: *const *const c_char, overrides: *const *const c_char);
     fn covey_setting_get(
         name: *const c_char, value: *mut c_char, capacity: usize, source: *mut covey_setting_source,
     ) -> covey_status;
