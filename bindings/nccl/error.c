@@ -5,6 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "log.h"
+#include "settings.h"
+
 #define MESSAGE_BYTES 4096
 
 /* The process has one last error, as under NCCL: a watchdog thread asks for what another thread met. */
@@ -18,6 +21,8 @@ ncclResult_t nccl_fail(ncclResult_t result, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
+    nccl_settings_explain(text, sizeof text);
+    nccl_log(NCCL_LOG_WARN, NCCL_LOG_ALL, "%s", text);
 
     pthread_mutex_lock(&lock);
     memcpy(last_error, text, strlen(text) + 1);

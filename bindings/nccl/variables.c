@@ -89,7 +89,8 @@ const nccl_variable_entry nccl_variable_table[] = {
     {"NCCL_LOCAL_REGISTER", NCCL_KIND_NUMBER, "1", "0 makes ncclCommRegister do nothing", .translate = NULL},
     {"NCCL_WIN_ENABLE", NCCL_KIND_NUMBER, "1", "0 turns windows off", .translate = NULL},
     {"NCCL_RMA_DISABLE", NCCL_KIND_NUMBER, "0", "1 turns puts and signals off", .translate = NULL},
-    {"NCCL_NUM_RMA_CTX", NCCL_KIND_NUMBER, "", "Replaces a config's numRmaCtx; 0 turns puts and signals off", .translate = NULL},
+    {"NCCL_NUM_RMA_CTX", NCCL_KIND_NUMBER, "", "Replaces a config's numRmaCtx; 0 turns puts and signals off",
+     .translate = NULL},
     {"NCCL_RMA_EAGER_INIT", NCCL_KIND_NUMBER, "", "1 makes signals work before there is a window", .translate = NULL},
 
     {"NCCL_TUNER_PLUGIN", NCCL_KIND_TEXT, "", "The name or path of a tuner plugin, or none", .translate = NULL},
