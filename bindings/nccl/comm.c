@@ -18,6 +18,7 @@ ncclComm_t nccl_comm_allocate(void)
 void nccl_comm_free(ncclComm_t comm)
 {
     *(volatile uint64_t *)&comm->magic = 0; /* so that a later use is likely to be refused */
+    free(comm->life);
     free(comm->ops);
     free(comm);
 }

@@ -17,7 +17,10 @@ struct ncclComm {
     atomic_int users;             /* see nccl_comm_enter */
     atomic_int pending;           /* its tasks in the background */
     _Atomic ncclResult_t failure; /* the first of such a task; it stays */
-    covey_options options;        /* what each call starts from */
+    atomic_bool is_revoked;
+    uint64_t hash;         /* equal on all of its ranks */
+    ncclConfig_t config;   /* at full size, after inheriting and the variables; a field may be undefined */
+    covey_options options; /* what each call starts from */
     struct nccl_life *life;
     struct nccl_memory *memory;
     struct nccl_plugins *plugins;

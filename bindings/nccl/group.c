@@ -66,6 +66,10 @@ static ncclResult_t keep(group *open, const nccl_call *call)
 ncclResult_t nccl_group_submit(nccl_call *call)
 {
     group *open = &own;
+    if (call->comm->is_revoked) {
+        return nccl_fail(ncclInvalidUsage, "%s: the communicator has been revoked; split, shrink or destroy it",
+                         call->function);
+    }
     if (open->depth > 0) {
         return keep(open, call);
     }

@@ -4,14 +4,10 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-/* The tasks of one communicator. */
-typedef struct lane {
-    nccl_task *first, *last;
-    pthread_t thread;
-    bool has_thread;
-    ncclResult_t result;
-} lane;
+/* Long enough for ranks that fail together to say so themselves. */
+#define CREW_PATIENCE UINT64_C(3000000000)
 
 typedef struct background {
     ncclResult_t (*work)(void *);
@@ -19,6 +15,28 @@ typedef struct background {
     size_t count;
     ncclComm_t comms[];
 } background;
+
+/* What the lanes of one group share. */
+typedef struct crew {
+    const background *job; /* or NULL */
+    _Atomic ncclResult_t result;
+    _Atomic uint64_t gives_up_at; /* 0 until a task has failed */
+    char *cause;                  /* the text of the first failure, or NULL */
+} crew;
+
+/* The tasks of one communicator. */
+typedef struct lane {
+    nccl_task *first, *last;
+    crew *crew;
+    pthread_t thread;
+    bool has_thread;
+} lane;
+
+static _Thread_local struct {
+    const background *job;
+    crew *crew;
+    ncclComm_t comm; /* of the task that meets peers now */
+} own;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t ended = PTHREAD_COND_INITIALIZER;
@@ -33,6 +51,35 @@ static ncclResult_t start_thread(pthread_t *thread, void *(*main)(void *), void 
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return error ? nccl_fail(ncclSystemError, "cannot start a thread: %s; see ulimit -u", strerror(error))
                  : ncclSuccess;
+}
+
+uint64_t nccl_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+bool nccl_task_is_cancelled(bool (*is_overdue)(ncclComm_t comm))
+{
+    if (!own.comm) {
+        return false;
+    }
+    const uint64_t gives_up_at = own.crew ? own.crew->gives_up_at : 0;
+    bool is_cancelled = is_overdue(own.comm) || (gives_up_at != 0 && nccl_now() >= gives_up_at);
+    for (size_t index = 0; own.job && index < own.job->count; index++) {
+        is_cancelled |= is_overdue(own.job->comms[index]);
+    }
+    return is_cancelled;
+}
+
+static void note_result(crew *all, ncclResult_t result)
+{
+    if (all && result != ncclSuccess &&
+        atomic_compare_exchange_strong(&all->result, &(ncclResult_t){ncclSuccess}, result)) {
+        all->cause = strdup(ncclGetLastError(NULL));
+        all->gives_up_at = nccl_now() + CREW_PATIENCE;
+    }
 }
 
 void nccl_tasks_drop(nccl_task *tasks, ncclResult_t result)
@@ -51,7 +98,10 @@ ncclResult_t nccl_tasks_run_in_order(nccl_task *tasks)
     ncclResult_t first = ncclSuccess;
     for (nccl_task *next; tasks; tasks = next) {
         next = tasks->next;
+        own.comm = tasks->kind == NCCL_TASK_MEETS ? tasks->comm : NULL;
         tasks->result = tasks->run(tasks);
+        own.comm = NULL;
+        note_result(own.crew, tasks->result);
         tasks->has_run = true;
         first = first == ncclSuccess ? tasks->result : first;
         if (tasks->finish) {
@@ -63,8 +113,11 @@ ncclResult_t nccl_tasks_run_in_order(nccl_task *tasks)
 
 static void *run_lane(void *argument)
 {
-    lane *own = argument;
-    own->result = nccl_tasks_run_in_order(own->first);
+    const lane *self = argument;
+    own.job = self->crew->job;
+    own.crew = self->crew;
+    nccl_tasks_run_in_order(self->first);
+    own.crew = NULL;
     return NULL;
 }
 
@@ -103,23 +156,28 @@ ncclResult_t nccl_tasks_run_together(nccl_task *tasks)
         return nccl_fail_memory("ncclGroupEnd");
     }
     count = fill_lanes(tasks, lanes);
+    crew all = {.job = own.job};
+    lanes->crew = &all;
     for (lane *other = lanes + 1; other < lanes + count; other++) {
+        other->crew = &all;
         other->has_thread = start_thread(&other->thread, run_lane, other) == ncclSuccess;
         if (!other->has_thread) {
-            other->result = ncclSystemError;
+            note_result(&all, ncclSystemError);
             nccl_tasks_drop(other->first, ncclSystemError);
         }
     }
     run_lane(lanes);
-    ncclResult_t result = ncclSuccess;
     for (const lane *joined = lanes; joined < lanes + count; joined++) {
         if (joined->has_thread) {
             pthread_join(joined->thread, NULL);
         }
-        result = result == ncclSuccess ? joined->result : result;
     }
     free(lanes);
-    return result;
+    if (all.cause && strcmp(all.cause, ncclGetLastError(NULL)) != 0) { /* the others may be mere effects */
+        nccl_fail(all.result, "%s", all.cause);
+    }
+    free(all.cause);
+    return all.result;
 }
 
 /* A communicator may be freed as soon as its count is 0, so that is the last thing touched. */
@@ -138,6 +196,7 @@ static void leave(background *job, ncclResult_t result)
 static void *run_background(void *argument)
 {
     background *job = argument;
+    own.job = job;
     leave(job, job->work(job->context));
     return NULL;
 }

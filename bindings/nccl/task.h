@@ -39,6 +39,12 @@ ncclResult_t nccl_task_submit(nccl_task *task);
 /* Waits until the background has let go of the communicator. A task must not call it for its own. */
 void nccl_task_await(ncclComm_t comm);
 
+/* Whether the task on this thread, if any, is to give up: because `is_overdue` holds for its communicator or another
+ * that shares its background, or because a task beside it has failed, and may have been its peer. */
+bool nccl_task_is_cancelled(bool (*is_overdue)(ncclComm_t comm));
+
+uint64_t nccl_now(void); /* monotonic nanoseconds */
+
 /* For groups. Each takes a list, runs or drops it, and finishes every task. */
 ncclResult_t nccl_tasks_run_together(nccl_task *tasks);
 ncclResult_t nccl_tasks_run_in_order(nccl_task *tasks);
