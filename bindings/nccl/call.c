@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include "average.h"
+
 static covey_status call_core(const nccl_call *call)
 {
     covey_comm *core = call->comm->core;
@@ -28,10 +30,19 @@ static covey_status call_core(const nccl_call *call)
     }
 }
 
+static ncclResult_t issue_wrapping_average(const nccl_call *call)
+{
+    nccl_call sum = *call;
+    sum.op = COVEY_SUM;
+    NCCL_TRY(nccl_average_prepare(call));
+    NCCL_TRY(nccl_from_core(call->function, call_core(&sum)));
+    return covey_group_depth() == 0 ? nccl_average_finish(call, 1) : ncclSuccess;
+}
+
 ncclResult_t nccl_call_issue(nccl_call *call)
 {
     if (call->has_host_scalar) {
         call->options.scalar = &call->host_scalar;
     }
-    return nccl_from_core(call->function, call_core(call));
+    return nccl_average_wraps(call) ? issue_wrapping_average(call) : nccl_from_core(call->function, call_core(call));
 }

@@ -19,6 +19,7 @@ void nccl_comm_free(ncclComm_t comm)
 {
     *(volatile uint64_t *)&comm->magic = 0; /* so that a later use is likely to be refused */
     free(comm->life);
+    covey_kernel_free(comm->divider);
     free(comm->ops);
     free(comm);
 }

@@ -25,6 +25,7 @@ struct ncclComm {
     struct nccl_memory *memory;
     struct nccl_plugins *plugins;
     struct nccl_ops *ops;
+    covey_kernel *divider; /* see average.h; NULL until a call needs it */
 };
 
 /* A blocking communicator with no core yet, or NULL for want of memory. */

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "average.h"
 #include "estimate.h"
 #include "task.h"
 
@@ -92,7 +93,8 @@ static ncclResult_t issue(nccl_call *calls, size_t count)
             return result;
         }
     }
-    return nccl_from_core("ncclGroupEnd", covey_group_end(NULL));
+    NCCL_TRY(nccl_from_core("ncclGroupEnd", covey_group_end(NULL)));
+    return nccl_average_finish(calls, count);
 }
 
 static void leave_calls(group *closed)
