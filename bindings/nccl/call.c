@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include "average.h"
+#include "memory.h"
 
 static covey_status call_core(const nccl_call *call)
 {
@@ -41,6 +42,7 @@ static ncclResult_t issue_wrapping_average(const nccl_call *call)
 
 ncclResult_t nccl_call_issue(nccl_call *call)
 {
+    nccl_memory_catch_up(call->comm);
     if (call->has_host_scalar) {
         call->options.scalar = &call->host_scalar;
     }

@@ -22,7 +22,7 @@ struct ncclComm {
     ncclConfig_t config;   /* at full size, after inheriting and the variables; a field may be undefined */
     covey_options options; /* what each call starts from */
     struct nccl_life *life;
-    struct nccl_memory *memory;
+    struct nccl_memory *_Atomic memory;
     struct nccl_plugins *plugins;
     struct nccl_ops *ops;
     covey_kernel *divider; /* see average.h; NULL until a call needs it */

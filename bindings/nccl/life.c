@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "config.h"
+#include "memory.h"
+#include "one_sided.h"
 #include "surroundings.h"
 
 static size_t bytes_of(const char *text)
@@ -44,6 +46,7 @@ ncclResult_t nccl_life_open(ncclComm_t comm, const char *function, covey_status 
     comm->rank = covey_comm_rank(core);
     comm->size = covey_comm_size(core);
     comm->core = core;
+    NCCL_TRY(nccl_signals_create_eagerly(comm, function));
     return ncclSuccess;
 }
 
@@ -51,6 +54,7 @@ covey_status nccl_life_end(ncclComm_t comm)
 {
     nccl_comm_enter(comm); /* for good, so that nobody borrows it */
     const covey_status status = covey_comm_close(comm->core);
+    nccl_memory_free(comm);
     nccl_comm_free(comm);
     return status;
 }
