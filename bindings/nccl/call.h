@@ -22,6 +22,13 @@ static inline bool nccl_verb_is_message(nccl_verb verb)
     return verb >= NCCL_VERB_SEND;
 }
 
+/* What profiler.c keeps of a call, from when it is made until the core begins it. */
+typedef struct nccl_profiled_call {
+    void *event, *group_event;
+    int mask;
+    bool is_awaited, is_captured;
+} nccl_profiled_call;
+
 typedef struct nccl_call {
     const char *function;
     ncclComm_t comm;
@@ -35,6 +42,7 @@ typedef struct nccl_call {
     bool has_host_scalar;
     uint64_t host_scalar; /* a copy, since the op may be destroyed before its group ends */
     uint64_t profiler_tag;
+    nccl_profiled_call profiled;
     covey_options options;
 } nccl_call;
 

@@ -5,6 +5,7 @@
 
 #include "average.h"
 #include "estimate.h"
+#include "profiler.h"
 #include "task.h"
 
 #define FIRST_CAPACITY 16
@@ -18,6 +19,7 @@ typedef struct group {
     nccl_task *first[STAGES], *last[STAGES];
     nccl_call *calls; /* kept for the thread's next group */
     size_t count, capacity;
+    nccl_group_event event;
 } group;
 
 static _Thread_local group own;
@@ -64,9 +66,30 @@ static ncclResult_t keep(group *open, const nccl_call *call)
     return ncclSuccess;
 }
 
+static ncclResult_t submit_profiled(group *open, nccl_call *call)
+{
+    if (open->depth > 0) {
+        nccl_profiler_note_call(call, &open->event, open->depth);
+        return keep(open, call);
+    }
+    nccl_group_event event = {0};
+    nccl_comm_enter(call->comm);
+    nccl_profiler_note_call(call, &event, 0);
+    nccl_profiler_note_end(&event);
+    nccl_profiler_follow(call, 1);
+    const ncclResult_t result = nccl_call_issue(call);
+    nccl_profiler_follow(NULL, 0);
+    nccl_profiler_note_return(&event);
+    nccl_comm_leave(call->comm);
+    return result;
+}
+
 ncclResult_t nccl_group_submit(nccl_call *call)
 {
     group *open = &own;
+    if (call->comm->plugins) {
+        return submit_profiled(open, call);
+    }
     if (call->comm->is_revoked) {
         return nccl_fail(ncclInvalidUsage, "%s: the communicator has been revoked; split, shrink or destroy it",
                          call->function);
@@ -97,6 +120,14 @@ static ncclResult_t issue(nccl_call *calls, size_t count)
     return nccl_average_finish(calls, count);
 }
 
+static ncclResult_t issue_profiled(nccl_call *calls, size_t count)
+{
+    nccl_profiler_follow(calls, count);
+    const ncclResult_t result = issue(calls, count);
+    nccl_profiler_follow(NULL, 0);
+    return result;
+}
+
 static void leave_calls(group *closed)
 {
     for (; closed->count > 0; closed->count--) {
@@ -118,7 +149,7 @@ static ncclResult_t run(group *closed)
     ncclResult_t result =
         closed->first[NCCL_TASK_MEETS] ? nccl_tasks_run_together(closed->first[NCCL_TASK_MEETS]) : ncclSuccess;
     if (result == ncclSuccess) {
-        result = issue(closed->calls, closed->count);
+        result = (closed->event.owner ? issue_profiled : issue)(closed->calls, closed->count);
     }
     leave_calls(closed);
     for (int kind = NCCL_TASK_PUTS; kind <= NCCL_TASK_WAITS; kind++) {
@@ -213,6 +244,15 @@ static ncclResult_t end(group *open)
     return goes_behind ? run_in_background(&closed) : run(&closed);
 }
 
+static ncclResult_t end_profiled(group *open)
+{
+    const nccl_group_event event = open->event;
+    nccl_profiler_note_end(&event);
+    const ncclResult_t result = end(open);
+    nccl_profiler_note_return(&event);
+    return result;
+}
+
 ncclResult_t nccl_task_submit(nccl_task *task)
 {
     group *open = &own;
@@ -245,7 +285,7 @@ ncclResult_t ncclGroupEnd(void)
     if (open->depth == 0) {
         return nccl_fail(ncclInvalidUsage, "ncclGroupEnd: this thread has no open group; call ncclGroupStart first");
     }
-    return --open->depth > 0 ? ncclSuccess : end(open);
+    return --open->depth > 0 ? ncclSuccess : open->event.owner ? end_profiled(open) : end(open);
 }
 NCCL_EXPORT(ncclGroupEnd);
 
