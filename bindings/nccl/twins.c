@@ -120,7 +120,7 @@ void nccl_translate_ib_disable(nccl_reading *reading, const char *text)
         return;
     }
     if (nccl_reading_has(reading, "COVEY_TRANSPORT") || may_have_net_plugin()) {
-        nccl_reading_offer(reading, "COVEY_VERBS_DEVICES", "=none, as NCCL_IB_DISABLE says");
+        nccl_reading_offer(reading, "COVEY_VERBS_DEVICES", "=none");
     } else {
         nccl_reading_offer(reading, "COVEY_TRANSPORT", "tcp");
     }
