@@ -1,6 +1,9 @@
 #include "call.h"
 
+#include <string.h>
+
 #include "average.h"
+#include "log.h"
 #include "memory.h"
 
 static covey_status call_core(const nccl_call *call)
@@ -40,8 +43,20 @@ static ncclResult_t issue_wrapping_average(const nccl_call *call)
     return covey_group_depth() == 0 ? nccl_average_finish(call, 1) : ncclSuccess;
 }
 
+static void log_call(const nccl_call *call)
+{
+    nccl_log(NCCL_LOG_INFO, NCCL_LOG_COLL | NCCL_LOG_CALL,
+             "%s: sendbuff %p recvbuff %p count %zu datatype %s op %s root %d comm %p [nranks=%d] stream %p",
+             call->function + strlen("nccl"), call->input, call->output, call->count, covey_type_name(call->type),
+             call->verb <= NCCL_VERB_REDUCE_SCATTER ? covey_op_name(call->op) : "none", call->peer, (void *)call->comm,
+             call->comm->size, call->options.stream);
+}
+
 ncclResult_t nccl_call_issue(nccl_call *call)
 {
+    if (nccl_log_shows(NCCL_LOG_INFO, NCCL_LOG_COLL | NCCL_LOG_CALL)) {
+        log_call(call);
+    }
     nccl_memory_catch_up(call->comm);
     if (call->has_host_scalar) {
         call->options.scalar = &call->host_scalar;

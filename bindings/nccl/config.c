@@ -1,10 +1,10 @@
 #include "config.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "life.h"
+#include "settings.h"
 
 #define MOST_CHANNELS 64
 
@@ -90,7 +90,7 @@ ncclResult_t nccl_config_read(const ncclConfig_t *given, const char *function, n
 /* NCCL waits without end. The core notices a dead peer all the same. */
 static double deadline_from(const char *setting)
 {
-    return getenv(setting) ? 0 : (double)INFINITY;
+    return nccl_setting_is_given(setting) ? 0 : (double)INFINITY;
 }
 
 covey_config nccl_config_for_core(ncclComm_t comm)
@@ -103,7 +103,7 @@ covey_config nccl_config_for_core(ncclComm_t comm)
     config.interrupt = nccl_life_is_interrupted;
     config.interrupt_context = comm;
     config.device = comm->device;
-    config.max_blocks = given->maxCTAs > 0 ? given->maxCTAs : 0;
+    config.max_blocks = nccl_settings_max_blocks(given->minCTAs, given->maxCTAs);
     const bool mixes_graphs = given->graphUsageMode == NCCL_CONFIG_UNDEF_INT || given->graphUsageMode == 2;
     config.flags = COVEY_CONFIG_LENIENT | (mixes_graphs ? COVEY_CONFIG_ORDER_REPLAYS : 0);
     return config;

@@ -6,6 +6,7 @@
 #include "config.h"
 #include "group.h"
 #include "life.h"
+#include "settings.h"
 #include "surroundings.h"
 
 /* An id is one of the core's, or this and the text of NCCL_COMM_ID. */
@@ -39,14 +40,16 @@ static ncclResult_t make_address_id(const char *function, const char *address, n
 ncclResult_t nccl_life_make_id(const char *function, ncclUniqueId *id)
 {
     NCCL_TRY(nccl_surroundings_prepare(function));
+    NCCL_TRY(nccl_settings_begin(NULL));
     const covey_status status = covey_unique_id_create_brokered((covey_unique_id *)id);
+    nccl_settings_end();
     return nccl_from_core(function, status);
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
     NCCL_TRY(nccl_check_pointer(id, __func__, "uniqueId"));
-    const char *address = getenv("NCCL_COMM_ID");
+    const char *address = nccl_variable("NCCL_COMM_ID");
     return address ? make_address_id(__func__, address, id) : nccl_life_make_id(__func__, id);
 }
 NCCL_EXPORT(ncclGetUniqueId);
@@ -59,24 +62,27 @@ static bool is_address(const ncclUniqueId *id)
 ncclResult_t nccl_life_meet(ncclComm_t comm, const char *function, const ncclUniqueId *id)
 {
     comm->hash = nccl_life_mix(0, id, sizeof *id);
+    NCCL_TRY(nccl_settings_begin(comm->config.netName));
     const covey_config config = nccl_config_for_core(comm);
     covey_comm *core = NULL;
     const covey_status status =
         is_address(id) ? covey_comm_connect(id->internal + MARK_BYTES, comm->rank, comm->size, &config, &core)
                        : covey_comm_create((const covey_unique_id *)id, comm->rank, comm->size, &config, &core);
+    nccl_settings_end();
     return nccl_life_open(comm, function, status, core);
 }
 
 /* The maker of an id listens until a creation has used it. */
 static void use_up(ncclComm_t comm, const ncclUniqueId *id)
 {
-    if (!is_address(id)) {
+    if (!is_address(id) && nccl_settings_begin(comm->config.netName) == ncclSuccess) {
         covey_config config = nccl_config_for_core(comm);
         config.device = COVEY_DEVICE_AUTO;
         config.connect_timeout = 1;
         covey_comm *alone = NULL;
         covey_comm_create((const covey_unique_id *)id, 0, 1, &config, &alone);
         covey_comm_close(alone);
+        nccl_settings_end();
     }
 }
 

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "config.h"
+#include "log.h"
+#include "settings.h"
 #include "memory.h"
 #include "one_sided.h"
 #include "surroundings.h"
@@ -18,6 +20,7 @@ ncclResult_t nccl_life_begin(const char *function, const ncclConfig_t *given, nc
     NCCL_TRY(nccl_surroundings_prepare(function));
     ncclConfig_t config;
     NCCL_TRY(nccl_config_read(!given && parent ? &parent->config : given, function, &config));
+    nccl_settings_override(&config);
     const size_t name_bytes = bytes_of(config.commName);
     const size_t net_bytes = bytes_of(config.netName);
     struct nccl_life *life = calloc(1, sizeof *life + name_bytes + net_bytes);
@@ -46,6 +49,8 @@ ncclResult_t nccl_life_open(ncclComm_t comm, const char *function, covey_status 
     comm->rank = covey_comm_rank(core);
     comm->size = covey_comm_size(core);
     comm->core = core;
+    nccl_log(NCCL_LOG_INFO, NCCL_LOG_INIT, "%s comm %p rank %d nranks %d cudaDev %d commId 0x%llx - Init COMPLETE",
+             function, (void *)comm, comm->rank, comm->size, comm->device, (unsigned long long)comm->hash);
     NCCL_TRY(nccl_signals_create_eagerly(comm, function));
     return ncclSuccess;
 }

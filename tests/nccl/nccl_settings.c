@@ -1,7 +1,6 @@
 /* What NCCL's variables and ncclSetEncryption do to communicators. test_nccl_settings.py has the reading of them. */
 #include "bindings/nccl/comm.h"
 #include "check_nccl.h"
-#include "tests/simulator/simulator.h"
 
 enum { SMALL = 1024, LARGE = 320 * 1024 }; /* floats, on either side of the usual limit of one hop */
 
@@ -54,25 +53,29 @@ static void a_protocol_and_a_switch_choose_the_path_within_a_host(void)
 
 static void sums_through_the_network(const check_nccl *self)
 {
+    FILE *log = tmpfile();
+    CHECK(log && dup2(fileno(log), STDOUT_FILENO) >= 0);
     CHECK_EQUAL(covey_comm_host_count(self->comm->core), 2);
     CHECK_STRING(covey_comm_transport(self->comm->core), "tcp");
     sums_small(self);
+    static char text[1 << 16];
+    CHECK(pread(fileno(log), text, sizeof text - 1, 0) > 0 && fclose(log) == 0);
+    CHECK_CONTAINS(text, "NCCL INFO AllReduce: sendbuff");
+    CHECK_CONTAINS(text, self->rank == 0 ? "as COVEY_ALGORITHM says" : "count 1024 datatype float32 op sum");
 }
 
 static void without_p2p_and_shm_the_network_carries_the_named_algorithm(void)
 {
     RUN(sums_through_the_network, "ring", "NCCL_P2P_DISABLE", "1", "NCCL_SHM_DISABLE", "1", "NCCL_IB_DISABLE", "1",
-        "NCCL_ALGO", "Tree;AllReduce:Ring");
+        "NCCL_ALGO", "Tree;AllReduce:Ring", "NCCL_DEBUG", "INFO", "NCCL_DEBUG_SUBSYS", "COLL,TUNING");
 }
 
 static void keeps_to_its_blocks(const check_nccl *self)
 {
     algorithm_of_sum(self, LARGE);
     if (is_simulated) {
-        __typeof__(simulator_read_counters) *read_counters;
-        *(void **)&read_counters = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "simulator_read_counters");
         simulator_counters counters;
-        read_counters(self->device, &counters);
+        CHECK_CUDA(user_cuda.read_counters(self->device, &counters));
         CHECK_EQUAL(counters.largest_grid, strtol(expected, NULL, 10));
     }
 }
@@ -150,6 +153,10 @@ static void encrypts(int rank, int size, void *id)
     CHECK_NCCL(ncclSetEncryption(&config));
     ncclComm_t comm;
     const ncclResult_t result = create(id, rank, size, NULL, &comm);
+    if (result != ncclSuccess && strstr(ncclGetLastError(NULL), "libssl")) {
+        printf("skipped: %s\n", ncclGetLastError(NULL));
+        return;
+    }
     CHECK_THAT((result != ncclSuccess) == keys_differ && has_tls != keys_differ, "%s", ncclGetLastError(NULL));
     if (result == ncclSuccess) {
         CHECK_NCCL(ncclCommDestroy(comm));
@@ -182,7 +189,7 @@ static void a_bad_request_for_encryption_is_refused(void)
 int main(void)
 {
     check_timeout(240);
-    is_simulated = !check_gpu_select();
+    is_simulated = check_gpu_select();
     CHECK_RUN(a_protocol_and_a_switch_choose_the_path_within_a_host);
     CHECK_RUN(without_p2p_and_shm_the_network_carries_the_named_algorithm);
     CHECK_RUN(the_lowest_maximum_bounds_the_blocks_unless_covey_has_its_own);

@@ -98,7 +98,10 @@ def test_loading_does_nothing(run, tmp_path):
         ("P2P_LEVEL=0 SHM_DISABLE=1 NET=Libfabric", "PEER_ACCESS=off PRETEND_HOSTS=99999999 TRANSPORT=plugin"),
         ("IB_DISABLE=1 NET_PLUGIN=none SHM_DISABLE=1 PROTO=^ll,LL128", "TRANSPORT=tcp GPU_SMALL_LIMIT=1"),
         ("IB_DISABLE=1 NET_PLUGIN=some IB_HCA=mlx5 PROTO=LL", "VERBS_DEVICES==none GPU_SMALL_LIMIT=1G"),
-        ("IB_DISABLE=0 P2P_DISABLE=true NVLS_ENABLE=1 IB_GID_INDEX=-1 P2P_LEVEL=NVL PROTO=^LL128 ALGO=Ring,Tree,NVLS", ""),
+        (
+            "IB_DISABLE=0 P2P_DISABLE=true NVLS_ENABLE=1 IB_GID_INDEX=-1 P2P_LEVEL=NVL PROTO=^LL128 ALGO=Ring,Tree,NVLS",
+            "",
+        ),
         ("ALGO=^NVLS,NVLSTree PROTO=LL;AllGather:Simple", "MULTICAST=off GPU_SMALL_LIMIT=1"),
         ("ALGO=allreduce:tree", "MULTICAST=off ALGORITHM=all_reduce:tree,all_reduce:logarithmic"),
         (
