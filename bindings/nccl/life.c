@@ -5,10 +5,12 @@
 
 #include "config.h"
 #include "log.h"
-#include "settings.h"
 #include "memory.h"
 #include "one_sided.h"
+#include "profiler.h"
+#include "settings.h"
 #include "surroundings.h"
+#include "tuner.h"
 
 static size_t bytes_of(const char *text)
 {
@@ -18,6 +20,7 @@ static size_t bytes_of(const char *text)
 ncclResult_t nccl_life_begin(const char *function, const ncclConfig_t *given, ncclComm_t parent, ncclComm_t *made)
 {
     NCCL_TRY(nccl_surroundings_prepare(function));
+    nccl_tuner_load();
     ncclConfig_t config;
     NCCL_TRY(nccl_config_read(!given && parent ? &parent->config : given, function, &config));
     nccl_settings_override(&config);
@@ -49,6 +52,7 @@ ncclResult_t nccl_life_open(ncclComm_t comm, const char *function, covey_status 
     comm->rank = covey_comm_rank(core);
     comm->size = covey_comm_size(core);
     comm->core = core;
+    nccl_profiler_open(comm);
     nccl_log(NCCL_LOG_INFO, NCCL_LOG_INIT, "%s comm %p rank %d nranks %d cudaDev %d commId 0x%llx - Init COMPLETE",
              function, (void *)comm, comm->rank, comm->size, comm->device, (unsigned long long)comm->hash);
     NCCL_TRY(nccl_signals_create_eagerly(comm, function));
@@ -59,6 +63,7 @@ covey_status nccl_life_end(ncclComm_t comm)
 {
     nccl_comm_enter(comm); /* for good, so that nobody borrows it */
     const covey_status status = covey_comm_close(comm->core);
+    nccl_profiler_close(comm);
     nccl_memory_free(comm);
     nccl_comm_free(comm);
     return status;

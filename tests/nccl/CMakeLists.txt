@@ -10,3 +10,5 @@ foreach(source IN LISTS sources)
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77 LABELS "c;nccl")
 endforeach()
+
+add_subdirectory(plugin)
