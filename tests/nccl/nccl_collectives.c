@@ -42,7 +42,9 @@ static float expected(const trial *test, int position)
     }
 }
 
-#define CALL(name, ...) (test->config ? name##Config(input, output, COUNT, ncclFloat, __VA_ARGS__, test->self->stream, test->config) : name(input, output, COUNT, ncclFloat, __VA_ARGS__, test->self->stream))
+#define CALL(name, ...)                                                                                          \
+    (test->config ? name##Config(input, output, COUNT, ncclFloat, __VA_ARGS__, test->self->stream, test->config) \
+                  : name(input, output, COUNT, ncclFloat, __VA_ARGS__, test->self->stream))
 
 static ncclResult_t call(const trial *test, const float *input, float *output)
 {
@@ -107,7 +109,8 @@ static void run(const trial *test)
     for (int index = 0; index < WHOLE; index++) {
         const int position = index - (int)(output - test->output);
         const float wanted = gets && position >= 0 && position < outputs ? expected(test, position) : before[index];
-        CHECK_THAT(after[index] == wanted, "collective %d, turn %d: element %d is %g, not %g", verb, test->turn, index, after[index], wanted);
+        CHECK_THAT(after[index] == wanted, "collective %d, turn %d: element %d is %g, not %g", verb, test->turn, index,
+                   after[index], wanted);
     }
 }
 
@@ -144,8 +147,10 @@ static void messages_keep_their_order(const check_nccl *self, float *input, floa
     }
     CHECK_NCCL(ncclGroupStart());
     for (int turn = 0; turn < 3; turn++) {
-        CHECK_NCCL(ncclRecv(output + turn * COUNT, COUNT, ncclFloat, turn == 1 ? self->rank : previous, self->comm, self->stream));
-        CHECK_NCCL(ncclSend(input + turn * COUNT, COUNT, ncclFloat, turn == 1 ? self->rank : next, self->comm, self->stream));
+        CHECK_NCCL(ncclRecv(output + turn * COUNT, COUNT, ncclFloat, turn == 1 ? self->rank : previous, self->comm,
+                            self->stream));
+        CHECK_NCCL(
+            ncclSend(input + turn * COUNT, COUNT, ncclFloat, turn == 1 ? self->rank : next, self->comm, self->stream));
     }
     CHECK_NCCL(ncclSend(NULL, 0, ncclFloat, next, self->comm, self->stream));
     CHECK_NCCL(ncclRecv(NULL, 0, ncclFloat, previous, self->comm, self->stream));
@@ -184,7 +189,8 @@ static void a_captured_group_replays(const check_nccl *self, float *input, float
 
 static void on_each_rank(const check_nccl *self)
 {
-    const trial test = {self, check_nccl_allocate(WHOLE * sizeof(float)), check_nccl_allocate(WHOLE * sizeof(float)), .verb = ALL_REDUCE};
+    const trial test = {self, check_nccl_allocate(WHOLE * sizeof(float)), check_nccl_allocate(WHOLE * sizeof(float)),
+                        .verb = ALL_REDUCE};
     every_collective_gives_its_result(test);
     one_rank_alone_may_make_empty_collectives(test);
     messages_keep_their_order(self, test.input, test.output);

@@ -7,10 +7,10 @@ static const struct {
     int bytes, exponent_bits;
     bool is_unsigned;
 } types[ncclNumTypes] = {
-    [ncclInt8] = {1, 0, false}, [ncclUint8] = {1, 0, true}, [ncclInt32] = {4, 0, false}, [ncclUint32] = {4, 0, true},
-    [ncclInt64] = {8, 0, false}, [ncclUint64] = {8, 0, true}, [ncclFloat16] = {2, 5, false}, [ncclFloat32] = {4, 8, false},
-    [ncclFloat64] = {8, 11, false}, [ncclBfloat16] = {2, 8, false}, [ncclFloat8e4m3] = {1, 4, false},
-    [ncclFloat8e5m2] = {1, 5, false},
+    [ncclInt8] = {1, 0, false},     [ncclUint8] = {1, 0, true},       [ncclInt32] = {4, 0, false},
+    [ncclUint32] = {4, 0, true},    [ncclInt64] = {8, 0, false},      [ncclUint64] = {8, 0, true},
+    [ncclFloat16] = {2, 5, false},  [ncclFloat32] = {4, 8, false},    [ncclFloat64] = {8, 11, false},
+    [ncclBfloat16] = {2, 8, false}, [ncclFloat8e4m3] = {1, 4, false}, [ncclFloat8e5m2] = {1, 5, false},
 };
 
 /* Of a small integer that is not 0. */
@@ -29,7 +29,11 @@ static uint64_t bits_of(int number, int type)
 static int combine(int a, int b, int type, int op)
 {
     const bool is_less = types[type].is_unsigned ? (unsigned)a < (unsigned)b : a < b;
-    const int results[] = {[ncclSum] = a + b, [ncclProd] = a * b, [ncclMax] = is_less ? b : a, [ncclMin] = is_less ? a : b, [ncclAvg] = (a + b) / 2};
+    const int results[] = {[ncclSum] = a + b,
+                           [ncclProd] = a * b,
+                           [ncclMax] = is_less ? b : a,
+                           [ncclMin] = is_less ? a : b,
+                           [ncclAvg] = (a + b) / 2};
     return results[op];
 }
 
@@ -43,12 +47,14 @@ static void every_type_takes_every_op(const check_nccl *self)
         const int ops = types[type].exponent_bits ? ncclNumOps : ncclAvg; /* an average of integers has its own test */
         char host[ncclNumOps][SLOT] = {0};
         for (int index = 0; index < ops * COUNT; index++) {
-            memcpy(host[index / COUNT] + index % COUNT * bytes, &(uint64_t){bits_of(numbers[self->rank][index % COUNT], type)}, bytes);
+            memcpy(host[index / COUNT] + index % COUNT * bytes,
+                   &(uint64_t){bits_of(numbers[self->rank][index % COUNT], type)}, bytes);
         }
         check_nccl_copy(self, buffer, host, sizeof host);
         CHECK_NCCL(ncclGroupStart());
         for (int op = 0; op < ops; op++) {
-            CHECK_NCCL(ncclAllReduce(buffer + op * SLOT, buffer + op * SLOT, COUNT, type, op, self->comm, self->stream));
+            CHECK_NCCL(
+                ncclAllReduce(buffer + op * SLOT, buffer + op * SLOT, COUNT, type, op, self->comm, self->stream));
         }
         CHECK_NCCL(ncclGroupEnd());
         check_nccl_copy(self, host, buffer, sizeof host);
@@ -56,7 +62,8 @@ static void every_type_takes_every_op(const check_nccl *self)
             const int op = index / COUNT, position = index % COUNT;
             uint64_t bits = 0;
             memcpy(&bits, host[op] + position * bytes, bytes);
-            CHECK_THAT(bits == bits_of(combine(numbers[0][position], numbers[1][position], type, op), type), "type %d, op %d: element %d is 0x%llx", type, op, position, (unsigned long long)bits);
+            CHECK_THAT(bits == bits_of(combine(numbers[0][position], numbers[1][position], type, op), type),
+                       "type %d, op %d: element %d is 0x%llx", type, op, position, (unsigned long long)bits);
         }
     }
 }
@@ -134,7 +141,8 @@ static void wrong_ops_are_refused(const check_nccl *self, float *buffer)
 {
     float scalar = 2;
     ncclRedOp_t op = create(self, &scalar, ncclScalarHostImmediate), other = ncclSum;
-    CHECK_NCCL_ERROR(ncclAllReduce(buffer, buffer, 1, ncclInt32, op, self->comm, self->stream), ncclInvalidArgument, "created for float32, and the call has int32");
+    CHECK_NCCL_ERROR(ncclAllReduce(buffer, buffer, 1, ncclInt32, op, self->comm, self->stream), ncclInvalidArgument,
+                     "created for float32, and the call has int32");
 
     ncclUniqueId id;
     check_nccl alone = *self;
@@ -156,7 +164,8 @@ static void wrong_ops_are_refused(const check_nccl *self, float *buffer)
     CHECK_EQUAL(ncclRedOpDestroy((ncclRedOp_t)-1, self->comm), ncclInvalidArgument);
     CHECK_EQUAL(ncclRedOpCreatePreMulSum(NULL, &scalar, ncclFloat, ncclScalarDevice, self->comm), ncclInvalidArgument);
     CHECK_EQUAL(ncclRedOpCreatePreMulSum(&op, NULL, ncclFloat, ncclScalarDevice, self->comm), ncclInvalidArgument);
-    CHECK_EQUAL(ncclRedOpCreatePreMulSum(&op, &scalar, ncclNumTypes, ncclScalarDevice, self->comm), ncclInvalidArgument);
+    CHECK_EQUAL(ncclRedOpCreatePreMulSum(&op, &scalar, ncclNumTypes, ncclScalarDevice, self->comm),
+                ncclInvalidArgument);
     CHECK_EQUAL(ncclRedOpCreatePreMulSum(&op, &scalar, ncclFloat, 2, self->comm), ncclInvalidArgument);
     CHECK_EQUAL(ncclRedOpCreatePreMulSum(&op, &scalar, ncclFloat, ncclScalarDevice, NULL), ncclInvalidArgument);
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import covey
+from covey import _nccl
 
 OURS = Path(__file__).parents[2] / "bindings/nccl/interface.h"
 # All that nccl.h takes from CUDA's headers.
@@ -146,4 +146,4 @@ def exports(library):
 
 
 def test_exports_are_equal(wheel):
-    assert exports(covey.nccl_path()) == exports(wheel / "lib/libnccl.so.2")
+    assert exports(_nccl.path()) == exports(wheel / "lib/libnccl.so.2")
