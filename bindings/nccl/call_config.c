@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "selection.h"
+#include "variables.h"
 
 #define OLDEST_BYTES offsetof(ncclCollConfig_t, launchCompletionEvent) /* that of 2.31 */
 #define ALL_POLICIES (NCCL_CTA_POLICY_EFFICIENCY | NCCL_CTA_POLICY_ZERO)
@@ -36,10 +37,12 @@ ncclResult_t nccl_call_config_apply(nccl_call *call, const ncclCollConfig_t *con
                          "correct it, or set forceAlgSelection to 0",
                          call->function, config->algSelection);
     }
-    if (config->maxCTAs > 0) {
-        call->options.max_blocks = config->maxCTAs;
+    /* A variable wins, and the communicator has its value already. */
+    if (config->maxCTAs > 0 && !nccl_variable("NCCL_MAX_CTAS")) {
+        const int bound = call->options.max_blocks;
+        call->options.max_blocks = bound > 0 && bound < config->maxCTAs ? bound : config->maxCTAs;
     }
-    if (config->CTAPolicy != NCCL_CONFIG_UNDEF_INT) {
+    if (config->CTAPolicy != NCCL_CONFIG_UNDEF_INT && !nccl_variable("NCCL_CTA_POLICY")) {
         call->options.flags &= ~(uint64_t)COVEY_CALL_COPY_ENGINE;
         call->options.flags |= config->CTAPolicy & NCCL_CTA_POLICY_ZERO ? COVEY_CALL_COPY_ENGINE : 0;
     }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "settings.h"
+
 #define FUNCTION "ncclGroupSimulateEnd"
 
 enum { PLAN_BYTES = 4096, HOST_BYTES = 12 };
@@ -76,7 +78,7 @@ static ncclResult_t time_comm(const nccl_call *calls, size_t count, double *micr
     return ncclSuccess;
 }
 
-ncclResult_t nccl_estimate(const nccl_call *calls, size_t count, float *microseconds)
+static ncclResult_t time_longest(const nccl_call *calls, size_t count, float *microseconds)
 {
     double longest = -1;
     for (const nccl_call *call = calls; call < calls + count; call++) {
@@ -94,4 +96,12 @@ ncclResult_t nccl_estimate(const nccl_call *calls, size_t count, float *microsec
         *microseconds = (float)longest;
     }
     return ncclSuccess;
+}
+
+ncclResult_t nccl_estimate(const nccl_call *calls, size_t count, float *microseconds)
+{
+    NCCL_TRY(nccl_settings_begin(NULL));
+    const ncclResult_t result = time_longest(calls, count, microseconds);
+    nccl_settings_end();
+    return result;
 }

@@ -70,6 +70,7 @@ ncclResult_t nccl_op_apply_created(nccl_call *call, ncclRedOp_t op)
     }
     call->op = COVEY_PREMUL_SUM;
     call->options.scalar = found->gpu_scalar;
+    call->options.flags |= found->gpu_scalar ? COVEY_CALL_LATE_SCALAR : 0;
     call->has_host_scalar = !found->gpu_scalar;
     call->host_scalar = found->host_scalar;
     return ncclSuccess;

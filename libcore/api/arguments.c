@@ -54,8 +54,8 @@ static covey_status check_options(const char *name, const covey_options *options
         return COVEY_REFUSE("%s: max_blocks is %d; pass a positive bound, or 0 for the default", name,
                             options->max_blocks);
     }
-    const uint64_t unknown =
-        options->flags & ~(uint64_t)(COVEY_CALL_COPY_ENGINE | COVEY_CALL_NO_CAPTURE | COVEY_CALL_IN_ORDER);
+    const uint64_t unknown = options->flags & ~(uint64_t)(COVEY_CALL_COPY_ENGINE | COVEY_CALL_NO_CAPTURE |
+                                                          COVEY_CALL_IN_ORDER | COVEY_CALL_LATE_SCALAR);
     if (unknown) {
         return COVEY_REFUSE("%s: unknown flags 0x%llx; pass covey_call_flag bits", name, (unsigned long long)unknown);
     }

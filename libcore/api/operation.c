@@ -97,8 +97,9 @@ static covey_status locate(const covey_comm *comm, covey_operation *operation, c
     return COVEY_OK;
 }
 
-static covey_status read_scalar(const covey_comm *comm, covey_operation *operation, const void *scalar)
+static covey_status read_scalar(const covey_comm *comm, covey_operation *operation, const covey_options *options)
 {
+    const void *scalar = options->scalar;
     const char *name = covey_verb_name(operation->verb);
     if (!scalar) {
         return COVEY_REFUSE("%s: premul_sum needs a scalar; point options.scalar at one %s", name,
@@ -107,7 +108,9 @@ static covey_status read_scalar(const covey_comm *comm, covey_operation *operati
     const size_t bytes = covey_type_size(operation->type);
     int ordinal = COVEY_DEVICE_AUTO;
     const covey_pointer_kind kind = covey_cuda_pointer_kind(scalar, &ordinal);
-    if (kind != COVEY_POINTER_DEVICE && (kind != COVEY_POINTER_MANAGED || !operation->on_gpu)) {
+    const bool may_wait =
+        kind == COVEY_POINTER_MANAGED || (kind == COVEY_POINTER_PINNED && (options->flags & COVEY_CALL_LATE_SCALAR));
+    if (kind != COVEY_POINTER_DEVICE && (!may_wait || !operation->on_gpu)) {
         memcpy(&operation->scalar, scalar, bytes);
         return COVEY_OK;
     }
@@ -168,7 +171,7 @@ static covey_status check_and_submit(covey_comm *comm, covey_operation *operatio
                             covey_verb_name(operation->verb), covey_op_name(operation->op));
     }
     if (operation->op == COVEY_PREMUL_SUM) {
-        COVEY_TRY(read_scalar(comm, operation, options->scalar));
+        COVEY_TRY(read_scalar(comm, operation, options));
     }
     if (operation->on_gpu) {
         apply_gpu_options(comm, options, operation);

@@ -431,7 +431,9 @@ typedef enum covey_call_flag {
     COVEY_CALL_NO_CAPTURE = 2,
     /* A one-sided call on a GPU window starts after this rank's earlier one-sided calls and kernel launches on the
      * communicator, whatever their streams. A capture and other calls ignore it. */
-    COVEY_CALL_IN_ORDER = 4
+    COVEY_CALL_IN_ORDER = 4,
+    /* In a call on GPU memory, a `scalar` in pinned memory is read when the call runs, like one in GPU memory. */
+    COVEY_CALL_LATE_SCALAR = 8
 } covey_call_flag;
 
 typedef enum covey_argument_kind {

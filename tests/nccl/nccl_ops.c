@@ -179,6 +179,9 @@ static void on_each_rank(const check_nccl *self)
     check_nccl_copy(self, buffer, (float[]){scale, 2 * scale, 3 * scale}, COUNT * sizeof(float));
     an_op_may_be_destroyed_before_its_group_ends(self, buffer);
     a_device_scalar_is_read_when_the_call_runs(self, buffer, check_nccl_allocate(sizeof(float)));
+    void *pinned = NULL;
+    CHECK_CUDA(user_cuda.cuMemAllocHost(&pinned, sizeof(float)));
+    a_device_scalar_is_read_when_the_call_runs(self, buffer, memset(pinned, 0, sizeof(float)));
     wrong_ops_are_refused(self, buffer);
     many_ops_stay_apart(self, buffer);
 }

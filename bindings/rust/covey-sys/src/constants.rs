@@ -108,6 +108,7 @@ constants! {
     const COVEY_CALL_COPY_ENGINE: u64 = 1;
     const COVEY_CALL_NO_CAPTURE: u64 = 2;
     const COVEY_CALL_IN_ORDER: u64 = 4;
+    const COVEY_CALL_LATE_SCALAR: u64 = 8;
 
     const COVEY_ARGUMENT_SCALAR: covey_argument_kind = 0;
     const COVEY_ARGUMENT_ARRAY: covey_argument_kind = 1;
