@@ -39,7 +39,7 @@ ncclResult_t nccl_call_config_apply(nccl_call *call, const ncclCollConfig_t *con
     }
     /* A variable wins, and the communicator has its value already. */
     if (config->maxCTAs > 0 && !nccl_variable("NCCL_MAX_CTAS")) {
-        const int bound = call->options.max_blocks;
+        const int bound = call->comm->config.maxCTAs;
         call->options.max_blocks = bound > 0 && bound < config->maxCTAs ? bound : config->maxCTAs;
     }
     if (config->CTAPolicy != NCCL_CONFIG_UNDEF_INT && !nccl_variable("NCCL_CTA_POLICY")) {

@@ -39,6 +39,10 @@ static ncclResult_t submit(const char *function, nccl_verb verb, const void *inp
     if (result != ncclSuccess) {
         return nccl_group_note(result);
     }
+    if (comm->is_revoked) {
+        return nccl_group_note(nccl_fail(
+            ncclInvalidUsage, "%s: the communicator has been revoked; split, shrink or destroy it", function));
+    }
     nccl_call call = {.function = function,
                       .comm = comm,
                       .input = input,

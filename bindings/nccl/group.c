@@ -9,6 +9,7 @@
 #include "task.h"
 
 #define FIRST_CAPACITY 16
+#define PER_THREAD_STREAM ((void *)2) /* cudaStreamPerThread */
 
 enum { STAGES = NCCL_TASK_WAITS + 1 }; /* a list of tasks for each kind */
 
@@ -84,15 +85,24 @@ static ncclResult_t submit_profiled(group *open, nccl_call *call)
     return result;
 }
 
+/* The core holds the host until all ranks have made a communicator's first collective, or one on the copy engines. */
+static bool would_block(const nccl_call *call)
+{
+    const bool only_moves = call->verb >= NCCL_VERB_BROADCAST;
+    return !call->comm->is_blocking && !nccl_verb_is_message(call->verb) &&
+           (!call->comm->has_met || (only_moves && (call->options.flags & COVEY_CALL_COPY_ENGINE)));
+}
+
 ncclResult_t nccl_group_submit(nccl_call *call)
 {
     group *open = &own;
+    if (open->depth == 0 && would_block(call)) { /* a group's end can go to the background */
+        ncclGroupStart();
+        nccl_group_note(call->comm->plugins ? submit_profiled(open, call) : keep(open, call));
+        return ncclGroupEnd();
+    }
     if (call->comm->plugins) {
         return submit_profiled(open, call);
-    }
-    if (call->comm->is_revoked) {
-        return nccl_fail(ncclInvalidUsage, "%s: the communicator has been revoked; split, shrink or destroy it",
-                         call->function);
     }
     if (open->depth > 0) {
         return keep(open, call);
@@ -234,14 +244,29 @@ static group take(group *open)
     return closed;
 }
 
+/* Notes that its communicators meet. A thread's own default stream cannot be reached from the background. */
+static bool goes_behind(const group *closed)
+{
+    if (closed->has_blocking || closed->first[NCCL_TASK_DESTROYS]) {
+        return false;
+    }
+    bool waits = closed->first[NCCL_TASK_MEETS] != NULL, can_move = true;
+    for (size_t index = 0; index < closed->count; index++) {
+        const nccl_call *call = &closed->calls[index];
+        waits |= would_block(call);
+        can_move &= call->options.stream != PER_THREAD_STREAM;
+        call->comm->has_met |= !nccl_verb_is_message(call->verb);
+    }
+    return waits && can_move;
+}
+
 static ncclResult_t end(group *open)
 {
     group closed = take(open);
     if (closed.error != ncclSuccess) {
         return drop(&closed, closed.error);
     }
-    const bool goes_behind = !closed.has_blocking && closed.first[NCCL_TASK_MEETS] && !closed.first[NCCL_TASK_DESTROYS];
-    return goes_behind ? run_in_background(&closed) : run(&closed);
+    return goes_behind(&closed) ? run_in_background(&closed) : run(&closed);
 }
 
 static ncclResult_t end_profiled(group *open)
