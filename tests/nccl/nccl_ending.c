@@ -1,0 +1,176 @@
+/* Aborting, revoking, and going on after a rank has died. */
+#include "check_life.h"
+
+static void *abort_once_there(void *place)
+{
+    while (!__atomic_load_n((ncclComm_t *)place, __ATOMIC_ACQUIRE)) {
+        check_sleep(0.001);
+    }
+    CHECK_NCCL(ncclCommAbort(*(ncclComm_t *)place));
+    return NULL;
+}
+
+static void an_abort_ends_a_creation(int rank, int size, void *context)
+{
+    (void)rank, (void)size, (void)context;
+    check_nccl_set_device(0);
+    ncclUniqueId id;
+    CHECK_NCCL(ncclGetUniqueId(&id));
+    ncclComm_t comms[2] = {NULL};
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, abort_once_there, (void *)comms) == 0);
+    CHECK_EQUAL(ncclCommInitRank(comms, 2, id, 1), ncclRemoteError);
+    pthread_join(thread, NULL);
+
+    /* Rank 0 never comes, so neither hears of the other. */
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    CHECK_NCCL(ncclGroupStart());
+    CHECK_NCCL(ncclCommInitRankConfig(&comms[0], 3, id, 1, &config));
+    CHECK_NCCL(ncclCommInitRankConfig(&comms[1], 3, id, 2, &config));
+    CHECK_EQUAL(ncclGroupEnd(), ncclInProgress);
+    CHECK_NCCL(ncclCommAbort(comms[0]));
+    CHECK_EQUAL(state_after(comms[1], ncclInProgress), ncclRemoteError);
+    CHECK_NCCL(ncclCommAbort(comms[1]));
+
+    CHECK_NCCL(ncclGroupStart());
+    CHECK_NCCL(ncclCommInitRank(comms, 2, id, 0));
+    CHECK_NCCL(ncclCommAbort(comms[0]));
+    CHECK_EQUAL(ncclGroupEnd(), ncclRemoteError);
+}
+
+static void the_users_deadline_holds(int rank, int size, void *context)
+{
+    (void)rank, (void)size, (void)context;
+    setenv("COVEY_CONNECT_TIMEOUT", "0.05", 1);
+    ncclUniqueId id;
+    CHECK_NCCL(ncclGetUniqueId(&id));
+    ncclComm_t comm = NULL;
+    CHECK_NCCL_ERROR(ncclCommInitRank(&comm, 2, id, 0), ncclTimeout, "rank 1");
+    CHECK(comm == NULL);
+}
+
+static void an_idle_ranks_abort_spares_its_peers(int rank, int size, void *context)
+{
+    job *shared = context;
+    member own = member_join(shared, rank, size, NULL);
+    check_ranks_of(&own, own.self.comm, rank, 7);
+    if (rank == 0) {
+        CHECK_NCCL(ncclCommAbort(own.self.comm));
+    }
+    check_meet(&shared->arrivals, size);
+    if (rank != 0) {
+        CHECK_NCCL(state_of(own.self.comm));
+        ncclComm_t shrunk = NULL;
+        CHECK_NCCL(ncclCommShrink(own.self.comm, &(int){0}, 1, &shrunk, NULL, NCCL_SHRINK_DEFAULT));
+        CHECK_NCCL(ncclCommAbort(own.self.comm));
+        check_ranks_of(&own, shrunk, rank - 1, 6);
+        CHECK_NCCL(ncclCommAbort(shrunk));
+    }
+}
+
+static void an_abort_ends_a_call_that_waits(int rank, int size, void *context)
+{
+    job *shared = context;
+    member own = member_join(shared, rank, size, NULL);
+    check_ranks_of(&own, own.self.comm, rank, 3);
+    check_meet(&shared->arrivals, size);
+    if (rank == 0) {
+        CHECK_NCCL(queue_sum(&own, own.self.comm));
+        CHECK_NCCL(ncclGroupStart());
+        CHECK_NCCL(ncclCommAbort(own.self.comm));
+        CHECK_OK(covey_stream_synchronize(own.self.device, own.self.stream));
+        CHECK_NCCL(ncclGroupEnd());
+    } else {
+        CHECK_EQUAL(state_after(own.self.comm, ncclSuccess), ncclRemoteError);
+        CHECK_CONTAINS(ncclGetLastError(NULL), "rank 0");
+        CHECK_NCCL(ncclCommDestroy(own.self.comm));
+    }
+}
+
+static void an_abort_ends_a_replay(int rank, int size, void *context)
+{
+    job *shared = context;
+    member own = member_join(shared, rank, size, NULL);
+    check_ranks_of(&own, own.self.comm, rank, 3);
+    covey_graph *graph = NULL;
+    CHECK_OK(covey_graph_begin(own.self.device, own.self.stream));
+    CHECK_NCCL(queue_sum(&own, own.self.comm));
+    CHECK_OK(covey_graph_end(own.self.device, own.self.stream, &graph));
+    check_meet(&shared->arrivals, size);
+    if (rank == 0) {
+        CHECK_OK(covey_graph_launch(graph, own.self.stream));
+    } else {
+        CHECK_EQUAL(state_after(own.self.comm, ncclSuccess), ncclRemoteError);
+    }
+    CHECK_NCCL(ncclCommAbort(own.self.comm));
+    CHECK_OK(covey_stream_synchronize(own.self.device, own.self.stream));
+    covey_graph_free(graph);
+}
+
+/* Rank 0's call waits for rank 1, which is idle, and already in the split when that call is ended. */
+static void a_revoked_one_can_be_split(int rank, int size, void *context)
+{
+    job *shared = context;
+    member own = member_join(shared, rank, size, NULL);
+    ncclComm_t comm = own.self.comm;
+    check_ranks_of(&own, comm, rank, 3);
+    check_meet(&shared->arrivals, size);
+    if (rank == 0) {
+        CHECK_NCCL(queue_sum(&own, comm));
+    }
+    CHECK_NCCL(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    CHECK_OK(covey_stream_synchronize(own.self.device, own.self.stream));
+    CHECK_NCCL(state_of(comm));
+    CHECK_EQUAL(queue_sum(&own, comm), ncclInvalidUsage);
+    CHECK_EQUAL(ncclCommFinalize(comm), ncclInvalidArgument);
+    for (int round = 0; round < 2; round++) {
+        ncclComm_t child = NULL;
+        CHECK_NCCL(ncclCommSplit(comm, 0, round ? rank : -rank, &child, NULL));
+        check_ranks_of(&own, child, round ? rank : 1 - rank, 3);
+        CHECK_NCCL(ncclCommDestroy(child));
+    }
+    CHECK_NCCL(ncclCommDestroy(comm));
+}
+
+static void a_dead_rank_is_named_and_left_out(int rank, int size, void *context)
+{
+    job *shared = context;
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    char name[] = "trainer";
+    config.commName = name;
+    member own = member_join(shared, rank, size, &config);
+    name[0] = '?';
+    check_ranks_of(&own, own.self.comm, rank, 7);
+    check_meet(&shared->arrivals, size);
+    if (rank == 1) {
+        raise(SIGKILL);
+    }
+    const ncclResult_t queued = queue_sum(&own, own.self.comm);
+    CHECK(queued == ncclSuccess || queued == ncclRemoteError);
+    CHECK_EQUAL(state_after(own.self.comm, ncclSuccess), ncclRemoteError);
+    CHECK_CONTAINS(ncclGetLastError(NULL), "\"trainer\"");
+    CHECK_CONTAINS(ncclGetLastError(NULL), getenv("COVEY_PRETEND_HOSTS") ? "rank 1" : "rank 1 died");
+    ncclComm_t shrunk = NULL;
+    CHECK_NCCL(ncclCommShrink(own.self.comm, &(int){1}, 1, &shrunk, NULL, NCCL_SHRINK_ABORT));
+    CHECK_NCCL(ncclCommDestroy(own.self.comm));
+    check_ranks_of(&own, shrunk, rank / 2, 5);
+    CHECK_NCCL(ncclCommDestroy(shrunk));
+}
+
+int main(void)
+{
+    check_timeout(240);
+    check_gpu_select();
+    setenv("COVEY_LOG", "off", 0);
+    RUN_ALONE(an_abort_ends_a_creation);
+    RUN_ALONE(the_users_deadline_holds);
+    RUN_BOTH_WAYS(3, an_idle_ranks_abort_spares_its_peers);
+    RUN_BOTH_WAYS(2, an_abort_ends_a_call_that_waits);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_replay);
+    RUN_BOTH_WAYS(2, a_revoked_one_can_be_split);
+    RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
+    setenv("COVEY_PRETEND_HOSTS", "0,1,2", 1);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, a_revoked_one_can_be_split);
+    RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
+}
