@@ -18,10 +18,11 @@ struct ncclComm {
     atomic_int pending;           /* its tasks in the background */
     _Atomic ncclResult_t failure; /* the first of such a task; it stays */
     atomic_bool is_revoked;
-    bool has_met;          /* a non-blocking one has been given a collective */
-    uint64_t hash;         /* equal on all of its ranks */
-    ncclConfig_t config;   /* at full size, after inheriting and the variables; a field may be undefined */
-    covey_options options; /* what each call starts from */
+    atomic_bool is_stopped; /* this rank has ended its work and made no call since, so a failure is no news */
+    bool has_met;           /* a non-blocking one has been given a collective */
+    uint64_t hash;          /* equal on all of its ranks */
+    ncclConfig_t config;    /* at full size, after inheriting and the variables; a field may be undefined */
+    covey_options options;  /* what each call starts from */
     struct nccl_life *life;
     struct nccl_memory *_Atomic memory;
     struct nccl_plugins *plugins;

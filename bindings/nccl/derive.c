@@ -31,8 +31,8 @@ typedef covey_status (*collective)(covey_comm *core, void *context);
 static covey_status run_on_parent(ncclComm_t parent, collective run, void *context)
 {
     covey_status status = run(parent->core, context);
-    const bool is_revoked = status == COVEY_ERROR_REVOKED || (status != COVEY_OK && parent->life->was_stopped &&
-                                                              covey_comm_check(parent->core) != COVEY_OK);
+    const bool is_revoked = status == COVEY_ERROR_REVOKED ||
+                            (status != COVEY_OK && parent->is_stopped && covey_comm_check(parent->core) != COVEY_OK);
     if (!is_revoked || nccl_life_is_interrupted(parent)) {
         return status;
     }

@@ -7,6 +7,7 @@
 
 #include "group.h"
 #include "life.h"
+#include "log.h"
 
 #define GRACE UINT64_C(500000000) /* nanoseconds */
 
@@ -20,10 +21,16 @@ static void pause_briefly(void)
     nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
 }
 
-/* Whether the work of this rank and its threads has ended by then. What the thread's open group holds has not begun. */
+/* By another thread. In an open group that cannot be told from what the group holds. */
+static bool is_in_use(ncclComm_t comm)
+{
+    return comm->users != 0 && !nccl_group_is_open();
+}
+
+/* Whether the work of this rank and its threads has ended by then. */
 static bool settles(ncclComm_t comm, uint64_t deadline)
 {
-    while ((comm->users != 0 && !nccl_group_is_open()) || covey_comm_is_busy(comm->core)) {
+    while (is_in_use(comm) || covey_comm_is_busy(comm->core)) {
         if (nccl_now() >= deadline) {
             return false;
         }
@@ -54,7 +61,7 @@ static ncclResult_t submit(ncclComm_t comm, const char *function, ncclResult_t (
 static ncclResult_t drain(nccl_task *task)
 {
     const covey_status status = covey_comm_synchronize(task->comm->core);
-    return task->comm->life->was_stopped ? ncclSuccess : nccl_from_core("ncclCommFinalize", status);
+    return task->comm->is_stopped ? ncclSuccess : nccl_from_core("ncclCommFinalize", status);
 }
 
 static ncclResult_t finalize(ncclComm_t comm, const char *function)
@@ -77,15 +84,17 @@ NCCL_EXPORT(ncclCommFinalize);
 
 void nccl_life_stop(ncclComm_t comm)
 {
-    struct nccl_life *life = comm->life;
-    life->was_stopped = true;
+    comm->is_stopped = true;
     if (comm->core && !settles(comm, nccl_now() + GRACE)) {
         covey_comm_revoke(comm->core);
     }
-    if (comm->pending > 0) { /* a creation or a shrink outlasts a revocation */
-        life->ends_at = nccl_now();
+    if (comm->pending > 0 || is_in_use(comm)) { /* a creation or a shrink outlasts a revocation */
+        comm->life->ends_at = nccl_now();
         nccl_task_await(comm);
-        life->ends_at = 0;
+        while (is_in_use(comm)) {
+            pause_briefly();
+        }
+        comm->life->ends_at = 0;
     }
     if (comm->core) {
         comm->failure = ncclSuccess;
@@ -133,8 +142,12 @@ static ncclResult_t close_and_free(nccl_task *task)
     if (is_abort) {
         comm->life->ends_at = nccl_now() + GRACE; /* for a replay that is queued, which nothing has shown so far */
     }
-    const bool is_quiet = is_abort || comm->life->was_stopped;
+    const bool is_quiet = is_abort || comm->is_stopped;
+    const uintptr_t address = (uintptr_t)comm;
+    const int place[] = {comm->rank, comm->size, comm->device};
     const covey_status status = nccl_life_end(comm);
+    nccl_log(NCCL_LOG_INFO, NCCL_LOG_INIT | NCCL_LOG_DESTROY, "comm %p rank %d nranks %d cudaDev %d - %s COMPLETE",
+             (void *)address, place[0], place[1], place[2], is_abort ? "Abort" : "Destroy");
     const bool is_peers_end = status == COVEY_ERROR_ABORTED || status == COVEY_ERROR_REVOKED;
     return is_quiet || is_peers_end ? ncclSuccess : nccl_from_core("ncclCommDestroy", status);
 }

@@ -101,7 +101,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
     }
     covey_comm *core = comm->core;
     const covey_status status = core ? covey_comm_check(core) : COVEY_IN_PROGRESS;
-    if (status == COVEY_OK || comm->life->was_stopped) {
+    if (status == COVEY_OK || comm->is_stopped) {
         return ncclSuccess;
     }
     /* For a rank that did not ask for it, a revocation is another rank's doing, and no misuse. */

@@ -12,8 +12,7 @@ struct nccl_life {
     _Atomic uint64_t ends_at; /* by nccl_now, or 0 for never */
     atomic_bool is_ending;    /* a destroy or an abort has taken it */
     atomic_bool is_finalized;
-    atomic_bool was_stopped; /* this rank revoked it, or shrank it with an abort, so its failure is no news */
-    atomic_bool has_told;    /* the core's failure has become the last error */
+    atomic_bool has_told; /* the core's failure has become the last error */
     uint64_t splits;
     bool has_grow_id;
     ncclUniqueId grow_id;

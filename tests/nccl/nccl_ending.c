@@ -88,6 +88,34 @@ static void an_abort_ends_a_call_that_waits(int rank, int size, void *context)
     }
 }
 
+static void *revoke_it(void *comm)
+{
+    CHECK_NCCL(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    return NULL;
+}
+
+/* The group makes sure that the call has begun before the other thread comes. Rank 1 never makes it. */
+static void another_thread_ends_a_blocked_call(int rank, int size, void *context)
+{
+    job *shared = context;
+    for (int aborts = 0; aborts < 2; aborts++) {
+        member own = member_open(rank, size);
+        ncclComm_t child = NULL;
+        CHECK_NCCL(ncclCommInitRank(&own.self.comm, size, check_nccl_share_id(&shared->ids[aborts], rank), rank));
+        if (rank == 0) {
+            pthread_t thread;
+            CHECK_NCCL(ncclGroupStart());
+            CHECK_NCCL(ncclCommSplit(own.self.comm, 0, 0, &child, NULL));
+            CHECK(pthread_create(&thread, NULL, aborts ? abort_once_there : revoke_it,
+                                 aborts ? (void *)&own.self.comm : own.self.comm) == 0);
+            CHECK(ncclGroupEnd() != ncclSuccess && child == NULL);
+            pthread_join(thread, NULL);
+        }
+        check_meet(&shared->arrivals, size * (aborts + 1));
+        CHECK_NCCL(ncclCommDestroy(rank == 0 && aborts ? NULL : own.self.comm));
+    }
+}
+
 static void an_abort_ends_a_replay(int rank, int size, void *context)
 {
     job *shared = context;
@@ -167,6 +195,7 @@ int main(void)
     RUN_ALONE(the_users_deadline_holds);
     RUN_BOTH_WAYS(3, an_idle_ranks_abort_spares_its_peers);
     RUN_BOTH_WAYS(2, an_abort_ends_a_call_that_waits);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, another_thread_ends_a_blocked_call);
     RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_replay);
     RUN_BOTH_WAYS(2, a_revoked_one_can_be_split);
     RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
