@@ -5,18 +5,17 @@
 #include "selection.h"
 #include "variables.h"
 
-#define OLDEST_BYTES offsetof(ncclCollConfig_t, launchCompletionEvent) /* that of 2.31 */
 #define ALL_POLICIES (NCCL_CTA_POLICY_EFFICIENCY | NCCL_CTA_POLICY_ZERO)
 
 ncclResult_t nccl_call_config_read(const ncclCollConfig_t *given, const char *function, ncclCollConfig_t *config)
 {
     *config = (ncclCollConfig_t)NCCL_COLLCONFIG_INITIALIZER;
-    if (given->size < OLDEST_BYTES || given->magic != NCCL_API_MAGIC) {
+    if (given->size < offsetof(ncclCollConfig_t, version) || given->magic != NCCL_API_MAGIC) {
         return nccl_fail(ncclInvalidArgument,
                          "%s: the config's size or magic is wrong; initialise it with NCCL_COLLCONFIG_INITIALIZER",
                          function);
     }
-    memcpy(config, given, given->size < sizeof *config ? OLDEST_BYTES : sizeof *config);
+    memcpy(config, given, given->size < sizeof *config ? given->size : sizeof *config);
     if (config->forceAlgSelection != 0 && config->forceAlgSelection != 1) {
         return nccl_fail(ncclInvalidArgument, "%s: forceAlgSelection is %d; pass 0 or 1", function,
                          config->forceAlgSelection);

@@ -321,11 +321,11 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
     if (!info || open->depth != 1 || open->error != ncclSuccess) {
         return ncclGroupEnd();
     }
-    if (info->size < offsetof(ncclSimInfo_t, estimatedTime) + sizeof(float) || info->magic != NCCL_SIM_INFO_MAGIC) {
+    if (info->size < offsetof(ncclSimInfo_t, version) || info->magic != NCCL_SIM_INFO_MAGIC) {
         open->error = nccl_fail(
             ncclInvalidArgument,
             "%s: the size or magic of simInfo is wrong; initialise it with NCCL_SIM_INFO_INITIALIZER", __func__);
-    } else {
+    } else if (info->size >= offsetof(ncclSimInfo_t, estimatedTime) + sizeof(float)) {
         open->error = nccl_estimate(open->calls, open->count, &info->estimatedTime);
     }
     leave_calls(open);

@@ -60,7 +60,9 @@ static void configs_are_validated(ncclComm_t comm)
     ncclCollConfig_t config;
     CHECK_NCCL(try_config(comm, NULL));
     CHECK_NCCL_ERROR(try_config(comm, CONFIG_WITH(magic, 1)), ncclInvalidArgument, "NCCL_COLLCONFIG_INITIALIZER");
-    CHECK_EQUAL(try_config(comm, CONFIG_WITH(size, offsetof(ncclCollConfig_t, userProfilerTag))), ncclInvalidArgument);
+    CHECK_EQUAL(try_config(comm, CONFIG_WITH(size, offsetof(ncclCollConfig_t, magic))), ncclInvalidArgument);
+    CONFIG_WITH(CTAPolicy, 4)->size = offsetof(ncclCollConfig_t, CTAPolicy);
+    CHECK_NCCL(try_config(comm, &config));
     CHECK_NCCL_ERROR(try_config(comm, CONFIG_WITH(forceAlgSelection, 2)), ncclInvalidArgument,
                      "forceAlgSelection is 2");
     CHECK_NCCL_ERROR(try_config(comm, CONFIG_WITH(CTAPolicy, 4)), ncclInvalidArgument, "CTAPolicy is 4");
