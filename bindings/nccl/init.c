@@ -79,6 +79,7 @@ static void use_up(ncclComm_t comm, const ncclUniqueId *id)
         covey_config config = nccl_config_for_core(comm);
         config.device = COVEY_DEVICE_AUTO;
         config.connect_timeout = 1;
+        config.flags = 0; /* so that a tuner does not hear of it */
         covey_comm *alone = NULL;
         covey_comm_create((const covey_unique_id *)id, 0, 1, &config, &alone);
         covey_comm_close(alone);

@@ -55,8 +55,8 @@ typedef struct nccl_event {
 const char *nccl_profiler_table_load(void);
 
 /* Returns the plugin's error, or 0. */
-int nccl_profiler_table_open(nccl_profiler_context *context);
-void nccl_profiler_table_close(const nccl_profiler_context *context);
+int nccl_profiler_table_open(nccl_profiler_context *self);
+void nccl_profiler_table_close(const nccl_profiler_context *self);
 
 /* The kinds that the plugin wants now and its version has, with their ancestors. */
 int nccl_profiler_table_mask(void);
