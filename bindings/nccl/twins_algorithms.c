@@ -124,10 +124,11 @@ void nccl_translate_algorithms(nccl_reading *reading, const char *text)
     char list[sizeof *reading->values] = "";
     bool forbids_multicast = false;
     for (int function = 0; function < FUNCTIONS; function++) {
+        const unsigned usable = allowed[function] & algorithms_of(function);
         if (is_restricted(allowed[function])) {
-            write_algorithms(list, sizeof list, function, allowed[function] & algorithms_of(function));
+            write_algorithms(list, sizeof list, function, usable);
         }
-        forbids_multicast |= function >= ALL_GATHER && (allowed[function] & (1 << NVLS | 1 << NVLS_TREE)) == 0;
+        forbids_multicast |= function >= ALL_GATHER && (usable & (1 << NVLS | 1 << NVLS_TREE)) == 0;
     }
     if (forbids_multicast) {
         nccl_reading_offer(reading, "COVEY_MULTICAST", "off");

@@ -102,7 +102,7 @@ def test_loading_does_nothing(run, tmp_path):
             "IB_DISABLE=0 P2P_DISABLE=true NVLS_ENABLE=1 IB_GID_INDEX=-1 P2P_LEVEL=NVL PROTO=^LL128 ALGO=Ring,Tree,NVLS",
             "",
         ),
-        ("ALGO=^NVLS,NVLSTree PROTO=LL;AllGather:Simple", "MULTICAST=off GPU_SMALL_LIMIT=1"),
+        ("ALGO=^NVLS PROTO=LL;AllGather:Simple", "MULTICAST=off GPU_SMALL_LIMIT=1"),
         ("ALGO=allreduce:tree", "MULTICAST=off ALGORITHM=all_reduce:tree,all_reduce:logarithmic"),
         (
             "ALGO=NVLS;AllGather:PAT,NVLS;Broadcast:ring;",
