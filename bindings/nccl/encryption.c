@@ -50,15 +50,15 @@ static ncclResult_t read_config(const ncclEncryptionConfig_t *given, ncclEncrypt
     return ncclSuccess;
 }
 
-ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *given)
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config)
 {
-    ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
-    if (given) {
-        NCCL_TRY(read_config(given, &config));
+    ncclEncryptionConfig_t whole = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+    if (config) {
+        NCCL_TRY(read_config(config, &whole));
     }
     /* The brackets keep the key's outer spaces, which a setting would lose. */
     char *secret = NULL;
-    if (config.mode == NCCL_ENCRYPTION_MODE_PSK && asprintf(&secret, "[%s]", config.psk) < 0) {
+    if (whole.mode == NCCL_ENCRYPTION_MODE_PSK && asprintf(&secret, "[%s]", whole.psk) < 0) {
         return nccl_fail_memory(__func__);
     }
     pthread_mutex_lock(&lock);

@@ -12,3 +12,6 @@ foreach(source IN LISTS sources)
 endforeach()
 
 add_subdirectory(plugin)
+
+add_dependencies(nccl_settings nccl-net-socket12)
+target_compile_definitions(nccl_settings PRIVATE NET_PLUGIN="$<TARGET_FILE:nccl-net-socket12>")

@@ -70,6 +70,23 @@ static void without_p2p_and_shm_the_network_carries_the_named_algorithm(void)
         "NCCL_ALGO", "Tree;AllReduce:Ring", "NCCL_DEBUG", "INFO", "NCCL_DEBUG_SUBSYS", "COLL,TUNING");
 }
 
+static void has_transport(const check_nccl *self)
+{
+    CHECK_STRING(covey_comm_transport(self->comm->core), expected);
+}
+
+static void the_file_reaches_a_net_plugin_and_its_own_variables(void)
+{
+    FILE *file = tmpfile();
+    char path[64];
+    CHECK(file && fputs("NCCL_NET_PLUGIN=" NET_PLUGIN "\nNCCL_IB_DISABLE=1\n", file) >= 0 && fflush(file) == 0);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fileno(file));
+    RUN(has_transport, "plugin", "COVEY_PRETEND_HOSTS", "2", "NCCL_CONF_FILE", path);
+    CHECK(fputs("SOCKET_PLUGIN_FAILS=1\n", file) >= 0 && fflush(file) == 0);
+    RUN(has_transport, "tcp", "COVEY_PRETEND_HOSTS", "2", "NCCL_CONF_FILE", path, "COVEY_LOG", "off");
+    fclose(file);
+}
+
 static void keeps_to_its_blocks(const check_nccl *self)
 {
     algorithm_of_sum(self, LARGE);
@@ -192,6 +209,7 @@ int main(void)
     is_simulated = check_gpu_select();
     CHECK_RUN(a_protocol_and_a_switch_choose_the_path_within_a_host);
     CHECK_RUN(without_p2p_and_shm_the_network_carries_the_named_algorithm);
+    CHECK_RUN(the_file_reaches_a_net_plugin_and_its_own_variables);
     CHECK_RUN(the_lowest_maximum_bounds_the_blocks_unless_covey_has_its_own);
     CHECK_RUN(variables_replace_the_fields_of_a_config);
     CHECK_RUN(ranks_that_differ_are_named);

@@ -1,6 +1,7 @@
 """NCCL's variables, file, log and parameters, each in a fresh process. nccl_settings.c has what needs a GPU."""
 
 import ctypes
+import inspect
 import json
 import os
 import re
@@ -99,7 +100,7 @@ def test_loading_does_nothing(run, tmp_path):
         ("IB_DISABLE=1 NET_PLUGIN=none SHM_DISABLE=1 PROTO=^ll,LL128", "TRANSPORT=tcp GPU_SMALL_LIMIT=1"),
         ("IB_DISABLE=1 NET_PLUGIN=some IB_HCA=mlx5 PROTO=LL", "VERBS_DEVICES==none GPU_SMALL_LIMIT=1G"),
         (
-            "IB_DISABLE=0 P2P_DISABLE=true NVLS_ENABLE=1 IB_GID_INDEX=-1 P2P_LEVEL=NVL PROTO=^LL128 ALGO=Ring,Tree,NVLS",
+            "IB_DISABLE=0 P2P_DISABLE=true NVLS_ENABLE=1 IB_GID_INDEX=-1 P2P_LEVEL=NVL PROTO=^LL128 ALGO=^PAT",
             "",
         ),
         ("ALGO=^NVLS PROTO=LL;AllGather:Simple", "MULTICAST=off GPU_SMALL_LIMIT=1"),
@@ -290,9 +291,7 @@ def test_no_file_fails_or_holds_up_a_job(run, tmp_path):
 # ---- Parameters ----
 
 
-def test_parameters_have_nccls_types_and_values(monkeypatch):
-    monkeypatch.setenv("NCCL_CONF_FILE", os.devnull)
-    nccl = ctypes.CDLL(_nccl.path())
+def check_parameters(nccl):
     handle, length, text = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_char_p()
     out = ctypes.create_string_buffer(8)
     for key, value, spelled, getters, raw in [
@@ -303,7 +302,7 @@ def test_parameters_have_nccls_types_and_values(monkeypatch):
         ("NCCL_MAX_CTAS", "0x10", "16", ["I64"], ctypes.c_int64(16)),
         ("NCCL_IB_HCA", "mlx5", "mlx5", ["Str"], b"mlx5\0"),
     ]:
-        monkeypatch.setenv(key, value)
+        os.environ[key] = value
         assert nccl.ncclParamGetParameter(key.encode(), ctypes.byref(text), ctypes.byref(length)) == 0
         assert (text.value.decode(), length.value) == (spelled, len(spelled))
         assert nccl.ncclParamBind(ctypes.byref(handle), key.encode()) == 0
@@ -318,6 +317,12 @@ def test_parameters_have_nccls_types_and_values(monkeypatch):
     assert nccl.ncclParamGetI64(None, out) == nccl.ncclParamGetI64(out, out) == ARGUMENT
     keys = ctypes.POINTER(ctypes.c_char_p)()
     for shows_all in (False, True):
-        monkeypatch.setenv("NCCL_PARAM_DUMP_ALL", str(shows_all))
+        os.environ["NCCL_PARAM_DUMP_ALL"] = str(shows_all)
         assert nccl.ncclParamGetAllParameterKeys(ctypes.byref(keys), ctypes.byref(length)) == 0
         assert b"NCCL_DEBUG" in keys[: length.value] and (b"NCCL_NO_CACHE" in keys[: length.value]) == shows_all
+
+
+def test_parameters_have_nccls_types_and_values(run):
+    """Not in this process, where a later import of torch would take the layer for its NCCL."""
+    script = f"ARGUMENT = {ARGUMENT}\n{inspect.getsource(check_parameters)}\ncheck_parameters(nccl)\nprint('checked')"
+    assert run(script).stdout == "checked\n"
