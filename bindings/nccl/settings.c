@@ -174,7 +174,6 @@ void nccl_settings_override(ncclConfig_t *config)
 {
     override_within(&config->blocking, "NCCL_COMM_BLOCKING", 0, 1);
     override_sharing(&config->splitShare, "NCCL_COMM_SPLIT_SHARE_RESOURCES");
-    override_sharing(&config->shrinkShare, "NCCL_COMM_SHRINK_SHARE_RESOURCES");
     if (!nccl_setting_is_given("COVEY_MAX_BLOCKS")) {
         override_within(&config->minCTAs, "NCCL_MIN_CTAS", 1, INT_MAX);
         override_within(&config->maxCTAs, "NCCL_MAX_CTAS", 1, INT_MAX);

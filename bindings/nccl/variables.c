@@ -80,11 +80,10 @@ const nccl_variable_entry nccl_variable_table[] = {
      .translate = nccl_translate_blocks},
     {"NCCL_MAX_NRINGS", NCCL_KIND_NUMBER, "", "The old name of NCCL_MAX_NCHANNELS", .translate = nccl_translate_blocks},
     {"NCCL_MIN_NRINGS", NCCL_KIND_NUMBER, "", "The old name of NCCL_MIN_NCHANNELS", .translate = nccl_translate_blocks},
-    {"NCCL_CTA_POLICY", NCCL_KIND_TEXT, "", "Replaces a config's CTAPolicy: DEFAULT, EFFICIENCY or ZERO, or 0, 1 or 2",
-     .translate = nccl_translate_policy},
+    {"NCCL_CTA_POLICY", NCCL_KIND_TEXT, "",
+     "Replaces a config's CTAPolicy; ZERO or 2 uses the copy engines to move data", .translate = nccl_translate_policy},
     {"NCCL_COMM_BLOCKING", NCCL_KIND_NUMBER, "", "0 or 1 replaces a config's blocking", .translate = NULL},
     {"NCCL_COMM_SPLIT_SHARE_RESOURCES", NCCL_KIND_NUMBER, "", "Replaces a config's splitShare", .translate = NULL},
-    {"NCCL_COMM_SHRINK_SHARE_RESOURCES", NCCL_KIND_NUMBER, "", "Replaces a config's shrinkShare", .translate = NULL},
 
     {"NCCL_LOCAL_REGISTER", NCCL_KIND_NUMBER, "1", "0 makes ncclCommRegister do nothing", .translate = NULL},
     {"NCCL_WIN_ENABLE", NCCL_KIND_NUMBER, "1", "0 turns windows off", .translate = NULL},

@@ -74,7 +74,7 @@ def test_the_docs_have_the_table_of_the_code(run):
 
 def test_every_variable_that_the_layer_reads_is_in_the_table():
     sources = "".join(path.read_text() for path in (DOCS.parents[1] / "bindings/nccl").glob("*.c"))
-    read = set(re.findall(r'(?:getenv|nccl_variable\w*|read_int)\("(NCCL_\w+)"', sources))
+    read = set(re.findall(r'(?:getenv|nccl_\w*variable\w*|read_int)\("(NCCL_\w+)"', sources))
     assert "NCCL_COMM_ID" in read and read <= set(re.findall(r"(?m)^\| `(\w+)` \|", DOCS.read_text()))
 
 
