@@ -29,7 +29,8 @@ static ncclResult_t grow(ncclComm_t comm)
     struct nccl_ops *table =
         capacity <= MOST_OPS ? realloc(comm->ops, sizeof *table + (size_t)capacity * sizeof(created_op)) : NULL;
     if (!table) {
-        return nccl_fail_memory("ncclRedOpCreatePreMulSum");
+        nccl_fail_memory("ncclRedOpCreatePreMulSum");
+        return ncclSystemError;
     }
     if (before == 0) {
         table->start = ncclNumOps + (1 + tables++ % TABLES_APART) * VALUES_APART;

@@ -215,6 +215,37 @@ static void a_non_blocking_communicator_never_waits_for_its_peer(void)
     CHECK_NCCL(ncclCommAbort(pair[1].comm));
 }
 
+static void the_background_joins_a_capture(void)
+{
+    check_nccl pair[RANKS] = {ranks[0], ranks[1]};
+    covey_graph *graphs[RANKS];
+    ncclUniqueId id;
+    CHECK_NCCL(ncclGetUniqueId(&id));
+    for (int rank = 0; rank < RANKS; rank++) {
+        CHECK_EQUAL(create(&pair[rank], id, 0), ncclInProgress);
+    }
+    await(pair);
+    set(11, 12);
+    for (int rank = 0; rank < RANKS; rank++) {
+        CHECK_OK(covey_graph_begin(pair[rank].device, pair[rank].stream));
+    }
+    begin_adding(pair, 1);
+    CHECK_EQUAL(ncclGroupEnd(), ncclInProgress);
+    await(pair);
+    for (int rank = 0; rank < RANKS; rank++) {
+        CHECK_OK(covey_graph_end(pair[rank].device, pair[rank].stream, &graphs[rank]));
+    }
+    check_values(11, 12);
+    for (int rank = 0; rank < RANKS; rank++) {
+        CHECK_OK(covey_graph_launch(graphs[rank], pair[rank].stream));
+    }
+    check_values(23, 23);
+    for (int rank = 0; rank < RANKS; rank++) {
+        covey_graph_free(graphs[rank]);
+        CHECK_NCCL(ncclCommDestroy(pair[rank].comm));
+    }
+}
+
 static void a_group_destroys_after_its_calls(void)
 {
     set(9, 10);
@@ -246,5 +277,6 @@ int main(void)
     CHECK_RUN(a_simulated_group_gives_a_time_and_runs_nothing);
     CHECK_RUN(creations_of_both_kinds_need_separate_groups);
     CHECK_RUN(a_non_blocking_communicator_never_waits_for_its_peer);
+    CHECK_RUN(the_background_joins_a_capture);
     CHECK_RUN(a_group_destroys_after_its_calls);
 }
