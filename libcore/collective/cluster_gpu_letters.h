@@ -75,6 +75,7 @@ typedef struct covey_proxy_messages {
     CUstream beside, *branches;
     int branch_count, branches_used;
     uint64_t branch_capture;
+    covey_gpu_lane lane; /* open only where replays are ordered */
 
     pthread_mutex_t lock;       /* guards the rest */
     covey_bundle *first, **end; /* in call order */

@@ -32,6 +32,9 @@ covey_status covey_proxy_messages_open(covey_proxy *proxy)
     for (int desk = COVEY_PROXY_DESKS; desk-- > 0;) {
         self->free_desks[self->free_count++] = (uint16_t)desk;
     }
+    if (covey_comm_flags(proxy->comm) & COVEY_CONFIG_ORDER_REPLAYS) {
+        COVEY_TRY(covey_gpu_lane_open_without_tickets(&self->lane));
+    }
     self->links = calloc(2 * (size_t)proxy->layout->size, sizeof *self->links);
     return self->links == NULL ? covey_fail_memory() : covey_worker_create("covey-mover", &self->mover);
 }
@@ -58,6 +61,7 @@ void covey_proxy_messages_close(covey_proxy *proxy)
     }
     destroy_stream(self->mover_stream);
     destroy_stream(self->beside);
+    covey_gpu_lane_close(&self->lane);
     for (int i = 0; i < self->branch_count; i++) {
         destroy_stream(self->branches[i]);
     }
@@ -223,7 +227,12 @@ static covey_status set_out(covey_proxy *proxy, covey_voyage *voyage, covey_gpu_
 covey_status covey_proxy_messages_begin(covey_proxy *proxy, const covey_operation *batch, int count,
                                         const covey_gpu_turn *turn, bool branches, covey_voyage *voyage)
 {
-    *voyage = (covey_voyage){0};
+    covey_gpu_lane *lane = &proxy->messages->lane;
+    *voyage = (covey_voyage){.is_in_lane = lane->orders_replays && batch->stays_on_streams};
+    if (voyage->is_in_lane) {
+        covey_gpu_turn own = *turn;
+        COVEY_TRY(covey_gpu_lane_enter(lane, &own, batch->timeout));
+    }
     COVEY_TRY(branches ? choose_branch(proxy->messages, turn, &voyage->branch) : COVEY_OK);
     const covey_bundle_kind kind = turn->captured ? COVEY_BUNDLE_CAPTURED : COVEY_BUNDLE_ORDERED;
     const covey_status status = make_bundle(proxy, batch, count, kind, &voyage->bundle);
@@ -257,7 +266,8 @@ static covey_status come_home(const covey_proxy *proxy, const covey_voyage *voya
 
 covey_status covey_proxy_messages_end(covey_proxy *proxy, const covey_voyage *voyage, const covey_gpu_turn *turn)
 {
-    return covey_proxy_fail(proxy, come_home(proxy, voyage, turn));
+    COVEY_TRY(covey_proxy_fail(proxy, come_home(proxy, voyage, turn)));
+    return voyage->is_in_lane ? covey_proxy_fail(proxy, covey_gpu_lane_leave(&proxy->messages->lane, turn)) : COVEY_OK;
 }
 
 static covey_status submit_branch(covey_proxy *proxy, const covey_operation *batch, int count, covey_gpu_turn turn,
@@ -283,15 +293,13 @@ static covey_status submit_branch(covey_proxy *proxy, const covey_operation *bat
     return COVEY_OK;
 }
 
-/* Outside a capture there is one branch, so the messages of all streams go as one bundle. */
+/* The messages of all streams go as one bundle, since a later bundle may have to wait for an earlier. */
 static covey_status submit_beside(covey_proxy *proxy, const covey_operation *batch, int count, covey_gpu_turn turn,
                                   covey_request *request)
 {
-    CUstream branch = NULL;
-    COVEY_TRY(choose_branch(proxy->messages, &turn, &branch));
     for (int i = 1; i < count; i++) {
-        if (batch[i].stream != batch[i - 1].stream) {
-            COVEY_TRY(covey_gpu_stream_follow(branch, batch[i].stream, proxy->handover));
+        if (batch[i].stream != batch[i - 1].stream && batch[i].stream != batch->stream) {
+            COVEY_TRY(covey_gpu_stream_follow(batch->stream, batch[i].stream, proxy->handover));
         }
     }
     turn.stream = batch->stream;
@@ -421,7 +429,7 @@ static covey_status submit_to_mover(covey_proxy *proxy, const covey_operation *b
 covey_status covey_proxy_messages_submit(covey_proxy *proxy, const covey_operation *batch, int count,
                                          const covey_gpu_turn *start, covey_request *request)
 {
-    if (count != 0 && batch->stays_on_streams && !start->captured && !covey_proxy_is_escorted(proxy, start)) {
+    if (count != 0 && batch->stays_on_streams && !covey_proxy_is_escorted(proxy, start)) {
         return submit_beside(proxy, batch, count, *start, request);
     }
     for (int at = 0, length = 0; at < count; at += length) {

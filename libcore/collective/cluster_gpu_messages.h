@@ -19,7 +19,7 @@ covey_status covey_proxy_messages_submit(covey_proxy *proxy, const covey_operati
 typedef struct covey_voyage {
     struct covey_bundle *bundle;
     CUstream branch;
-    bool has_pauses;
+    bool has_pauses, is_in_lane;
     bool is_brief; /* one launch, which end queues, does it all */
 } covey_voyage;
 

@@ -77,6 +77,13 @@ static covey_status open_latest(covey_gpu_lane *lane)
     return COVEY_CUDA(cuEventRecord, lane->latest, lane->opener);
 }
 
+covey_status covey_gpu_lane_open_without_tickets(covey_gpu_lane *lane)
+{
+    *lane = (covey_gpu_lane){.orders_replays = true};
+    COVEY_TRY(COVEY_CUDA(cuEventCreate, &lane->captured, CU_EVENT_DISABLE_TIMING));
+    return open_latest(lane);
+}
+
 static covey_status enter_capture(covey_gpu_lane *lane, const covey_gpu_turn *turn)
 {
     /* Plus 1, so that 0 is no capture. */

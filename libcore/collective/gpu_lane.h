@@ -45,6 +45,7 @@ typedef struct covey_gpu_turn {
 
 /* All of these need the device's context to be current, but is_idle. */
 covey_status covey_gpu_lane_open(const struct covey_gpu *gpu, covey_word *done, covey_gpu_lane *lane);
+covey_status covey_gpu_lane_open_without_tickets(covey_gpu_lane *lane); /* it orders replays, and is always idle */
 void covey_gpu_lane_close(covey_gpu_lane *lane);
 
 /* Finds out whether the stream is being captured. It changes nothing, and refuses a stream that cannot take work. */
