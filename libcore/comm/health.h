@@ -59,8 +59,8 @@ bool covey_health_holds_messages(covey_comm *comm);
  * close. It must neither block nor call CUDA. It returns whether this rank has a call unfinished. */
 covey_status covey_health_watch(covey_comm *comm, bool (*watch)(void *context), void *context);
 
-/* For a watcher whose unfinished calls would each notice the loss of a rank that they need. Until now, then, they give
- * no reason to fail for one that has vanished. */
+/* For a watcher whose unfinished calls would each notice the loss of a rank that they need. In this tick, then, they
+ * give no reason to fail for one that has vanished. */
 void covey_health_excuse(covey_comm *comm);
 
 /* Whether any watcher has a call unfinished now. */

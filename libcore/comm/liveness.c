@@ -7,6 +7,7 @@
  * are still finishing that call. So a vanished rank is a failure
  *   - at once, for a wait that needs it;
  *   - after a grace, if a call on this rank has stayed unfinished that long, or when covey_comm_check asks.
+ * On a lenient communicator neither a check nor, on one host, a GPU message with another peer counts.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -230,9 +231,10 @@ void covey_liveness_tick(covey_comm *comm, bool busy)
     comm->header->seats[comm->rank].lifeline.heartbeat++;
     listen_for_beats(comm, now);
     watch->was_busy = busy;
-    if (!busy) {
+    if (!busy || watch->is_excused) {
         watch->idle_at = now;
     }
+    watch->is_excused = false;
     if (!survey(comm) || comm->failed) {
         return;
     }
@@ -246,7 +248,7 @@ void covey_liveness_tick(covey_comm *comm, bool busy)
 
 void covey_health_excuse(covey_comm *comm)
 {
-    comm->watch.idle_at = comm->outer ? comm->watch.idle_at : covey_now();
+    comm->watch.is_excused = !comm->outer; /* across hosts, another watcher may have a collective */
 }
 
 covey_status covey_comm_inspect(covey_comm *comm)

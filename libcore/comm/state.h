@@ -88,6 +88,7 @@ typedef struct covey_watch {
     _Atomic int held_messages;
     bool delays_exit;
     bool was_busy;            /* at the last tick */
+    bool is_excused;          /* in this tick */
     uint32_t *heartbeats;     /* each peer's, as last seen */
     uint64_t idle_at;         /* when this rank last had no call unfinished */
     _Atomic uint64_t loss_at; /* when a vanished rank was first seen, or 0 */
