@@ -39,9 +39,12 @@ static ncclResult_t submit(const char *function, nccl_verb verb, const void *inp
     if (result != ncclSuccess) {
         return nccl_group_note(result);
     }
-    if (comm->is_revoked) {
-        return nccl_group_note(nccl_fail(
-            ncclInvalidUsage, "%s: the communicator has been revoked; split, shrink or destroy it", function));
+    if (comm->is_stopped) {
+        if (comm->is_revoked) {
+            return nccl_group_note(nccl_fail(
+                ncclInvalidUsage, "%s: the communicator has been revoked; split, shrink or destroy it", function));
+        }
+        comm->is_stopped = false;
     }
     nccl_call call = {.function = function,
                       .comm = comm,

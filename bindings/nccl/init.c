@@ -124,7 +124,7 @@ static ncclResult_t plan(const char *function, ncclComm_t *comm, int size, int r
                          const ncclConfig_t *config, creation **planned)
 {
     NCCL_TRY(nccl_check_pointer(comm, function, "comm"));
-    *comm = NULL;
+    __atomic_store_n(comm, NULL, __ATOMIC_RELAXED);
     if (rank < 0 || rank >= size) {
         nccl_fail(ncclInvalidArgument, "%s: the rank is %d and nranks is %d; pass a rank from 0 to nranks - 1",
                   function, rank, size);

@@ -1,4 +1,5 @@
 /* Creating communicators, and deriving one from another. */
+#include "bindings/nccl/comm.h"
 #include "check_life.h"
 
 static ncclUniqueId new_id(void)
@@ -167,6 +168,19 @@ static void a_non_blocking_one_is_in_progress_until_its_peer_comes(int rank, int
     CHECK_NCCL(ncclCommAbort(comms[1]));
 }
 
+static void the_zero_policy_takes_the_copy_engines(int rank, int size, void *context)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.CTAPolicy = NCCL_CTA_POLICY_ZERO;
+    member own = member_join(context, rank, size, &config);
+    fill(&own, 5);
+    CHECK_NCCL(ncclBcast(own.buffer, COUNT, ncclFloat, 1, own.self.comm, own.self.stream));
+    check_sum(&own, 2);
+    CHECK_STRING(covey_comm_last_algorithm(own.self.comm->core), "copy-engine");
+    check_ranks_of(&own, own.self.comm, rank, 3);
+    CHECK_NCCL(ncclCommDestroy(own.self.comm));
+}
+
 static void ranks_that_disagree_keep_the_error(int rank, int size, void *context)
 {
     ncclComm_t comm = NULL;
@@ -234,6 +248,7 @@ int main(void)
     RUN_ALONE(a_non_blocking_one_is_in_progress_until_its_peer_comes);
     RUN_ALONE(a_bad_address_is_refused);
     RUN_JOB(CHECK_PROCESSES, 2, -1, ranks_that_disagree_keep_the_error);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, the_zero_policy_takes_the_copy_engines);
     RUN_BOTH_WAYS(4, the_parent_outlives_a_shrink_and_a_grow);
     setenv("COVEY_PRETEND_HOSTS", "0,1,0,1", 1);
     RUN_JOB(CHECK_PROCESSES, 4, -1, the_parent_outlives_a_shrink_and_a_grow);

@@ -161,6 +161,24 @@ static void a_revoked_one_can_be_split(int rank, int size, void *context)
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 
+static void a_parent_that_is_used_again_reports_failures(int rank, int size, void *context)
+{
+    job *shared = context;
+    member own = member_join(shared, rank, size, NULL);
+    ncclComm_t alone = NULL;
+    CHECK_NCCL(ncclCommShrink(own.self.comm, &(int){1 - rank}, 1, &alone, NULL, NCCL_SHRINK_ABORT));
+    check_ranks_of(&own, alone, 0, 1 << rank);
+    CHECK_NCCL(ncclCommDestroy(alone));
+    check_ranks_of(&own, own.self.comm, rank, 3);
+    check_meet(&shared->arrivals, size);
+    if (rank == 0) {
+        const ncclResult_t queued = queue_sum(&own, own.self.comm);
+        CHECK(queued == ncclSuccess || queued == ncclRemoteError);
+        CHECK_EQUAL(state_after(own.self.comm, ncclSuccess), ncclRemoteError);
+    }
+    CHECK_NCCL(ncclCommAbort(own.self.comm));
+}
+
 static void a_dead_rank_is_named_and_left_out(int rank, int size, void *context)
 {
     job *shared = context;
@@ -198,6 +216,7 @@ int main(void)
     RUN_JOB(CHECK_PROCESSES, 2, -1, another_thread_ends_a_blocked_call);
     RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_replay);
     RUN_BOTH_WAYS(2, a_revoked_one_can_be_split);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, a_parent_that_is_used_again_reports_failures);
     RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
     setenv("COVEY_PRETEND_HOSTS", "0,1,2", 1);
     RUN_JOB(CHECK_PROCESSES, 2, -1, a_revoked_one_can_be_split);
