@@ -6,15 +6,14 @@
 #include <string.h>
 
 #include "group.h"
-#include "nvml_index.h"
 #include "one_sided.h"
 #include "window.h"
 
 #define OLDEST_PROPERTIES_BYTES (offsetof(ncclCommProperties_t, multimemSupport) + sizeof(bool))
 
-static ncclResult_t refuse(const char *function)
+static ncclResult_t refuse(ncclResult_t result, const char *function)
 {
-    return nccl_fail(ncclInvalidUsage,
+    return nccl_fail(result,
                      "%s: this libnccl.so.2 is Covey's, which does not support NCCL's device API; check "
                      "deviceApiSupport in ncclCommQueryProperties and use the host API, or write the kernel with "
                      "Covey's device library (covey_device.h, docs/device-library.md)",
@@ -37,7 +36,7 @@ ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *prop
     all.rank = comm->rank;
     all.nRanks = comm->size;
     all.cudaDev = comm->device;
-    all.nvmlDev = nccl_nvml_index(comm->device);
+    NCCL_TRY(nccl_from_core(__func__, covey_gpu_nvml_index(comm->device, &all.nvmlDev)));
     all.nLsaTeams = ncclTeamRail(comm).nRanks;
     all.hostRmaSupport = nccl_one_sided_is_enabled(comm);
     all.commHash = comm->hash;
@@ -51,7 +50,7 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t 
     (void)made;
     NCCL_TRY(nccl_comm_check(comm, __func__));
     NCCL_TRY(nccl_check_pointer(requirements, __func__, "reqs"));
-    return nccl_group_note(refuse(__func__));
+    return nccl_group_note(refuse(ncclInvalidUsage, __func__));
 }
 NCCL_EXPORT(ncclDevCommCreate);
 
@@ -138,7 +137,7 @@ static ncclResult_t refuse_endpoint(const char *function, ncclWindow_t window, u
     NCCL_TRY(nccl_window_look_up(window, NULL, function, &(nccl_window_view){0}));
     NCCL_TRY(nccl_check_pointer(endpoint, function, "leId"));
     NCCL_TRY(nccl_check_pointer(offset, function, "leOffset"));
-    return refuse(function);
+    return refuse(ncclInvalidArgument, function); /* NCCL's code on a GPU that has no logical endpoints */
 }
 
 ncclResult_t ncclGetMultimemDeviceLeInfo(ncclWindow_t window, size_t offset, uint32_t *endpoint,
@@ -224,7 +223,7 @@ ncclResult_t ncclGinOutboxCreateRequirement(int blocks, int size_log2, struct nc
 {
     (void)blocks, (void)size_log2;
     NCCL_TRY(state_needs(__func__, handle, needs));
-    return refuse(__func__);
+    return refuse(ncclInvalidUsage, __func__);
 }
 NCCL_EXPORT(ncclGinOutboxCreateRequirement);
 
@@ -234,6 +233,6 @@ ncclResult_t ncclGinInboxA2ACreateRequirement(ncclTeam_t team, int blocks, int s
 {
     (void)team, (void)blocks, (void)size_log2;
     NCCL_TRY(state_needs(__func__, handle, needs));
-    return refuse(__func__);
+    return refuse(ncclInvalidUsage, __func__);
 }
 NCCL_EXPORT(ncclGinInboxA2ACreateRequirement);

@@ -232,6 +232,44 @@ uint64_t covey_cuda_find_domain(const covey_cuda_identity *identity)
     return fuller.domain;
 }
 
+static int find_in_nvml(const covey_nvml *nvml, uint64_t gpu)
+{
+    unsigned count = 0;
+    (void)nvml->nvmlDeviceGetCount(&count);
+    for (unsigned index = 0; index < count; index++) {
+        nvmlDevice_t handle;
+        if (nvml_gpu_at(nvml, index, &handle) == gpu) {
+            return (int)index;
+        }
+    }
+    return -1;
+}
+
+covey_status covey_gpu_nvml_index(int device, int *index)
+{
+    if (!index) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "covey_gpu_nvml_index needs a place to store the index");
+    }
+    *index = -1;
+    int count = 0;
+    COVEY_TRY(covey_gpu_count(&count));
+    if (device < 0 || device >= count) {
+        return covey_fail(COVEY_ERROR_ARGUMENT, "there is no GPU %d; this process can use %d", device, count);
+    }
+    CUdevice handle = 0;
+    CUuuid uuid;
+    covey_settings settings;
+    COVEY_TRY(COVEY_CUDA(cuDeviceGet, &handle, device));
+    COVEY_TRY(COVEY_CUDA(cuDeviceGetUuid, &uuid, handle));
+    COVEY_TRY(covey_settings_read(&settings));
+    covey_nvml nvml;
+    if (covey_nvml_load(&settings, &nvml) && nvml.nvmlInit() == NVML_SUCCESS) {
+        *index = find_in_nvml(&nvml, hash_of(&uuid));
+        nvml.nvmlShutdown();
+    }
+    return COVEY_OK;
+}
+
 bool covey_cuda_can_map(const covey_cuda_identity *a, const covey_cuda_identity *b)
 {
     if (a->process == b->process && a->context == b->context) {

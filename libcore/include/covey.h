@@ -1004,6 +1004,9 @@ covey_status covey_gpu_count(int *count);
 /* The GPU of this thread's current context, as cudaSetDevice leaves it, or 0 if it has none. It fails as the above. */
 covey_status covey_gpu_current(int *device);
 
+/* The index that NVML and nvidia-smi give a CUDA ordinal, or -1 without NVML and under MIG. It may start NVML. */
+covey_status covey_gpu_nvml_index(int device, int *index);
+
 /* The names of the built-in kernels, from index 0 until NULL. */
 const char *covey_kernel_name(int index);
 

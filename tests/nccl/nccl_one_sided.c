@@ -114,7 +114,7 @@ static void expect_team(ncclTeam_t team, int size, int rank, int stride)
 }
 
 static int team_size; /* of the load-store teams */
-static bool is_mapped;
+static bool is_mapped, is_simulated;
 
 static void answers_queries(const ring *own)
 {
@@ -360,7 +360,7 @@ static void lacks_the_device_api(const check_nccl *self)
     CHECK(!properties.deviceApiSupport && !properties.multimemSupport && !properties.cftSupport);
     CHECK(properties.ginType == NCCL_GIN_TYPE_NONE && properties.railedGinType == NCCL_GIN_TYPE_NONE &&
           !properties.ginSupport[2]);
-    CHECK(properties.nvmlDev >= 0);
+    CHECK(is_simulated ? properties.nvmlDev == 2 : properties.nvmlDev >= -1);
 
     char unread = 0;
     CHECK_NCCL_ERROR(ncclDevCommCreate(comm, (void *)&unread, (void *)&unread), ncclInvalidUsage, "covey_device.h");
@@ -382,9 +382,9 @@ static void lacks_the_device_api(const check_nccl *self)
     expect_team(ncclTeamCftMultimem(comm), 1, 0, 1);
     expect_team(ncclTeamLsa(NULL), 0, 0, 0);
     CHECK_EQUAL(ncclTeamRankToWorld(NULL, alone, 0), -1);
-    CHECK_EQUAL(ncclGetMultimemDeviceLeInfo(window, 0, &endpoint, &offset), ncclInvalidUsage);
-    CHECK_EQUAL(ncclGetPeerDeviceLeInfo(window, 0, 0, &endpoint, &offset), ncclInvalidUsage);
-    CHECK_EQUAL(ncclGetCftDeviceLeInfo(window, 0, 0, alone, &endpoint, &offset), ncclInvalidUsage);
+    CHECK_EQUAL(ncclGetMultimemDeviceLeInfo(window, 0, &endpoint, &offset), ncclInvalidArgument);
+    CHECK_EQUAL(ncclGetPeerDeviceLeInfo(window, 0, 0, &endpoint, &offset), ncclInvalidArgument);
+    CHECK_EQUAL(ncclGetCftDeviceLeInfo(window, 0, 0, alone, &endpoint, &offset), ncclInvalidArgument);
     ncclDevResourceRequirements_t needs;
     CHECK_EQUAL(ncclGinOutboxCreateRequirement(1, 7, (void *)&unread, &needs), ncclInvalidUsage);
     CHECK_EQUAL(ncclGinInboxA2ACreateRequirement(alone, 1, 7, (void *)&unread, &needs), ncclInvalidUsage);
@@ -398,13 +398,17 @@ static void bad_calls_are_refused(void)
 
 static void the_device_api_is_reported_missing(void)
 {
+    if (is_simulated) {
+        setenv("SIMULATOR_GPUS", "4", 1);
+        setenv("CUDA_VISIBLE_DEVICES", "2", 1);
+    }
     check_nccl_comms(CHECK_PROCESSES, 1, lacks_the_device_api);
 }
 
 int main(void)
 {
     check_timeout(240);
-    check_gpu_select();
+    is_simulated = check_gpu_select();
     CHECK_RUN(on_one_host);
     CHECK_RUN(in_threads);
     CHECK_RUN(without_peer_access);

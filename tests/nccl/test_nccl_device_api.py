@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import covey
+from covey import _nccl
 
 OURS = Path(__file__).parents[2] / "bindings/nccl/device_api.h"
 # All that NCCL's headers take from CUDA's, in C.
@@ -128,6 +128,6 @@ def test_prototypes_are_compatible(wheel, output):
 def test_requirements_are_those_that_nccl_computes(wheel, output):
     ours, theirs = (
         output(OURS, REQUIREMENTS, str(library), f"-Wl,--disable-new-dtags,-rpath,{library.parent}")
-        for library in (Path(covey.nccl_path()), wheel / "lib/libnccl.so.2")
+        for library in (Path(_nccl.path()), wheel / "lib/libnccl.so.2")
     )
     assert len(theirs) == 60 and ours == theirs

@@ -58,6 +58,7 @@ def queries(c, _):
     assert c.setting_describe(0, name, NULL, NULL) and text(name[0]).startswith("COVEY_")
     assert not c.setting_describe(10_000, NULL, NULL, NULL)
     assert c.gpu_current(ffi.new("int *")) in (lib.COVEY_OK, lib.COVEY_ERROR_UNAVAILABLE)
+    assert c.gpu_nvml_index(0, NULL) == lib.COVEY_ERROR_ARGUMENT
     assert c.gpu_count(ffi.new("int *")) in (lib.COVEY_OK, lib.COVEY_ERROR_UNAVAILABLE)
 
 

@@ -268,6 +268,7 @@ functions! {
     fn covey_comm_last_algorithm(comm: *const covey_comm) -> *const c_char;
     fn covey_gpu_count(count: *mut c_int) -> covey_status;
     fn covey_gpu_current(device: *mut c_int) -> covey_status;
+    fn covey_gpu_nvml_index(device: c_int, index: *mut c_int) -> covey_status;
     fn covey_kernel_name(index: c_int) -> *const c_char;
     fn covey_kernel_precompile(name: *const c_char, arch: c_int, directory: *const c_char) -> covey_status;
     fn covey_kernel_write_ptx(name: *const c_char, arch: c_int, path: *const c_char) -> covey_status;
