@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from covey.bench.plan import BUDGET_BLOCKS, BUDGETED, NCCL_ENVIRONMENT, RESIDENT_BLOCKS, WIDE
 
-from .jobs import COVEY, TYPES, Job, Ranks
+from .jobs import COVEY, REDUCING, TYPES, Job, Ranks
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -49,7 +49,8 @@ def checks(programs: Sequence[str], gpus: int, last: int, type_name: str = "all"
             if program == "hypercube" and (ranks.size == 3 or ranks.each > 1):
                 ranks = Ranks(processes=2) if ranks.processes > 1 else Ranks(each=2) if graph else Ranks(threads=2)
             more = ["-w", "0", "-r", str(index % ranks.size), "-p", str(int(ranks.threads == 3))]
-            job = Job(program, ranks, buffers, CHECK_FIRST, last, CHECK_FACTOR, 2, 2 * graph, type_name, "all")
+            op = "all" if program in REDUCING else "sum"  # sendrecv would repeat itself for each
+            job = Job(program, ranks, buffers, CHECK_FIRST, last, CHECK_FACTOR, 2, 2 * graph, type_name, op)
             # The first launches compile the kernels, so they take a type each, and do that side by side.
             split = index == 0 and program == "all_reduce" and type_name == "all"
             jobs += [job._replace(type=name, more=tuple(more)) for name in (TYPES if split else [type_name])]
