@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from .runner import Runner, check_linking
 PROGRAM = "bench.nccl_tests"
 WAITING_BLOCKS = 64  # of all the ranks under one MPS server; more can keep the verifier's kernels off the GPU
 BENCH_MILLISECONDS = 100
+NO_SETTINGS = ("NCCL_HOME", "NCCL_VERSION")
 
 
 def _size(word: str) -> int:
@@ -121,6 +123,8 @@ def _run(arguments: argparse.Namespace, scratch: Path) -> Report:
     runner.mpirun = shutil.which(arguments.mpirun) if arguments.mpirun else machine.find_mpirun()
     runner.use_mps = mps.is_installed()
     found = _plan(arguments, runner, started.date)
+    settings = [name for name in sorted(os.environ) if name.startswith("NCCL_") and name not in NO_SETTINGS]
+    found.inherited = [f"{name}={os.environ[name]}" for name in settings]
     needs_mpi = any(job.ranks.processes > 1 for job in found.planned)
     if needs_mpi and not runner.mpirun:
         raise BenchError("Open MPI's mpirun was not found: install it, or pass --mpirun")

@@ -36,6 +36,7 @@ class Report:
     outcomes: dict[Job, Outcome] = field(default_factory=dict)
     references: list[Reference] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # of `covey bench`
+    inherited: list[str] = field(default_factory=list)  # NCCL's variables that the caller had set
 
     def has_passed(self, job: Job) -> bool:
         return job in self.outcomes and not self.outcomes[job].failure
@@ -74,7 +75,7 @@ def load(path: Path) -> Report:
             outcome = Outcome(**entry | {"job": _job(entry["job"]), "rows": [Row(*row) for row in entry["rows"]]})
             report.outcomes[outcome.job] = outcome
         report.references = [Reference(ranks, Cell(*cell), seconds) for ranks, cell, seconds in found["references"]]
-        report.failures = found["failures"]
+        report.failures, report.inherited = found["failures"], found["inherited"]
     except (ValueError, KeyError, TypeError) as error:
         raise BenchError(f"{path} is not a file of nccl-tests' results ({error!r})") from error
     return report
@@ -171,7 +172,7 @@ def render(report: Report) -> str:
     heading += "".join(f" NCCL {version}." for version in sorted(filter(None, versions)))
     if any(job.ranks.size > report.machine.gpus for job in report.planned):
         heading += " Ranks share one GPU." if report.machine.gpus == 1 else " Some ranks share GPUs."
-    blocks = [heading]
+    blocks = [heading + "".join(f" With {escape(setting)}." for setting in report.inherited)]
     blocks += _checks(report) if report.part == "check" else [*_comparison(report), *_against_bench(report)]
     outcomes = [report.outcomes[job] for job in report.planned if job in report.outcomes]
     failures = [f"{outcome.job}: {outcome.failure}" for outcome in outcomes if outcome.failure]

@@ -190,13 +190,16 @@ def test_checks_go_on_where_they_left_off(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(runner.Runner, "run", run)
     monkeypatch.setattr(command, "check_linking", lambda *arguments: None)
     monkeypatch.setattr(machine, "new_results", lambda look_for_gpu: Results(ONE_GPU, "today"))
+    monkeypatch.setenv("NCCL_PROTO", "Simple")
     words = ["check", "--programs", ".", "--covey", __file__, "--only", "threads", "-c", "gather"]
     words += ["--json", str(tmp_path / "checks.json")]
     assert [command.main(words) for _ in range(2)] == [1, 0]
     assert asked[1] == [*asked[0][4:], asked[0][0]]
     capsys.readouterr()
     assert command.main(["render", words[-1]]) == 0
-    assert "Of 6 launches, 0 failed and 0 did not run" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "Of 6 launches, 0 failed and 0 did not run" in text
+    assert "With NCCL_PROTO=Simple." in text
     Path(words[-1]).write_text("{}")
     assert command.main(words) == 2
     assert "is not a file of nccl-tests' results" in capsys.readouterr().err
