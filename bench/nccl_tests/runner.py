@@ -22,6 +22,7 @@ SONAME = "libnccl.so.2"
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 3
 LOG_LINES = 6
+COMPLAINT = re.compile(r"NCCL WARN|Test (CUDA|NCCL) failure|^invalid")
 # MPI only starts the ranks and passes them the unique id.
 MPI_ENVIRONMENT = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
 
@@ -93,7 +94,7 @@ class _Launch:
         outcome = judge(self.job, output, ending)
         outcome.seconds = time.monotonic() - self._start
         if outcome.failure:
-            lines = [line for line in output.splitlines() if re.search(r"Test (CUDA|NCCL) failure|^invalid", line)]
+            lines = [line for line in output.splitlines() if COMPLAINT.search(line)]
             lines += self._errors.read_text(errors="replace").splitlines()
             telling = [line.strip() for line in dict.fromkeys(lines) if line.strip(" -")]
             outcome.failure = "\n    ".join([outcome.failure, *telling[:LOG_LINES]])
@@ -127,7 +128,8 @@ class Runner:
 
     @contextlib.contextmanager
     def _server(self, under_mps: bool) -> Iterator[dict[str, str]]:
-        environment = machine.environment()
+        # nccl-tests hides ncclGetLastError behind a stub of its own, so only the log gives a failure's cause.
+        environment = {"NCCL_DEBUG": "WARN"} | machine.environment()
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         if under_mps:
             environment.pop("CUDA_VISIBLE_DEVICES", None)  # the server applies it, and renumbers the GPUs
