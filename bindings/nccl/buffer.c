@@ -79,20 +79,20 @@ static nccl_buffer *find_or_add(nccl_memory *memory, void *start, size_t bytes)
     return buffer;
 }
 
-ncclResult_t ncclCommRegister(ncclComm_t comm, void *start, size_t bytes, void **handle)
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *memory, size_t bytes, void **handle)
 {
     NCCL_TRY(nccl_comm_check(comm, __func__));
     NCCL_TRY(nccl_check_pointer(handle, __func__, "handle"));
     *handle = NULL;
-    NCCL_TRY(bytes > 0 ? nccl_check_pointer(start, __func__, "buff") : ncclSuccess);
+    NCCL_TRY(bytes > 0 ? nccl_check_pointer(memory, __func__, "buff") : ncclSuccess);
     if (nccl_memory_variable("NCCL_LOCAL_REGISTER", 1) == 0) {
         return ncclSuccess;
     }
-    nccl_memory *memory = nccl_memory_of(comm);
-    if (memory) {
-        pthread_mutex_lock(&memory->lock);
-        *handle = find_or_add(memory, start, bytes);
-        pthread_mutex_unlock(&memory->lock);
+    nccl_memory *state = nccl_memory_of(comm);
+    if (state) {
+        pthread_mutex_lock(&state->lock);
+        *handle = find_or_add(state, memory, bytes);
+        pthread_mutex_unlock(&state->lock);
     }
     if (!*handle) {
         return nccl_fail_memory(__func__);
