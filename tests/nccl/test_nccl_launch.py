@@ -195,20 +195,27 @@ def test_the_layer_warns_of_another_build_of_the_core(tmp_path):
     assert f"runs on the core {other}, which is not the one that it came with" in warning
 
 
-@pytest.mark.parametrize("place", ["target/covey/lib/nccl", "site-packages/framework"])
-def test_nvrtc_is_found_beside_the_layer_or_any_loaded_package(tmp_path, place):
-    """The stand-in for NVRTC only shows that it was opened."""
-    folder, wheel = tmp_path / place, tmp_path / place.partition("/")[0] / "nvidia/cu13/lib"
-    for each in folder, wheel:
-        each.mkdir(parents=True)
+@pytest.mark.parametrize(
+    ("installed", "packages"),
+    [("target/covey/lib", "target"), ("prefix/lib", "site-packages")],
+    ids=["wheel", "prefix"],
+)
+def test_nvrtc_is_found_beside_the_layer_or_any_loaded_package(tmp_path, installed, packages):
+    """The stand-in for NVRTC only shows that it was opened. Covey is copied, away from any real one."""
+    installed, packages = tmp_path / installed, tmp_path / packages
+    for folder in installed / "nccl", packages / "nvidia/cu13/lib":
+        folder.mkdir(parents=True)
     (tmp_path / "mark.c").write_text("#include <unistd.h>\n__attribute__((constructor)) void mark(void) { _exit(42); }")
-    run("cc", "-shared", "-fPIC", tmp_path / "mark.c", "-o", wheel / "libnvrtc.so.13")
-    is_layer = "covey" in place
-    copy = shutil.copy(LAYER if is_layer else REDIRECT, folder)
+    run("cc", "-shared", "-fPIC", tmp_path / "mark.c", "-o", packages / "nvidia/cu13/lib/libnvrtc.so.13")
+    copies = [
+        shutil.copy(covey.library_path(), installed),
+        shutil.copy(LAYER, installed / "nccl"),
+        shutil.copy(REDIRECT, f"{packages}/extension.so"),
+    ]
     program = f"""if True:
         import ctypes
-        core, _ = ctypes.CDLL({covey.library_path()!r}), ctypes.CDLL({copy!r})
-        assert ctypes.CDLL({copy if is_layer else LAYER!r}).ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0
+        core, layer, _ = map(ctypes.CDLL, {copies!r})
+        assert layer.ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0
         core.covey_kernel_precompile(b"any", 90, {bytes(tmp_path)!r})
     """
     run(sys.executable, "-S", "-c", program, code=42, COVEY_CUDA_LIBRARY_PATH="")
