@@ -3,23 +3,13 @@
  * Under NCCL, an abort or a revocation concerns one rank, and programs make it while peers still finish their last
  * call. The core's reach all ranks. So they are used only if this rank has work that does not end within a grace. */
 #include <stdlib.h>
-#include <time.h>
 
+#include "closer.h"
 #include "group.h"
 #include "life.h"
 #include "log.h"
 
 #define GRACE UINT64_C(500000000) /* nanoseconds */
-
-typedef struct ending {
-    nccl_task task;
-    bool is_abort;
-} ending;
-
-static void pause_briefly(void)
-{
-    nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
-}
 
 /* By another thread. In an open group that cannot be told from what the group holds. */
 static bool is_in_use(ncclComm_t comm)
@@ -34,7 +24,7 @@ static bool settles(ncclComm_t comm, uint64_t deadline)
         if (nccl_now() >= deadline) {
             return false;
         }
-        pause_briefly();
+        nccl_pause();
     }
     return true;
 }
@@ -92,7 +82,7 @@ void nccl_life_stop(ncclComm_t comm)
         comm->life->ends_at = nccl_now();
         nccl_task_await(comm);
         while (is_in_use(comm)) {
-            pause_briefly();
+            nccl_pause();
         }
         comm->life->ends_at = 0;
     }
@@ -105,7 +95,7 @@ void nccl_life_stop(ncclComm_t comm)
 static ncclResult_t await_quiet(nccl_task *task)
 {
     while (covey_comm_is_busy(task->comm->core) && !nccl_life_is_interrupted(task->comm)) {
-        pause_briefly();
+        nccl_pause();
     }
     return ncclSuccess;
 }
@@ -131,14 +121,9 @@ NCCL_EXPORT(ncclCommRevoke);
 
 /* ---- Destroying and aborting ---- */
 
-static ncclResult_t close_and_free(nccl_task *task)
+static ncclResult_t close_now(ncclComm_t comm)
 {
-    ncclComm_t comm = task->comm;
-    const bool is_abort = ((const ending *)task)->is_abort;
-    nccl_task_await(comm);
-    while (comm->users != 0) {
-        pause_briefly();
-    }
+    const bool is_abort = comm->life->is_aborted;
     if (is_abort) {
         comm->life->ends_at = nccl_now() + GRACE; /* for a replay that is queued, which nothing has shown so far */
     }
@@ -150,6 +135,15 @@ static ncclResult_t close_and_free(nccl_task *task)
              (void *)address, place[0], place[1], place[2], is_abort ? "Abort" : "Destroy");
     const bool is_peers_end = status == COVEY_ERROR_ABORTED || status == COVEY_ERROR_REVOKED;
     return is_quiet || is_peers_end ? ncclSuccess : nccl_from_core("ncclCommDestroy", status);
+}
+
+static ncclResult_t close_and_free(nccl_task *task)
+{
+    nccl_task_await(task->comm);
+    while (task->comm->users != 0) {
+        nccl_pause();
+    }
+    return nccl_closer_run(task->comm, close_now);
 }
 
 /* The program no longer has the handle, even if its group failed. */
@@ -177,7 +171,7 @@ static ncclResult_t end(ncclComm_t comm, const char *function, bool is_abort)
         return ncclSuccess;
     }
     NCCL_TRY(nccl_comm_check(comm, function));
-    ending *work = malloc(sizeof *work);
+    nccl_task *work = malloc(sizeof *work);
     if (!work) {
         return nccl_fail_memory(function);
     }
@@ -188,9 +182,9 @@ static ncclResult_t end(ncclComm_t comm, const char *function, bool is_abort)
     if (is_abort) {
         cut_short(comm);
     }
-    *work =
-        (ending){{.kind = NCCL_TASK_DESTROYS, .comm = comm, .run = close_and_free, .finish = finish_ending}, is_abort};
-    return nccl_task_submit(&work->task);
+    comm->life->is_aborted = is_abort;
+    *work = (nccl_task){.kind = NCCL_TASK_DESTROYS, .comm = comm, .run = close_and_free, .finish = finish_ending};
+    return nccl_task_submit(work);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)

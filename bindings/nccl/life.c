@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "closer.h"
 #include "config.h"
 #include "log.h"
 #include "memory.h"
@@ -52,6 +53,7 @@ ncclResult_t nccl_life_open(ncclComm_t comm, const char *function, covey_status 
     comm->rank = covey_comm_rank(core);
     comm->size = covey_comm_size(core);
     comm->core = core;
+    nccl_closer_add(comm);
     nccl_profiler_open(comm);
     nccl_log(NCCL_LOG_INFO, NCCL_LOG_INIT, "%s comm %p rank %d nranks %d cudaDev %d commId 0x%llx - Init COMPLETE",
              function, (void *)comm, comm->rank, comm->size, comm->device, (unsigned long long)comm->hash);
@@ -61,6 +63,7 @@ ncclResult_t nccl_life_open(ncclComm_t comm, const char *function, covey_status 
 
 covey_status nccl_life_end(ncclComm_t comm)
 {
+    nccl_closer_remove(comm);
     nccl_comm_enter(comm); /* for good, so that nobody borrows it */
     const covey_status status = covey_comm_close(comm->core);
     nccl_profiler_close(comm);

@@ -13,6 +13,9 @@ struct nccl_life {
     atomic_bool is_ending;    /* a destroy or an abort has taken it */
     atomic_bool is_finalized;
     atomic_bool has_told; /* the core's failure has become the last error */
+    bool is_aborted;
+    atomic_bool has_siblings; /* other ranks of it are, or were, in this process */
+    ncclComm_t _Atomic next;  /* see closer.c */
     uint64_t splits;
     bool has_grow_id;
     ncclUniqueId grow_id;

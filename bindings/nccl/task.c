@@ -42,7 +42,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t ended = PTHREAD_COND_INITIALIZER;
 
 /* The program's signals stay with the program's threads. */
-static ncclResult_t start_thread(pthread_t *thread, void *(*main)(void *), void *argument)
+ncclResult_t nccl_thread_start(pthread_t *thread, void *(*main)(void *), void *argument)
 {
     sigset_t all, before;
     sigfillset(&all);
@@ -58,6 +58,11 @@ uint64_t nccl_now(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+void nccl_pause(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
 }
 
 bool nccl_task_is_cancelled(bool (*is_overdue)(ncclComm_t comm))
@@ -160,7 +165,7 @@ ncclResult_t nccl_tasks_run_together(nccl_task *tasks)
     lanes->crew = &all;
     for (lane *other = lanes + 1; other < lanes + count; other++) {
         other->crew = &all;
-        other->has_thread = start_thread(&other->thread, run_lane, other) == ncclSuccess;
+        other->has_thread = nccl_thread_start(&other->thread, run_lane, other) == ncclSuccess;
         if (!other->has_thread) {
             note_result(&all, ncclSystemError);
             nccl_tasks_drop(other->first, ncclSystemError);
@@ -213,7 +218,7 @@ ncclResult_t nccl_background_start(const ncclComm_t *comms, size_t count, ncclRe
         comms[index]->pending++;
     }
     pthread_t thread;
-    if (start_thread(&thread, run_background, job) != ncclSuccess) {
+    if (nccl_thread_start(&thread, run_background, job) != ncclSuccess) {
         leave(job, ncclSuccess);
         return ncclSystemError;
     }

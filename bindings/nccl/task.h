@@ -3,6 +3,8 @@
 #ifndef COVEY_NCCL_TASK_H
 #define COVEY_NCCL_TASK_H
 
+#include <pthread.h>
+
 #include "comm.h"
 
 /* The end of a group runs the tasks that meet, its collectives and messages, puts, waits, and last those that destroy.
@@ -44,6 +46,8 @@ void nccl_task_await(ncclComm_t comm);
 bool nccl_task_is_cancelled(bool (*is_overdue)(ncclComm_t comm));
 
 uint64_t nccl_now(void); /* monotonic nanoseconds */
+void nccl_pause(void);   /* between two looks at what is awaited */
+ncclResult_t nccl_thread_start(pthread_t *thread, void *(*main)(void *), void *argument);
 
 /* For groups. Each takes a list, runs or drops it, and finishes every task. */
 ncclResult_t nccl_tasks_run_together(nccl_task *tasks);

@@ -234,6 +234,7 @@ static void the_parent_outlives_a_shrink_and_a_grow(int rank, int size, void *co
         const ncclUniqueId id = check_nccl_share_id(&shared->ids[2], rank);
         CHECK_NCCL(ncclCommGrow(NULL, 4, &id, 3, &child, NULL));
     }
+    check_meet(&shared->arrivals, size); /* on one GPU, the driver's freeing would wait for a peer's call */
     check_ranks_of(&own, child, rank, 15);
     CHECK_NCCL(ncclCommDestroy(child));
 }

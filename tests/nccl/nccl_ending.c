@@ -64,6 +64,7 @@ static void an_idle_ranks_abort_spares_its_peers(int rank, int size, void *conte
         ncclComm_t shrunk = NULL;
         CHECK_NCCL(ncclCommShrink(own.self.comm, &(int){0}, 1, &shrunk, NULL, NCCL_SHRINK_DEFAULT));
         CHECK_NCCL(ncclCommAbort(own.self.comm));
+        check_meet(&shared->arrivals, size + 2); /* on one GPU, the driver's freeing would wait for the peer's call */
         check_ranks_of(&own, shrunk, rank - 1, 6);
         CHECK_NCCL(ncclCommAbort(shrunk));
     }
@@ -179,6 +180,31 @@ static void a_parent_that_is_used_again_reports_failures(int rank, int size, voi
     CHECK_NCCL(ncclCommAbort(own.self.comm));
 }
 
+/* Rank 1 frees the parent's pinned memory in rank 0's context, where a call of the child may wait for it. */
+static void a_destroy_does_not_wait_for_another_communicator(int rank, int size, void *context)
+{
+    job *shared = context;
+    member own = member_join(shared, rank, size, NULL);
+    ncclComm_t child = NULL;
+    CHECK_NCCL(ncclCommSplit(own.self.comm, 0, rank, &child, NULL));
+    check_ranks_of(&own, child, rank, 3);
+    fill(&own, 1);
+    if (rank == 0) {
+        CHECK_NCCL(ncclCommDestroy(own.self.comm));
+    }
+    check_meet(&shared->arrivals, size);
+    if (rank == 0) {
+        CHECK_NCCL(queue_sum(&own, child));
+    }
+    check_meet(&shared->arrivals, 2 * size);
+    if (rank == 1) {
+        CHECK_NCCL(ncclCommDestroy(own.self.comm));
+        CHECK_NCCL(queue_sum(&own, child));
+    }
+    check_sum(&own, 3);
+    CHECK_NCCL(ncclCommDestroy(child));
+}
+
 static void a_dead_rank_is_named_and_left_out(int rank, int size, void *context)
 {
     job *shared = context;
@@ -207,17 +233,22 @@ static void a_dead_rank_is_named_and_left_out(int rank, int size, void *context)
 int main(void)
 {
     check_timeout(240);
-    check_gpu_select();
+    const bool has_several_gpus = check_gpu_select() && !getenv("SIMULATOR_GPUS");
     setenv("COVEY_LOG", "off", 0);
     RUN_ALONE(an_abort_ends_a_creation);
     RUN_ALONE(the_users_deadline_holds);
     RUN_BOTH_WAYS(3, an_idle_ranks_abort_spares_its_peers);
-    RUN_BOTH_WAYS(2, an_abort_ends_a_call_that_waits);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_call_that_waits);
     RUN_JOB(CHECK_PROCESSES, 2, -1, another_thread_ends_a_blocked_call);
     RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_replay);
-    RUN_BOTH_WAYS(2, a_revoked_one_can_be_split);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, a_revoked_one_can_be_split);
     RUN_JOB(CHECK_PROCESSES, 2, -1, a_parent_that_is_used_again_reports_failures);
     RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
+    if (has_several_gpus) { /* threads that share one wait for each other on the host */
+        RUN_JOB(CHECK_THREADS, 2, -1, an_abort_ends_a_call_that_waits);
+        RUN_JOB(CHECK_THREADS, 2, -1, a_revoked_one_can_be_split);
+        RUN_JOB(CHECK_THREADS, 2, -1, a_destroy_does_not_wait_for_another_communicator);
+    }
     setenv("COVEY_PRETEND_HOSTS", "0,1,2", 1);
     RUN_JOB(CHECK_PROCESSES, 2, -1, a_revoked_one_can_be_split);
     RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
