@@ -4,6 +4,7 @@
 #include "api/group.h"
 #include "base/os.h"
 #include "collective/gpu.h"
+#include "collective/gpu_backlog.h"
 #include "collective/gpu_marks.h"
 #include "comm/cluster.h"
 #include "comm/health.h"
@@ -32,7 +33,8 @@ int covey_comm_is_busy(covey_comm *comm)
         return false;
     }
     covey_comm_hold_open(comm);
-    const bool is_busy = covey_comm_is_open(comm) && is_at_work(comm);
+    const bool is_busy = covey_comm_is_open(comm) &&
+                         (covey_monitor_is_busy(comm) || (covey_comm_device(comm) >= 0 && covey_gpu_has_backlog(comm)));
     covey_comm_let_close(comm);
     return is_busy;
 }

@@ -44,6 +44,12 @@ static bool has_passed(covey_comm *comm, covey_backlog *backlog)
            backlog->near_messages_ended && backlog->far_messages_ended && backlog->launches_ended;
 }
 
+bool covey_gpu_has_backlog(covey_comm *comm)
+{
+    const covey_gpu *gpu = covey_gpu_of(covey_comm_on_host(comm));
+    return !has_passed(comm, &(covey_backlog){0}) && covey_gpu_lane_refresh(gpu, &gpu->lane) == COVEY_OK;
+}
+
 covey_status covey_gpu_backlog_await(covey_comm *comm, covey_backlog *backlog, uint64_t deadline)
 {
     for (const uint64_t start = covey_now();; covey_gpu_pause(start)) {

@@ -8,4 +8,7 @@
  * communicator's failure. The GPU's progress is fetched for the next look, so the first is often too early. */
 covey_status covey_gpu_backlog_await(covey_comm *comm, covey_backlog *backlog, uint64_t deadline);
 
+/* One look, from any thread, at a communicator that has its GPU. A context that has faulted has no backlog. */
+bool covey_gpu_has_backlog(covey_comm *comm);
+
 #endif

@@ -89,6 +89,37 @@ static void an_abort_ends_a_call_that_waits(int rank, int size, void *context)
     }
 }
 
+/* The call is still behind other work of its stream, so no kernel has told anyone that it waits. */
+static void an_abort_ends_a_call_that_has_not_begun(int rank, int size, void *context)
+{
+    job *shared = context;
+    for (int receives = 0; receives < 2; receives++) {
+        member own = member_open(rank, size);
+        CHECK_NCCL(ncclCommInitRank(&own.self.comm, size, check_nccl_share_id(&shared->ids[receives], rank), rank));
+        ncclComm_t comm = own.self.comm;
+        check_ranks_of(&own, comm, rank, 3);
+        CHECK_NCCL(rank == 0 ? ncclRecv(own.buffer, COUNT, ncclFloat, 1, comm, own.self.stream)
+                             : ncclSend(own.buffer, COUNT, ncclFloat, 0, comm, own.self.stream));
+        CHECK_OK(covey_stream_synchronize(own.self.device, own.self.stream));
+        check_meet(&shared->arrivals, size * (receives + 1));
+        if (rank != 0) {
+            CHECK_EQUAL(state_after(comm, ncclSuccess), ncclRemoteError);
+            CHECK_NCCL(ncclCommDestroy(comm));
+            continue;
+        }
+        atomic_uint *gate = NULL;
+        CHECK_CUDA(cuda.cuMemHostAlloc((void **)&gate, sizeof *gate, CU_MEMHOSTALLOC_DEVICEMAP));
+        *gate = 0;
+        CHECK_CUDA(cuda.cuStreamWaitValue32(own.self.stream, (uintptr_t)gate, 1, CU_STREAM_WAIT_VALUE_EQ));
+        CHECK_NCCL(receives ? ncclRecv(own.buffer, COUNT, ncclFloat, 1, comm, own.self.stream) : queue_sum(&own, comm));
+        CHECK_NCCL(ncclGroupStart());
+        CHECK_NCCL(ncclCommAbort(comm));
+        *gate = 1;
+        CHECK_OK(covey_stream_synchronize(own.self.device, own.self.stream));
+        CHECK_NCCL(ncclGroupEnd());
+    }
+}
+
 static void *revoke_it(void *comm)
 {
     CHECK_NCCL(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
@@ -239,6 +270,7 @@ int main(void)
     RUN_ALONE(the_users_deadline_holds);
     RUN_BOTH_WAYS(3, an_idle_ranks_abort_spares_its_peers);
     RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_call_that_waits);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_call_that_has_not_begun);
     RUN_JOB(CHECK_PROCESSES, 2, -1, another_thread_ends_a_blocked_call);
     RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_replay);
     RUN_JOB(CHECK_PROCESSES, 2, -1, a_revoked_one_can_be_split);
@@ -250,6 +282,7 @@ int main(void)
         RUN_JOB(CHECK_THREADS, 2, -1, a_destroy_does_not_wait_for_another_communicator);
     }
     setenv("COVEY_PRETEND_HOSTS", "0,1,2", 1);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, an_abort_ends_a_call_that_has_not_begun);
     RUN_JOB(CHECK_PROCESSES, 2, -1, a_revoked_one_can_be_split);
     RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
 }
