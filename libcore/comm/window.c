@@ -477,6 +477,7 @@ covey_backlog *covey_window_begin_leaving(covey_window *window)
 
 void covey_window_end_leaving(covey_window *window, uint64_t deadline)
 {
+    (void)settle_all(window); /* a kernel may end before the relay has taken its signal; a failure is sticky */
     detach_all(window);
     covey_window_leave_slot(window);
     covey_regions_end_leaving(covey_regions_of(window->local), window->index, deadline);
