@@ -15,6 +15,7 @@ typedef struct closing {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static ncclComm_t _Atomic living; /* a list, which is changed under the lock */
+static ncclComm_t _Atomic held;   /* likewise, of aborted ones whose close has not begun */
 static atomic_int unfinished;
 
 void nccl_closer_add(ncclComm_t comm)
@@ -31,10 +32,9 @@ void nccl_closer_add(ncclComm_t comm)
     pthread_mutex_unlock(&lock);
 }
 
-void nccl_closer_remove(ncclComm_t comm)
+static void remove_from(ncclComm_t _Atomic *link, ncclComm_t comm)
 {
     pthread_mutex_lock(&lock);
-    ncclComm_t _Atomic *link = &living;
     while (*link && *link != comm) {
         link = &(*link)->life->next;
     }
@@ -44,6 +44,11 @@ void nccl_closer_remove(ncclComm_t comm)
     pthread_mutex_unlock(&lock);
 }
 
+void nccl_closer_remove(ncclComm_t comm)
+{
+    remove_from(&living, comm);
+}
+
 static void let_go(closing *job)
 {
     if (--job->holders == 0) {
@@ -51,9 +56,50 @@ static void let_go(closing *job)
     }
 }
 
+static bool is_held_up(ncclComm_t comm)
+{
+    bool is_held = comm->users != 0;
+    pthread_mutex_lock(&lock);
+    for (ncclComm_t other = living; other && comm->core && !is_held; other = other->life->next) {
+        is_held = other->device == comm->device && covey_comm_is_busy(other->core);
+    }
+    pthread_mutex_unlock(&lock);
+    return is_held;
+}
+
+/* Waiting here and not in the driver keeps the driver free for the abort of what is in the way. */
+static void await_clear_way(ncclComm_t comm)
+{
+    pthread_mutex_lock(&lock);
+    comm->life->next = held;
+    held = comm;
+    pthread_mutex_unlock(&lock);
+    for (; is_held_up(comm); nccl_pause()) {
+        if (comm->core && covey_comm_is_busy(comm->core) && covey_comm_check(comm->core) == COVEY_OK) {
+            covey_comm_abort(comm->core); /* a replay that has begun since the abort */
+        }
+    }
+    remove_from(&held, comm);
+}
+
+/* An open group may never end. */
+static bool has_close_to_await(void)
+{
+    pthread_mutex_lock(&lock);
+    int count = unfinished;
+    for (ncclComm_t comm = held; comm; comm = comm->life->next) {
+        count -= comm->users != 0;
+    }
+    pthread_mutex_unlock(&lock);
+    return count > 0;
+}
+
 static void *close_aside(void *argument)
 {
     closing *job = argument;
+    if (job->comm->life->is_aborted) {
+        await_clear_way(job->comm);
+    }
     job->result = job->close(job->comm);
     let_go(job);
     unfinished--;
@@ -84,18 +130,34 @@ static ncclResult_t try_aside(ncclComm_t comm, ncclResult_t (*close)(ncclComm_t 
     return result == ncclInProgress ? ncclSuccess : result;
 }
 
+static void await_users(ncclComm_t comm)
+{
+    while (comm->users != 0) {
+        nccl_pause();
+    }
+}
+
 ncclResult_t nccl_closer_run(ncclComm_t comm, ncclResult_t (*close)(ncclComm_t comm))
 {
+    const bool is_abort = comm->life->is_aborted;
+    if (!is_abort) {
+        await_users(comm);
+    }
     nccl_closer_remove(comm);
     ncclResult_t result = ncclInProgress;
-    if (comm->life->has_siblings && living) {
+    if (is_abort && is_held_up(comm)) {
+        result = try_aside(comm, close);
+    } else if (comm->life->has_siblings && living) {
         while (covey_comm_is_busy(comm->core)) {
             nccl_pause();
         }
         result = try_aside(comm, close);
     }
-    result = result == ncclInProgress ? close(comm) : result;
-    while (!living && unfinished > 0) {
+    if (result == ncclInProgress) {
+        await_users(comm);
+        result = close(comm);
+    }
+    while (!living && has_close_to_await()) {
         nccl_pause();
     }
     return result;

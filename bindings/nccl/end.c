@@ -140,9 +140,6 @@ static ncclResult_t close_now(ncclComm_t comm)
 static ncclResult_t close_and_free(nccl_task *task)
 {
     nccl_task_await(task->comm);
-    while (task->comm->users != 0) {
-        nccl_pause();
-    }
     return nccl_closer_run(task->comm, close_now);
 }
 
