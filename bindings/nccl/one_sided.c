@@ -204,15 +204,13 @@ static ncclResult_t issue_put(const put *work)
 
 static ncclResult_t run_put(nccl_task *task)
 {
-    nccl_comm_enter(task->comm);
     nccl_memory_catch_up(task->comm);
-    const ncclResult_t result = issue_put((put *)task);
-    nccl_comm_leave(task->comm);
-    return result;
+    return issue_put((put *)task);
 }
 
-static void free_task(nccl_task *task)
+static void leave(nccl_task *task)
 {
+    nccl_comm_leave(task->comm);
     free(task);
 }
 
@@ -232,7 +230,8 @@ static ncclResult_t submit_put(ncclComm_t comm, const put *call, int index, int 
     /* A put that follows a wait in a group may pass on what that wait receives, so it stays behind it. */
     const nccl_memory *memory = comm->memory;
     const nccl_task_kind kind = memory->waits_in_group > 0 ? NCCL_TASK_WAITS : NCCL_TASK_PUTS;
-    work->task = (nccl_task){.kind = kind, .comm = comm, .run = run_put, .finish = free_task};
+    work->task = (nccl_task){.kind = kind, .comm = comm, .run = run_put, .finish = leave};
+    nccl_comm_enter(comm);
     return nccl_task_submit(&work->task);
 }
 
@@ -297,18 +296,15 @@ static covey_status issue_waits(const waiting *work)
 
 static ncclResult_t run_waits(nccl_task *task)
 {
-    nccl_comm_enter(task->comm);
     nccl_memory_catch_up(task->comm);
-    const ncclResult_t result = nccl_from_core("ncclWaitSignal", issue_waits((waiting *)task));
-    nccl_comm_leave(task->comm);
-    return result;
+    return nccl_from_core("ncclWaitSignal", issue_waits((waiting *)task));
 }
 
 static void finish_waits(nccl_task *task)
 {
     nccl_memory *memory = task->comm->memory;
     memory->waits_in_group--;
-    free(task);
+    leave(task);
 }
 
 /* Descriptors of one signal add up. */
@@ -349,6 +345,7 @@ static ncclResult_t submit_waits(const char *function, int count, const ncclWait
     }
     nccl_memory *memory = comm->memory;
     memory->waits_in_group++;
+    nccl_comm_enter(comm);
     return nccl_task_submit(&work->task);
 }
 

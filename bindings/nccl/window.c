@@ -119,26 +119,25 @@ static ncclResult_t run(nccl_task *task)
     static const char function[] = "ncclCommWindowRegister";
     registration *work = (registration *)task;
     ncclWindow_t made = work->made;
-    nccl_comm_enter(task->comm);
     nccl_memory_catch_up(task->comm);
-    ncclResult_t result = nccl_signals_create(task->comm, function);
-    if (result == ncclSuccess) {
-        result = nccl_from_core(function, create(work, &made->view.core));
-    }
-    nccl_comm_leave(task->comm);
-    NCCL_TRY(result);
+    NCCL_TRY(nccl_signals_create(task->comm, function));
+    NCCL_TRY(nccl_from_core(function, create(work, &made->view.core)));
     pthread_mutex_lock(&lock);
     made->next = windows;
     windows = made;
     pthread_mutex_unlock(&lock);
-    *work->window = made;
     work->made = NULL;
     return ncclSuccess;
 }
 
 static void finish(nccl_task *task)
 {
-    free(((registration *)task)->made);
+    const registration *work = (const registration *)task;
+    if (work->made && !task->in_background) {
+        *work->window = NULL;
+    }
+    free(work->made);
+    nccl_comm_leave(task->comm);
     free(task);
 }
 
@@ -171,7 +170,10 @@ static ncclResult_t submit(const char *function, ncclComm_t comm, void *memory, 
     *made = (struct ncclWindow_vidmem){.chore = {.attempt = leave, .drop = drop}, .view = {comm, NULL, memory}};
     *work = (registration){
         {.kind = NCCL_TASK_MEETS, .comm = comm, .run = run, .finish = finish}, memory, bytes, made, window};
-    return nccl_task_submit(&work->task);
+    *window = made; /* now, since PyTorch's variable is gone when the background ends */
+    nccl_comm_enter(comm);
+    const ncclResult_t result = nccl_task_submit(&work->task);
+    return result == ncclInProgress ? ncclSuccess : result; /* as under NCCL */
 }
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes, ncclWindow_t *window, int flags)

@@ -280,7 +280,8 @@ static void waits_in_vain(int rank, int size, void *context)
     await_readiness(self.comm, begun);
     float *buffer = allocate(4);
     ncclWindow_t window = NULL;
-    await_readiness(self.comm, ncclCommWindowRegister(self.comm, buffer, 16, &window, NCCL_WIN_STRICT_ORDERING));
+    CHECK_NCCL(ncclCommWindowRegister(self.comm, buffer, 16, &window, NCCL_WIN_STRICT_ORDERING));
+    await_readiness(self.comm, ncclInProgress);
     CHECK(window);
     await(&self, 0, 1);
     CHECK_NCCL(ncclCommWindowDeregister(self.comm, window));
