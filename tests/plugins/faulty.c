@@ -17,7 +17,7 @@ static const char *start(const covey_plugin_host *host, void **context)
 }
 
 const covey_profiler profiler = {sizeof profiler, COVEY_EVENT_ALL, NEVER(profiler, on_event)};
-const covey_tuner tuner = {.size = sizeof tuner, .choose = NEVER(tuner, choose)};
+const covey_tuner tuner = {sizeof tuner, NEVER(tuner, choose)};
 const covey_settings_provider settings = {sizeof settings, NEVER(settings, provide)};
 const covey_transport_provider transport = {
     sizeof transport,       NEVER(transport, listen),  NEVER(transport, connect), NEVER(transport, accept),
