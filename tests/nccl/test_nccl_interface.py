@@ -1,12 +1,11 @@
 """The layer's declarations and exports are those of the NCCL in NVIDIA's wheel."""
 
-import importlib.util
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
+from nccl_tools import run
 
 from covey import _nccl
 
@@ -21,24 +20,6 @@ typedef struct CUevent_st *cudaEvent_t;
 NOT_INTERFACE = {"NCCL_H_", "ncclNumOps_dummy", "ncclRedOp_dummy_t"}
 
 pytestmark = pytest.mark.skipif(not (shutil.which("cc") and shutil.which("nm")), reason="needs cc and nm")
-
-
-def run(*command, text=None):
-    result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=100)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-@pytest.fixture(scope="module")
-def wheel():
-    spec = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nccl")
-    if not spec:
-        pytest.skip("needs the wheel nvidia-nccl-cu13")
-    folder = Path(next(iter(spec.submodule_search_locations)))
-    code = int(re.search(r"define NCCL_VERSION_CODE (\d+)", (folder / "include/nccl.h").read_text())[1])
-    if code // 100 != 232:
-        pytest.skip(f"the layer has the interface of NCCL 2.32, and the wheel's version is {code}")
-    return folder
 
 
 class Header:
