@@ -138,6 +138,7 @@ static void disagrees(int rank, int size, void *id)
     ncclComm_t comm;
     CHECK_NCCL_ERROR(create(id, rank, size, NULL, &comm), ncclInvalidUsage,
                      rank == 1 ? "NCCL_P2P_DISABLE gives COVEY_PEER_ACCESS" : "rank 1 has COVEY_PEER_ACCESS=off");
+    CHECK_NCCL(ncclCommAbort(comm));
 }
 
 static void ranks_that_differ_are_named(void)
@@ -172,12 +173,10 @@ static void encrypts(int rank, int size, void *id)
     const ncclResult_t result = create(id, rank, size, NULL, &comm);
     if (result != ncclSuccess && strstr(ncclGetLastError(NULL), "libssl")) {
         printf("skipped: %s\n", ncclGetLastError(NULL));
-        return;
+    } else {
+        CHECK_THAT((result != ncclSuccess) == keys_differ && has_tls != keys_differ, "%s", ncclGetLastError(NULL));
     }
-    CHECK_THAT((result != ncclSuccess) == keys_differ && has_tls != keys_differ, "%s", ncclGetLastError(NULL));
-    if (result == ncclSuccess) {
-        CHECK_NCCL(ncclCommDestroy(comm));
-    }
+    CHECK_NCCL(ncclCommDestroy(comm));
 }
 
 static void a_key_turns_tls_on_and_keeps_others_out(void)
