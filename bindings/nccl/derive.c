@@ -36,10 +36,15 @@ static covey_status run_on_parent(ncclComm_t parent, collective run, void *conte
     if (!is_revoked || nccl_life_is_interrupted(parent)) {
         return status;
     }
-    covey_comm *copy = NULL;
-    status = covey_comm_shrink(parent->core, NULL, 0, COVEY_SHRINK_KEEP, NULL, &copy);
-    status = status == COVEY_OK ? run(copy, context) : status;
-    covey_comm_close(copy);
+    /* The copy ends with the parent. Closing it now could wait for a call that a peer in this process has already made
+     * on the result, and that waits for this thread. */
+    covey_comm **copy = &parent->life->copy;
+    status = *copy ? COVEY_OK : covey_comm_shrink(parent->core, NULL, 0, COVEY_SHRINK_KEEP, NULL, copy);
+    status = status == COVEY_OK ? run(*copy, context) : status;
+    if (status != COVEY_OK && *copy && covey_comm_check(*copy) != COVEY_OK) {
+        covey_comm_close(*copy);
+        *copy = NULL;
+    }
     return status;
 }
 

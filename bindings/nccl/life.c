@@ -65,6 +65,7 @@ covey_status nccl_life_end(ncclComm_t comm)
 {
     nccl_closer_remove(comm);
     nccl_comm_enter(comm); /* for good, so that nobody borrows it */
+    covey_comm_close(comm->life->copy);
     const covey_status status = covey_comm_close(comm->core);
     nccl_profiler_close(comm);
     nccl_memory_free(comm);

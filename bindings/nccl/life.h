@@ -9,6 +9,7 @@
 #include "task.h"
 
 struct nccl_life {
+    covey_comm *copy;         /* of a revoked core, for splitting and growing */
     _Atomic uint64_t ends_at; /* by nccl_now, or 0 for never */
     atomic_bool is_ending;    /* a destroy or an abort has taken it */
     atomic_bool is_finalized;
