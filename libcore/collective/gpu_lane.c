@@ -8,6 +8,7 @@
 #include "collective/gpu_arena.h"
 #include "collective/gpu_side.h"
 #include "comm/health.h"
+#include "cuda/graph_leaf.h"
 
 covey_status covey_gpu_lane_open(const covey_gpu *gpu, covey_word *done, covey_gpu_lane *lane)
 {
@@ -125,7 +126,8 @@ covey_status covey_gpu_lane_leave(covey_gpu_lane *lane, const covey_gpu_turn *tu
         return lane->latest != NULL ? COVEY_CUDA(cuEventRecord, lane->latest, turn->stream) : COVEY_OK;
     }
     if (lane->latest != NULL) {
-        COVEY_TRY(COVEY_CUDA(cuEventRecordWithFlags, lane->latest, turn->stream, CU_EVENT_RECORD_EXTERNAL));
+        lane->leaf = lane->capture_id == turn->capture_id + 1 ? lane->leaf : NULL;
+        COVEY_TRY(covey_cuda_graph_record_last(turn->stream, lane->latest, &lane->leaf));
     }
     lane->capture_id = turn->capture_id + 1;
     return COVEY_CUDA(cuEventRecord, lane->captured, turn->stream);

@@ -31,8 +31,9 @@ typedef struct covey_gpu_lane {
     uint64_t capture_id; /* of the capture that `captured` was last recorded in */
     CUevent captured;
     bool orders_replays;
-    CUevent latest;  /* NULL until it is needed */
-    CUstream opener; /* records it the first time */
+    CUevent latest;   /* NULL until it is needed */
+    CUstream opener;  /* records it the first time */
+    CUgraphNode leaf; /* records it in the capture `capture_id` */
 } covey_gpu_lane;
 
 /* One call's passage through a lane. */

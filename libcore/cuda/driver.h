@@ -130,9 +130,10 @@ typedef enum CUstreamCaptureStatus {
     CU_STREAM_CAPTURE_STATUS_INVALIDATED = 2
 } CUstreamCaptureStatus;
 
+typedef enum CUgraphNodeType { CU_GRAPH_NODE_TYPE_KERNEL = 0, CU_GRAPH_NODE_TYPE_EVENT_RECORD = 7 } CUgraphNodeType;
+
 enum { CU_STREAM_DEFAULT = 0, CU_STREAM_NON_BLOCKING = 1 };
 enum { CU_EVENT_DEFAULT = 0, CU_EVENT_BLOCKING_SYNC = 1, CU_EVENT_DISABLE_TIMING = 2 };
-enum { CU_EVENT_RECORD_EXTERNAL = 1 };
 enum { CU_EVENT_WAIT_EXTERNAL = 1 };
 enum { CU_STREAM_WAIT_VALUE_GEQ = 0, CU_STREAM_WAIT_VALUE_EQ = 1, CU_STREAM_WAIT_VALUE_AND = 2 };
 enum { CU_STREAM_WRITE_VALUE_DEFAULT = 0, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER = 1 };
@@ -301,6 +302,15 @@ typedef struct CUmemFabricHandle {
     X(cuStreamEndCapture, cuStreamEndCapture, (CUstream, CUgraph *)) \
     X(cuGraphInstantiateWithFlags, cuGraphInstantiateWithFlags, (CUgraphExec *, CUgraph, unsigned long long)) \
     X(cuGraphLaunch, cuGraphLaunch, (CUgraphExec, CUstream)) \
+    X(cuGraphGetNodes, cuGraphGetNodes, (CUgraph, CUgraphNode *, size_t *)) \
+    X(cuGraphNodeGetType, cuGraphNodeGetType, (CUgraphNode, CUgraphNodeType *)) \
+    X(cuGraphNodeGetDependencies, cuGraphNodeGetDependencies, (CUgraphNode, CUgraphNode *, size_t *)) \
+    X(cuGraphEventRecordNodeGetEvent, cuGraphEventRecordNodeGetEvent, (CUgraphNode, CUevent *)) \
+    X(cuGraphAddEventRecordNode, cuGraphAddEventRecordNode, \
+      (CUgraphNode *, CUgraph, const CUgraphNode *, size_t, CUevent)) \
+    X(cuGraphAddDependencies, cuGraphAddDependencies, (CUgraph, const CUgraphNode *, const CUgraphNode *, size_t)) \
+    X(cuGraphRemoveDependencies, cuGraphRemoveDependencies, \
+      (CUgraph, const CUgraphNode *, const CUgraphNode *, size_t)) \
     X(cuGraphDestroy, cuGraphDestroy, (CUgraph)) \
     X(cuGraphExecDestroy, cuGraphExecDestroy, (CUgraphExec)) \
     X(cuStreamIsCapturing, cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus *)) \
@@ -315,7 +325,6 @@ typedef struct CUmemFabricHandle {
     X(cuStreamBatchMemOp, cuStreamBatchMemOp_v2, (CUstream, unsigned, CUstreamBatchMemOpParams *, unsigned)) \
     X(cuEventCreate, cuEventCreate, (CUevent *, unsigned)) \
     X(cuEventRecord, cuEventRecord, (CUevent, CUstream)) \
-    X(cuEventRecordWithFlags, cuEventRecordWithFlags, (CUevent, CUstream, unsigned)) \
     X(cuEventQuery, cuEventQuery, (CUevent)) \
     X(cuEventSynchronize, cuEventSynchronize, (CUevent)) \
     X(cuEventDestroy, cuEventDestroy_v2, (CUevent)) \

@@ -19,7 +19,12 @@ TABLES = {
 }
 
 # The driver goes on exporting these, though newer headers give their plain names to a later form.
-OLDER_FORMS = {"cuStreamGetCaptureInfo_v2"}
+OLDER_FORMS = {
+    "cuStreamGetCaptureInfo_v2",
+    "cuGraphNodeGetDependencies",
+    "cuGraphAddDependencies",
+    "cuGraphRemoveDependencies",
+}
 # Covey passes only pointers to these, whose structs have no tag in NVIDIA's headers.
 UNTAGGED = {"nvmlGpuFabricInfoV_t;"}
 
@@ -79,7 +84,8 @@ def test_prototypes_and_symbols_match(real_headers, tmp_path):
         for name, symbol, parameters in function_table(table):
             declared = symbol + suffix if result == "nvJitLinkResult" else symbol
             if symbol in OLDER_FORMS:
-                prelude.append(re.search(rf"CUresult CUDAAPI {symbol}\(.*?\);", real_headers[0].read_text())[0])
+                oldest = re.findall(rf"CUresult CUDAAPI {symbol}\(.*?\);", real_headers[0].read_text())[-1]
+                prelude += [f"#undef {symbol}", oldest]
             elif result != "nvJitLinkResult":
                 expected.append((name, symbol))
             same = f"__builtin_types_compatible_p(__typeof__({declared}), {result} {parameters})"

@@ -186,6 +186,7 @@ static void replays_take_their_turn_among_calls(const check_nccl *self)
     float *middle = floats(0, 0, COUNT);
     float *last = floats(0, 0, COUNT);
     CHECK_CUDA(cuda.cuStreamBeginCapture(others[0], CU_STREAM_CAPTURE_MODE_GLOBAL));
+    CHECK_NCCL(ncclAllReduce(last, last, COUNT, ncclFloat, ncclSum, self->comm, others[0]));
     CHECK_NCCL(ncclAllReduce(buffer, middle, COUNT, ncclFloat, ncclSum, self->comm, others[0]));
     CUgraphExec graph = instantiate(end_capture(others[0]));
 
@@ -209,6 +210,56 @@ static void replays_take_their_turn_among_calls(const check_nccl *self)
     CHECK_CUDA(cuda.cuGraphExecDestroy(graph));
     covey_stream_free(self->device, others[0]);
     covey_stream_free(self->device, others[1]);
+}
+
+/* Asserts that the graph records one event, right behind what the stream holds now. */
+static void expect_one_leaf(cudaStream_t stream)
+{
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUgraph graph = NULL;
+    const CUgraphNode *ends = NULL;
+    CUgraphNode nodes[32];
+    size_t end_count = 0, count = sizeof nodes / sizeof(CUgraphNode), leaves = 0;
+    CHECK_CUDA(cuda.cuStreamGetCaptureInfo(stream, &status, NULL, &graph, &ends, &end_count));
+    CHECK_CUDA(cuda.cuGraphGetNodes(graph, nodes, &count));
+    for (size_t index = 0; index < count; index++) {
+        CUgraphNodeType type = CU_GRAPH_NODE_TYPE_KERNEL;
+        CHECK_CUDA(cuda.cuGraphNodeGetType(nodes[index], &type));
+        if (type == CU_GRAPH_NODE_TYPE_EVENT_RECORD) {
+            CUgraphNode before[2];
+            size_t before_count = 2;
+            CHECK_CUDA(cuda.cuGraphNodeGetDependencies(nodes[index], before, &before_count));
+            CHECK(end_count == 1 && before_count == 1 && before[0] == ends[0]);
+            leaves++;
+        }
+    }
+    CHECK(leaves == 1);
+}
+
+static void a_graph_records_once_behind_its_last_call(const check_nccl *self)
+{
+    enum { CALLS = 3 };
+    cudaStream_t streams[2] = {new_stream(self), new_stream(self)};
+    float *buffers[2] = {floats(self->rank, 0, COUNT), floats(self->rank, 1, COUNT)};
+    for (int which = 0; which < 2; which++) {
+        CHECK_CUDA(cuda.cuStreamBeginCapture(streams[which], CU_STREAM_CAPTURE_MODE_RELAXED));
+    }
+    for (int call = 0; call < 2 * CALLS; call++) {
+        const int which = call / 2 % 2 == 1 || call == 2 * CALLS - 1; /* 0, 0, 1, 1, 0, 1 */
+        CHECK_NCCL(
+            ncclAllReduce(buffers[which], buffers[which], COUNT, ncclFloat, ncclSum, self->comm, streams[which]));
+        expect_one_leaf(streams[which]);
+    }
+    CUgraphExec graphs[2] = {instantiate(end_capture(streams[0])), instantiate(end_capture(streams[1]))};
+    for (int which = 0; which < 2; which++) {
+        CHECK_CUDA(cuda.cuGraphLaunch(graphs[which], streams[which]));
+    }
+    for (int which = 0; which < 2; which++) {
+        finish(self, streams[which]);
+        expect_sums(buffers[which], which, COUNT, 1 << (CALLS - 1));
+        CHECK_CUDA(cuda.cuGraphExecDestroy(graphs[which]));
+        covey_stream_free(self->device, streams[which]);
+    }
 }
 
 static void swap(const check_nccl *self, const float *sent, float *received, cudaStream_t stream)
@@ -280,6 +331,7 @@ static void two_processes(const check_nccl *self)
     only_one_rank_groups_its_all_to_alls(self);
     a_mixed_group_returns_while_its_streams_are_held(self);
     replays_take_their_turn_among_calls(self);
+    a_graph_records_once_behind_its_last_call(self);
     replayed_messages_are_not_overtaken(self);
     integer_averages_wrap(self);
 }

@@ -1,5 +1,7 @@
 /* Stream capture, and graphs. A graph keeps the stream that each node came from as its lane, and lanes replay side by
  * side, because nodes on different branches may wait for each other through a peer. */
+#include <numeric>
+
 #include "state.h"
 
 using namespace simulator;
@@ -9,9 +11,10 @@ namespace
 
 struct Node {
     uint64_t lane;
-    std::set<size_t> after; /* always earlier nodes */
+    std::set<size_t> after; /* earlier nodes, unless it records */
     Action action;
-    CUevent awaited = nullptr, recorded = nullptr; /* from outside the graph */
+    CUevent awaited = nullptr;  /* from outside the graph */
+    CUevent recorded = nullptr; /* such a node is added, not captured: it may follow later ones, and stay unjoined */
 };
 
 using Graph = std::shared_ptr<const std::vector<Node>>;
@@ -31,6 +34,7 @@ struct simulator::Capture {
     std::vector<std::shared_ptr<Stream>> streams;
     std::vector<Node> nodes;
     bool invalid = false;
+    std::vector<CUgraphNode> ends = {}; /* what cuStreamGetCaptureInfo last gave */
 };
 
 namespace
@@ -56,12 +60,55 @@ Capture *capture_in(const Context &context, bool only_blocking_streams)
 bool all_lead_to(const std::vector<Node> &nodes, std::set<size_t> reached)
 {
     for (size_t i = nodes.size(); i-- > 0;) {
+        if (nodes[i].recorded) {
+            continue;
+        }
         if (!reached.count(i)) {
             return false;
         }
         reached.insert(nodes[i].after.begin(), nodes[i].after.end());
     }
     return true;
+}
+
+/* Only a graph that is being captured can be read and edited. Its handle is its capture's id; a node's adds the index.
+ */
+constexpr unsigned index_bits = 24;
+
+CUgraphNode handle_of(const Capture &capture, size_t index)
+{
+    return reinterpret_cast<CUgraphNode>(capture.id << index_bits | index); // NOLINT(performance-no-int-to-ptr)
+}
+
+Capture &capture_of(const void *handle)
+{
+    for (Capture *capture : captures) {
+        if (capture->id == reinterpret_cast<uintptr_t>(handle) >> index_bits) {
+            return *capture;
+        }
+    }
+    throw INVALID_VALUE;
+}
+
+size_t index_of(CUgraph graph, CUgraphNode node)
+{
+    const size_t index = reinterpret_cast<uintptr_t>(node) ^ reinterpret_cast<uintptr_t>(graph);
+    require(index < capture_of(graph).nodes.size());
+    return index;
+}
+
+Node &node_of(CUgraphNode node)
+{
+    return capture_of(node).nodes.at(reinterpret_cast<uintptr_t>(node) % (1U << index_bits));
+}
+
+template <class Indexes> void list(const Capture &capture, const Indexes &indexes, CUgraphNode *nodes, size_t *count)
+{
+    *count = nodes ? std::min(*count, indexes.size()) : indexes.size();
+    auto index = indexes.begin();
+    for (size_t i = 0; nodes && i < *count; i++) {
+        nodes[i] = handle_of(capture, *index++);
+    }
 }
 
 void replay(const std::vector<Node> &nodes)
@@ -71,7 +118,7 @@ void replay(const std::vector<Node> &nodes)
     std::vector<bool> done(nodes.size());
     auto run_lane = [&](uint64_t lane) {
         for (size_t i = 0; i < nodes.size(); i++) {
-            if (nodes[i].lane != lane) {
+            if (nodes[i].lane != lane || nodes[i].recorded) {
                 continue;
             }
             std::unique_lock<std::mutex> held(mutex);
@@ -124,12 +171,11 @@ void simulator::capture_action(Stream &stream, Action action)
     }
 }
 
-void simulator::capture_external(Stream &stream, CUevent awaited, CUevent recorded)
+void simulator::capture_external(Stream &stream, CUevent awaited)
 {
     require(stream.capture != nullptr, ILLEGAL_STATE);
     capture_action(stream, [] {});
     stream.capture->nodes.back().awaited = awaited;
-    stream.capture->nodes.back().recorded = recorded;
 }
 
 void simulator::capture_wait(Stream &stream, const Event &event)
@@ -224,7 +270,6 @@ API cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *status, cu
 {
     return enter([&] {
         const Stream &stream = stream_of(handle);
-        require(!graph && !nodes && !node_count, NOT_SUPPORTED);
         require(&stream != stream.context->legacy.get() || !capture_in(*stream.context, true), STREAM_CAPTURE_IMPLICIT);
         if (!stream.capture) {
             *status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -233,6 +278,74 @@ API cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *status, cu
         *status = stream.capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
         if (id) {
             *id = stream.capture->id;
+        }
+        if (graph) {
+            *graph = reinterpret_cast<CUgraph>(handle_of(*stream.capture, 0));
+        }
+        if (nodes && node_count) {
+            *node_count = stream.frontier.size();
+            stream.capture->ends.resize(*node_count);
+            list(*stream.capture, stream.frontier, stream.capture->ends.data(), node_count);
+            *nodes = stream.capture->ends.data();
+        }
+    });
+}
+
+API cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count)
+{
+    return enter([&] {
+        std::vector<size_t> all(capture_of(graph).nodes.size());
+        std::iota(all.begin(), all.end(), 0);
+        list(capture_of(graph), all, nodes, count);
+    });
+}
+
+API cuGraphNodeGetDependencies(CUgraphNode node, CUgraphNode *nodes, size_t *count)
+{
+    return enter([&] { list(capture_of(node), node_of(node).after, nodes, count); });
+}
+
+API cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type)
+{
+    return enter([&] { *type = node_of(node).recorded ? CU_GRAPH_NODE_TYPE_EVENT_RECORD : CU_GRAPH_NODE_TYPE_KERNEL; });
+}
+
+API cuGraphEventRecordNodeGetEvent(CUgraphNode node, CUevent *event)
+{
+    return enter([&] {
+        *event = node_of(node).recorded;
+        require(*event != nullptr);
+    });
+}
+
+API cuGraphAddEventRecordNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event)
+{
+    return enter([&] {
+        Capture &capture = capture_of(graph);
+        Node added = {capture.origin->id, {}, nullptr, nullptr, event};
+        for (size_t i = 0; i < count; i++) {
+            added.after.insert(index_of(graph, after[i]));
+        }
+        *node = handle_of(capture, capture.nodes.size());
+        capture.nodes.push_back(added);
+    });
+}
+
+API cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count)
+{
+    return enter([&] {
+        for (size_t i = 0; i < count; i++) {
+            require(node_of(to[i]).recorded && !node_of(from[i]).recorded, NOT_SUPPORTED);
+            require(node_of(to[i]).after.insert(index_of(graph, from[i])).second);
+        }
+    });
+}
+
+API cuGraphRemoveDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count)
+{
+    return enter([&] {
+        for (size_t i = 0; i < count; i++) {
+            require(node_of(to[i]).after.erase(index_of(graph, from[i])));
         }
     });
 }

@@ -245,7 +245,7 @@ void rest(unsigned idle_rounds); /* gives the core away, for longer as the round
 
 void capture_action(Stream &stream, Action action);
 void capture_wait(Stream &stream, const Event &event);
-void capture_external(Stream &stream, CUevent awaited, CUevent recorded); /* one of the two is null */
+void capture_external(Stream &stream, CUevent awaited);
 [[noreturn]] void invalidate(Capture &capture, Error error);
 bool is_invalid(const Capture &capture);
 void refuse_if_capturing(const Context &context, bool only_blocking_streams, Error error);

@@ -275,7 +275,7 @@ API cuStreamWaitEvent(CUstream handle, CUevent event_handle, unsigned flags)
         const Event &event = events[event_handle];
         require(flags <= CU_EVENT_WAIT_EXTERNAL);
         if (flags == CU_EVENT_WAIT_EXTERNAL) {
-            capture_external(stream, event_handle, nullptr);
+            capture_external(stream, event_handle);
         } else if (stream.capture || event.capture) {
             capture_wait(stream, event);
         } else {
@@ -309,15 +309,6 @@ API cuEventDestroy_v2(CUevent handle)
 API cuEventRecord(CUevent handle, CUstream stream)
 {
     return enter([&] { record_event(handle, stream_of(stream), true); });
-}
-
-API cuEventRecordWithFlags(CUevent handle, CUstream stream, unsigned flags)
-{
-    return flags == 0 ? cuEventRecord(handle, stream) : enter([&] {
-        require(flags == CU_EVENT_RECORD_EXTERNAL);
-        require(events[handle].context == stream_of(stream).context, INVALID_HANDLE);
-        capture_external(stream_of(stream), nullptr, handle);
-    });
 }
 
 API cuEventQuery(CUevent handle)
