@@ -14,7 +14,8 @@ HEIGHTS = {
     "transport": 4,
     "comm": 5,
     "collective": 6,
-    "api": 7,
+    "model": 7,
+    "api": 8,
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*["<](?:libcore/)?([^/">]+)/')
 

@@ -11,15 +11,7 @@
 #include "comm/lifecycle.h"
 #include "cuda/device.h"
 
-/* What a call's pointers have turned out to be. */
-typedef struct findings {
-    const char *pageable; /* the role of a buffer that no GPU can reach, or NULL */
-    const char *on_gpu;   /* likewise, of one in device or managed memory */
-    int device;           /* of device memory; managed memory serves any GPU */
-    int managed_device;
-} findings;
-
-static covey_status examine(const char *name, const char *role, const void *pointer, findings *found)
+covey_status covey_findings_add(const char *name, const char *role, const void *pointer, covey_findings *found)
 {
     int ordinal = COVEY_DEVICE_AUTO;
     switch (covey_cuda_pointer_kind(pointer, &ordinal)) {
@@ -34,8 +26,8 @@ static covey_status examine(const char *name, const char *role, const void *poin
         break;
     case COVEY_POINTER_DEVICE:
         if (found->device >= 0 && found->device != ordinal) {
-            return COVEY_REFUSE("%s: input is on GPU %d and output on GPU %d; put both on this rank's GPU", name,
-                                found->device, ordinal);
+            return COVEY_REFUSE("%s: %s is on GPU %d and %s on GPU %d; put both on this rank's GPU", name,
+                                found->on_gpu, found->device, role, ordinal);
         }
         found->on_gpu = role;
         found->device = ordinal;
@@ -45,56 +37,62 @@ static covey_status examine(const char *name, const char *role, const void *poin
 }
 
 /* A rank that moves no data must still choose the same engine as its peers, so any pointer it passed is a hint. */
-static void take_hint(const char *name, const void *pointer, findings *found)
+void covey_findings_hint(const char *name, const void *pointer, covey_findings *found)
 {
-    findings hint = {.device = COVEY_DEVICE_AUTO, .managed_device = COVEY_DEVICE_AUTO};
-    if (pointer && examine(name, "buffer", pointer, &hint) == COVEY_OK && hint.on_gpu) {
+    covey_findings hint = COVEY_FINDINGS_INIT;
+    if (pointer && covey_findings_add(name, "buffer", pointer, &hint) == COVEY_OK && hint.on_gpu) {
         *found = hint;
     }
+}
+
+covey_status covey_operation_place(const covey_comm *comm, covey_operation *operation, const covey_findings *found)
+{
+    const char *name = covey_verb_name(operation->verb);
+    const int comm_device = covey_comm_device(comm);
+    if (found->pageable && found->on_gpu) {
+        return COVEY_REFUSE("%s: %s is in host memory and %s in GPU memory; copy one so that both are of one kind",
+                            name, found->pageable, found->on_gpu);
+    }
+    if (found->pageable && operation->on_gpu) {
+        int count = 0;
+        COVEY_TRY(covey_gpu_count(&count)); /* on a machine with no GPU, that is the better message */
+        return COVEY_REFUSE("%s: options ask for COVEY_MEMORY_GPU, but %s is pageable host memory; pass device, "
+                            "managed or pinned memory, or ask for COVEY_MEMORY_HOST",
+                            name, found->pageable);
+    }
+    if (found->device >= 0 && comm_device >= 0 && found->device != comm_device) {
+        return COVEY_REFUSE("%s: the buffers are on GPU %d, but this rank uses GPU %d; move them, or create a "
+                            "communicator for that GPU",
+                            name, found->device, comm_device);
+    }
+    operation->on_gpu |= found->on_gpu != NULL;
+    operation->device = found->device >= 0 || comm_device >= 0 ? found->device : found->managed_device;
+    return COVEY_OK;
 }
 
 static covey_status locate(const covey_comm *comm, covey_operation *operation, covey_memory memory,
                            const void *const passed[2])
 {
     const char *name = covey_verb_name(operation->verb);
-    const int comm_device = covey_comm_device(comm);
     operation->on_gpu = memory == COVEY_MEMORY_GPU;
     operation->device = COVEY_DEVICE_AUTO;
     if (memory == COVEY_MEMORY_HOST) {
         return COVEY_OK;
     }
 
-    findings found = {.device = COVEY_DEVICE_AUTO, .managed_device = COVEY_DEVICE_AUTO};
+    covey_findings found = COVEY_FINDINGS_INIT;
     if (operation->input_bytes) {
-        COVEY_TRY(examine(name, "input", operation->input, &found));
+        COVEY_TRY(covey_findings_add(name, "input", operation->input, &found));
     }
     if (operation->output_bytes && (!operation->input_bytes || operation->output != operation->input)) {
-        COVEY_TRY(examine(name, "output", operation->output, &found));
+        COVEY_TRY(covey_findings_add(name, "output", operation->output, &found));
     }
     if (!operation->input_bytes && !operation->output_bytes) {
-        take_hint(name, passed[0], &found);
-        take_hint(name, passed[1], &found);
+        covey_findings_hint(name, passed[0], &found);
+        covey_findings_hint(name, passed[1], &found);
     }
 
-    if (found.pageable && found.on_gpu) {
-        return COVEY_REFUSE("%s: %s is in host memory and %s in GPU memory; copy one so that both are of one kind",
-                            name, found.pageable, found.on_gpu);
-    }
-    if (found.pageable && operation->on_gpu) {
-        int count = 0;
-        COVEY_TRY(covey_gpu_count(&count)); /* on a machine with no GPU, that is the better message */
-        return COVEY_REFUSE("%s: options ask for COVEY_MEMORY_GPU, but %s is pageable host memory; pass device, "
-                            "managed or pinned memory, or ask for COVEY_MEMORY_HOST",
-                            name, found.pageable);
-    }
-    if (found.device >= 0 && comm_device >= 0 && found.device != comm_device) {
-        return COVEY_REFUSE("%s: the buffers are on GPU %d, but this rank uses GPU %d; move them, or create a "
-                            "communicator for that GPU",
-                            name, found.device, comm_device);
-    }
-    operation->on_gpu |= found.on_gpu != NULL;
-    operation->device = found.device >= 0 || comm_device >= 0 ? found.device : found.managed_device;
-    return COVEY_OK;
+    return covey_operation_place(comm, operation, &found);
 }
 
 static covey_status read_scalar(const covey_comm *comm, covey_operation *operation, const covey_options *options)
@@ -129,7 +127,7 @@ static covey_status read_scalar(const covey_comm *comm, covey_operation *operati
     return COVEY_OK;
 }
 
-static void apply_gpu_options(const covey_comm *comm, const covey_options *options, covey_operation *operation)
+void covey_operation_take_gpu_options(const covey_comm *comm, const covey_options *options, covey_operation *operation)
 {
     const covey_verb verb = operation->verb;
     const bool only_moves = !covey_verb_reduces(verb) && !covey_verb_is_message(verb) && verb != COVEY_VERB_BARRIER;
@@ -174,7 +172,7 @@ static covey_status check_and_submit(covey_comm *comm, covey_operation *operatio
         COVEY_TRY(read_scalar(comm, operation, options));
     }
     if (operation->on_gpu) {
-        apply_gpu_options(comm, options, operation);
+        covey_operation_take_gpu_options(comm, options, operation);
     }
     COVEY_TRY(covey_tuner_advise(comm, operation));
     return covey_group_submit(comm, operation, options->request);

@@ -14,7 +14,20 @@
 #define TYPES (COVEY_FLOAT64 + 1)
 #define OPS (COVEY_XOR + 1)
 
-static char names[COVEY_KERNEL_LARGE][32]; /* empty where the op does not take the type */
+typedef struct model_kernel {
+    const char *name, *source, *entry, *defines[4];
+} model_kernel;
+
+#define ROW(suffix, name, source, entry, ...) [COVEY_KERNEL_##suffix] = {name, source, entry, {__VA_ARGS__}},
+static const model_kernel model_kernels[COVEY_KERNEL_FIRST_REDUCTION] = {COVEY_MODEL_KERNELS(ROW)};
+#undef ROW
+
+static const model_kernel *model_kernel_of(covey_builtin kernel)
+{
+    return kernel < COVEY_KERNEL_FIRST_REDUCTION && model_kernels[kernel].name != NULL ? &model_kernels[kernel] : NULL;
+}
+
+static char names[COVEY_KERNEL_LARGE][48]; /* empty where the op does not take the type */
 static pthread_once_t names_once = PTHREAD_ONCE_INIT;
 
 static covey_builtin kernel_for(covey_type type, covey_op op)
@@ -35,6 +48,9 @@ static void name_kernels(void)
     (void)snprintf(names[COVEY_KERNEL_MULTICAST], sizeof names[0], "multicast");
     (void)snprintf(names[COVEY_KERNEL_FERRY], sizeof names[0], "ferry");
     (void)snprintf(names[COVEY_KERNEL_DOMAIN_CHECK], sizeof names[0], "domain_check");
+    for (covey_builtin kernel = COVEY_KERNEL_MARK; kernel < COVEY_KERNEL_FIRST_REDUCTION; kernel++) {
+        (void)snprintf(names[kernel], sizeof names[0], "%s", model_kernels[kernel].name);
+    }
     for (int type = 0; type < TYPES; type++) {
         for (int op = 0; op < OPS; op++) {
             if (covey_op_supports((covey_op)op, (covey_type)type)) {
@@ -64,6 +80,9 @@ const char *covey_gpu_kernel_title(covey_builtin kernel)
 
 const char *covey_gpu_kernel_entry(covey_builtin kernel)
 {
+    if (model_kernel_of(kernel) != NULL) {
+        return model_kernels[kernel].entry;
+    }
     return kernel == COVEY_KERNEL_MESSAGES       ? "covey_messages"
            : kernel == COVEY_KERNEL_ONE_SIDED    ? "covey_one_sided"
            : kernel == COVEY_KERNEL_MULTICAST    ? "covey_multicast"
@@ -82,7 +101,7 @@ static bool has_two_kernels(covey_builtin family)
 typedef struct recipe {
     covey_jit_job job;
     const char *defines[4];
-    char name[48], type[32], op[32];
+    char name[64], type[32], op[32];
 } recipe;
 
 /* For both kernels of a family, in one module. */
@@ -99,6 +118,10 @@ static void write_family_recipe(covey_builtin family, int arch, recipe *made)
     }
     if (family == COVEY_KERNEL_FERRY || family == COVEY_KERNEL_DOMAIN_CHECK) {
         made->job.source = family == COVEY_KERNEL_FERRY ? "ferry.cu" : "domain_check.cu";
+    }
+    if (model_kernel_of(family) != NULL) {
+        made->job.source = model_kernels[family].source;
+        made->job.defines = model_kernels[family].defines;
     }
     if (family >= COVEY_KERNEL_FIRST_REDUCTION) {
         const int pair = family - COVEY_KERNEL_FIRST_REDUCTION;
@@ -134,7 +157,7 @@ static covey_status find_family(const char *name, covey_builtin *family)
     *family = COVEY_KERNEL_ANY;
     return covey_fail(COVEY_ERROR_ARGUMENT,
                       "no built-in kernel is named \"%.100s\"; the names are any, messages, one_sided, multicast, "
-                      "ferry, domain_check, and ones like sum_float32",
+                      "ferry, domain_check, those of the calls for models, and ones like sum_float32",
                       name);
 }
 

@@ -2,10 +2,13 @@
 #ifndef COVEY_COLLECTIVE_GPU_CATALOGUE_H
 #define COVEY_COLLECTIVE_GPU_CATALOGUE_H
 
+#include "collective/gpu_model_kernels.h"
 #include "collective/operation.h"
 #include "cuda/jit.h"
 
 typedef int covey_builtin;
+
+#define COVEY_KERNEL_ENUM(suffix, ...) COVEY_KERNEL_##suffix,
 
 /* After the general families comes one for each real type and op. A family of collectives has two kernels, which
  * are compiled apart so that a first call waits only for its own: add COVEY_KERNEL_LARGE for the second. */
@@ -16,7 +19,7 @@ enum {
     COVEY_KERNEL_MULTICAST,
     COVEY_KERNEL_FERRY,
     COVEY_KERNEL_DOMAIN_CHECK,
-    COVEY_KERNEL_FIRST_REDUCTION,
+    COVEY_MODEL_KERNELS(COVEY_KERNEL_ENUM) COVEY_KERNEL_FIRST_REDUCTION,
     COVEY_KERNEL_LARGE = COVEY_KERNEL_FIRST_REDUCTION + (COVEY_FLOAT64 + 1) * (COVEY_XOR + 1),
     COVEY_KERNEL_COUNT = 2 * COVEY_KERNEL_LARGE
 };

@@ -3,29 +3,41 @@
 #define COVEY_COMM_SIGNATURE_H
 
 /* X(ENUM suffix, name) */
-#define COVEY_VERBS(X)                  \
-    X(ALL_REDUCE, "all_reduce")         \
-    X(REDUCE, "reduce")                 \
-    X(REDUCE_SCATTER, "reduce_scatter") \
-    X(BROADCAST, "broadcast")           \
-    X(ALL_GATHER, "all_gather")         \
-    X(ALL_TO_ALL, "all_to_all")         \
-    X(GATHER, "gather")                 \
-    X(SCATTER, "scatter")               \
-    X(BARRIER, "barrier")               \
-    X(SEND, "send")                     \
-    X(RECV, "recv")                     \
-    X(SPLIT, "split")                   \
-    X(WINDOW_CREATE, "window")          \
-    X(WINDOW_FREE, "window_free")       \
-    X(KERNEL, "kernel")                 \
-    X(SUSPEND, "suspend")               \
-    X(RESUME, "resume")                 \
-    X(GROW, "grow")
+#define COVEY_VERBS(X)                                \
+    X(ALL_REDUCE, "all_reduce")                       \
+    X(REDUCE, "reduce")                               \
+    X(REDUCE_SCATTER, "reduce_scatter")               \
+    X(BROADCAST, "broadcast")                         \
+    X(ALL_GATHER, "all_gather")                       \
+    X(ALL_TO_ALL, "all_to_all")                       \
+    X(GATHER, "gather")                               \
+    X(SCATTER, "scatter")                             \
+    X(BARRIER, "barrier")                             \
+    X(SEND, "send")                                   \
+    X(RECV, "recv")                                   \
+    X(SPLIT, "split")                                 \
+    X(WINDOW_CREATE, "window")                        \
+    X(WINDOW_FREE, "window_free")                     \
+    X(KERNEL, "kernel")                               \
+    X(SUSPEND, "suspend")                             \
+    X(RESUME, "resume")                               \
+    X(GROW, "grow")                                   \
+    X(ALL_REDUCE_RMS_NORM, "all_reduce_rms_norm")     \
+    X(ALL_TO_ALL_DYNAMIC, "all_to_all_dynamic")       \
+    X(DISPATCH, "dispatch")                           \
+    X(COMBINE, "combine")                             \
+    X(ALL_REDUCE_NARROW, "all_reduce_narrow")         \
+    X(REDUCE_SCATTER_NARROW, "reduce_scatter_narrow") \
+    X(ALL_GATHER_LIST, "all_gather_list")             \
+    X(REDUCE_SCATTER_LIST, "reduce_scatter_list")     \
+    X(RESHARD, "reshard")
 
 #define COVEY_VERB_ENUM(suffix, name) COVEY_VERB_##suffix,
 typedef enum covey_verb { COVEY_VERBS(COVEY_VERB_ENUM) COVEY_VERB_COUNT } covey_verb;
 #undef COVEY_VERB_ENUM
+
+/* The calls of covey_models.h. Their `root`, `op` and the low half of `rest` hold numbers that signature.c names. */
+#define COVEY_VERB_IS_MODEL(verb) ((verb) >= COVEY_VERB_ALL_REDUCE_RMS_NORM && (verb) < COVEY_VERB_COUNT)
 
 enum covey_signature_flag {
     COVEY_SIGNATURE_GPU = 1,

@@ -1,0 +1,35 @@
+/* The built-in kernels of the calls in covey_models.h. Each row is compiled and loaded by itself, when a call first
+ * needs it, and is COVEY_KERNEL_ and its suffix to the code. Several rows may share a file, and differ in their macros.
+ *
+ * X(suffix, name, file in kernels/, entry point, "MACRO=value" or NULL, up to three of those)
+ */
+#ifndef COVEY_COLLECTIVE_GPU_MODEL_KERNELS_H
+#define COVEY_COLLECTIVE_GPU_MODEL_KERNELS_H
+
+#define COVEY_FRAME_KERNELS(X) X(MARK, "mark", "mark.cu", "covey_mark", NULL)
+
+/* All-reduce, residual and RMSNorm. */
+#define COVEY_NORM_KERNELS(X)
+
+/* The all-to-all whose counts lie with its data. */
+#define COVEY_DYNAMIC_KERNELS(X)
+
+/* Expert dispatch and combine. */
+#define COVEY_EXPERT_KERNELS(X)
+
+/* Narrow transport. */
+#define COVEY_NARROW_KERNELS(X)
+
+/* Lists of arrays. */
+#define COVEY_LIST_KERNELS(X)
+
+/* Resharding. */
+#define COVEY_RESHARD_KERNELS(X)
+
+/* clang-format off */
+#define COVEY_MODEL_KERNELS(X)                                                                    \
+    COVEY_FRAME_KERNELS(X) COVEY_NORM_KERNELS(X) COVEY_DYNAMIC_KERNELS(X) COVEY_EXPERT_KERNELS(X) \
+    COVEY_NARROW_KERNELS(X) COVEY_LIST_KERNELS(X) COVEY_RESHARD_KERNELS(X)
+/* clang-format on */
+
+#endif
