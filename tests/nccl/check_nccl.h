@@ -38,34 +38,6 @@ static inline const covey_error *check_nccl_error_(void)
 #define CHECK_NCCL_ERROR(call, expected, part) \
     (CHECK_EQUAL(call, expected), CHECK_CONTAINS(ncclGetLastError(NULL), part))
 
-/* What covey_cuda has in the core. user_cuda has the rest. */
-static struct {
-    COVEY_CUDA_FUNCTIONS(COVEY_CUDA_MEMBER)
-} cuda;
-
-static inline void check_nccl_bind_(void)
-{
-    check_gpu_bind_();
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-#define CHECK_NCCL_FIND_(name, symbol, parameters) *(void **)&cuda.name = dlsym(library, #symbol);
-    COVEY_CUDA_FUNCTIONS(CHECK_NCCL_FIND_)
-}
-
-/* In place of check_gpu_open: what cudaSetDevice does. `ordinal` wraps around, and the one taken is returned. */
-static inline int check_nccl_set_device(int ordinal)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    int count = 0;
-    CHECK_OK(covey_gpu_count(&count));
-    pthread_once(&once, check_nccl_bind_);
-    CUdevice device = 0;
-    CUcontext context = NULL;
-    CHECK_CUDA(cuda.cuDeviceGet(&device, ordinal % count));
-    CHECK_CUDA(cuda.cuDevicePrimaryCtxRetain(&context, device));
-    CHECK_CUDA(user_cuda.cuCtxSetCurrent(context));
-    return ordinal % count;
-}
-
 typedef struct check_nccl {
     ncclComm_t comm;
     cudaStream_t stream;
@@ -92,7 +64,7 @@ static inline void check_nccl_copy(const check_nccl *self, void *target, const v
 /* Sets the device and makes a stream, but no communicator. */
 static inline check_nccl check_nccl_open(int rank, int size)
 {
-    check_nccl self = {.rank = rank, .size = size, .device = check_nccl_set_device(rank)};
+    check_nccl self = {.rank = rank, .size = size, .device = check_gpu_open(rank)};
     void *stream = NULL;
     CHECK_OK(covey_stream_create(self.device, &stream));
     self.stream = stream;

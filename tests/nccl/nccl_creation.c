@@ -102,7 +102,7 @@ static void one_thread_drives_all_ranks(int rank, int size, void *context)
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.splitShare = 1;
     config.maxCTAs = 2;
-    FOR_ALL(0, check_nccl_set_device(each); CHECK_NCCL(ncclCommInitRankConfig(&comms[each], 3, id, each, &config)));
+    FOR_ALL(0, check_gpu_open(each); CHECK_NCCL(ncclCommInitRankConfig(&comms[each], 3, id, each, &config)));
     FOR_ALL(0, CHECK_NCCL(ncclCommSplit(comms[each], each ? 5 : NCCL_SPLIT_NOCOLOR, -each, &halves[each], NULL)));
     FOR_ALL(1, CHECK_NCCL(ncclCommShrink(comms[each], &(int){0}, 1, &shrunk[each], NULL, NCCL_SHRINK_DEFAULT)));
     CHECK_NCCL(ncclCommInitAll(cliques, 3, (int[]){all[0].self.device, all[1].self.device, all[2].self.device}));
@@ -140,7 +140,7 @@ static void one_thread_drives_all_ranks(int rank, int size, void *context)
 static void a_non_blocking_one_is_in_progress_until_its_peer_comes(int rank, int size, void *context)
 {
     (void)rank, (void)size, (void)context;
-    const int device = check_nccl_set_device(1);
+    const int device = check_gpu_open(1);
     const ncclUniqueId id = new_id();
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;

@@ -13,7 +13,7 @@ static void *abort_once_there(void *place)
 static void an_abort_ends_a_creation(int rank, int size, void *context)
 {
     (void)rank, (void)size, (void)context;
-    check_nccl_set_device(0);
+    check_gpu_open(0);
     ncclUniqueId id;
     CHECK_NCCL(ncclGetUniqueId(&id));
     ncclComm_t comms[2] = {NULL};

@@ -10,7 +10,7 @@ static ncclResult_t create(check_nccl *self, ncclUniqueId id, int blocking)
 {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = blocking;
-    check_nccl_set_device(self->rank);
+    check_gpu_open(self->rank);
     return ncclCommInitRankConfig(&self->comm, self->size, id, self->rank, &config);
 }
 

@@ -413,7 +413,7 @@ static void drive_two_ranks(int process, int processes, void *context)
             graphs[rank] = end_capture(ranks[rank].rank.stream);
         }
         for (int rank = 0; rank < 2 && round == CAPTURED; rank++) {
-            check_nccl_set_device(rank);
+            check_gpu_open(rank);
             replays[rank] = instantiate(graphs[rank]);
         }
         for (int rank = 0; rank < 2 && round == CAPTURED; rank++) {

@@ -43,7 +43,7 @@ static void allocates(int rank, int size, void *context)
     CHECK(memory == NULL);
     CHECK_NCCL(ncclMemFree(NULL));
     CHECK_NCCL_ERROR(ncclMemAlloc(NULL, 1), ncclInvalidArgument, "ptr is NULL");
-    const int device = check_nccl_set_device(1);
+    const int device = check_gpu_open(1);
     CHECK_NCCL_ERROR(ncclMemAlloc(&memory, (size_t)1 << 45), ncclUnhandledCudaError, "out of memory");
     CHECK_NCCL(ncclGroupStart());
     float *buffer = allocate(5);
@@ -53,7 +53,7 @@ static void allocates(int rank, int size, void *context)
     CHECK_CUDA(cuda.cuPointerGetAttributes(1, &(CUpointer_attribute){CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL},
                                            (void *[]){&owner}, (CUdeviceptr)(uintptr_t)buffer));
     CHECK_EQUAL(owner, device);
-    check_nccl_set_device(0);
+    check_gpu_open(0);
     CHECK_NCCL_ERROR(ncclMemFree(buffer + 1), ncclInvalidArgument, "did not come from ncclMemAlloc");
     CHECK_NCCL(ncclMemFree(buffer));
     CHECK(is_freed(buffer));
@@ -104,7 +104,7 @@ static void registrations_overlap_and_repeat(void)
 static void *allocator_hook(void *context)
 {
     const check_nccl *self = context;
-    check_nccl_set_device(self->device);
+    check_gpu_open(self->device);
     for (int round = 0; round < 8; round++) {
         float *buffer = allocate(4);
         CHECK_NCCL(ncclCommDeregister(self->comm, register_buffer(self, buffer, 4)));
@@ -197,7 +197,7 @@ static void drives_both(int rank, int size, void *context)
     CHECK_NCCL(ncclGetUniqueId(&id));
     CHECK_NCCL(ncclGroupStart());
     for (check_nccl *self = ranks; self < ranks + 2; self++) {
-        check_nccl_set_device(self->device);
+        check_gpu_open(self->device);
         CHECK_NCCL(ncclCommInitRank(&self->comm, 2, id, self->rank));
     }
     CHECK_NCCL(ncclGroupEnd());
@@ -206,7 +206,7 @@ static void drives_both(int rank, int size, void *context)
     ncclWindow_t input_windows[2], output_windows[2];
     CHECK_NCCL(ncclGroupStart());
     for (int i = 0; i < 2; i++) {
-        check_nccl_set_device(ranks[i].device);
+        check_gpu_open(ranks[i].device);
         inputs[i] = allocate(64);
         outputs[i] = allocate(64);
         handles[i] = register_buffer(&ranks[i], inputs[i], 64);

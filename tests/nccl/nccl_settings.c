@@ -105,7 +105,7 @@ static void the_lowest_maximum_bounds_the_blocks_unless_covey_has_its_own(void)
 
 static ncclResult_t create(check_nccl_id *id, int rank, int size, ncclConfig_t *config, ncclComm_t *comm)
 {
-    check_nccl_set_device(rank);
+    check_gpu_open(rank);
     return ncclCommInitRankConfig(comm, size, check_nccl_share_id(id, rank), rank, config);
 }
 

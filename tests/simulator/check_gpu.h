@@ -17,6 +17,11 @@
 #include "tests/c/check.h"
 #include "tests/simulator/simulator.h"
 
+/* What covey_cuda has, also for a test that links the shared core, which does not export that. */
+static struct {
+    COVEY_CUDA_FUNCTIONS(COVEY_CUDA_MEMBER)
+} cuda;
+
 /* The driver's functions that covey_cuda lacks. The counters' are NULL on a real GPU. */
 static struct {
     SIMULATOR_USER_FUNCTIONS(COVEY_CUDA_MEMBER)
@@ -57,8 +62,10 @@ static inline void check_gpu_bind_(void)
 {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     CHECK(library);
+#define CHECK_GPU_FIND_CORES_(name, symbol, parameters) *(void **)&cuda.name = dlsym(library, #symbol);
 #define CHECK_GPU_FIND_(name, symbol, parameters) *(void **)&user_cuda.name = dlsym(library, #symbol);
 #define CHECK_GPU_NEED_(name, symbol, parameters) CHECK(user_cuda.name);
+    COVEY_CUDA_FUNCTIONS(CHECK_GPU_FIND_CORES_)
     SIMULATOR_USER_FUNCTIONS(CHECK_GPU_FIND_)
     SIMULATOR_OWN_FUNCTIONS(CHECK_GPU_FIND_)
     SIMULATOR_USER_FUNCTIONS(CHECK_GPU_NEED_)
@@ -73,8 +80,8 @@ static inline int check_gpu_open(int ordinal)
     pthread_once(&once, check_gpu_bind_);
     CUdevice device = 0;
     CUcontext context = NULL;
-    CHECK_CUDA(covey_cuda.cuDeviceGet(&device, ordinal % count));
-    CHECK_CUDA(covey_cuda.cuDevicePrimaryCtxRetain(&context, device));
+    CHECK_CUDA(cuda.cuDeviceGet(&device, ordinal % count));
+    CHECK_CUDA(cuda.cuDevicePrimaryCtxRetain(&context, device));
     CHECK_CUDA(user_cuda.cuCtxSetCurrent(context));
     return ordinal % count;
 }
