@@ -62,6 +62,11 @@ class Launch:
     options: argparse.Namespace
     dropped: set[str] = field(default_factory=set)
 
+    def leave_job(self) -> None:
+        """The next job has the peer at all its settings again."""
+        self.jobs.pop(0)
+        self.dropped.clear()
+
     def run(self, deadline: float) -> Iterator[Row | str]:
         """Gives rows and notes, and takes each job off the list when it is done."""
         with contextlib.ExitStack() as stack:
@@ -98,9 +103,9 @@ class Launch:
             ready = multiprocessing.connection.wait([reader, *running], patience)
             if reader in ready:
                 if (message := reader.recv()) is None:
-                    self.jobs.pop(0)
-                    if self.dropped:  # the next job has the peer at all its settings again
-                        self.dropped.clear()
+                    lacks_a_setting = bool(self.dropped)
+                    self.leave_job()
+                    if lacks_a_setting:  # so the next job needs new ranks
                         return
                 else:
                     yield message

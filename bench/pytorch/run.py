@@ -103,8 +103,7 @@ def measure(launch: "Launch", report: Report, arguments: argparse.Namespace, dea
             if error.contender and is_peer(error.contender) and not launch.dropped and time.monotonic() < deadline:
                 launch.dropped.add(error.contender)
             else:
-                launch.jobs.pop(0)
-                launch.dropped.clear()
+                launch.leave_job()
 
 
 def main() -> int:

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import covey.torch
 from covey.bench.plan import BUDGET_BLOCKS
+from covey.torch._blocks import most_waiting
 
 WARM_UP_STEPS = 3  # which leave the weights as they are; DDP makes its lasting buckets in the second
 DDP_WARM_UP_STEPS = 11  # on a GPU, where DDP times its first ten steps, and makes the host wait for each
@@ -29,7 +30,6 @@ LEARNING_RATE = 1e-4
 STEPS_A_TURN = 3
 GRADIENT_TOLERANCE = 0.03  # of a gradient's norm; bfloat16 kernels differ from run to run
 LOSS_TOLERANCE = 0.01
-WAITING_BLOCKS = 64  # with more on its GPU, a rank that is still computing may never go on
 
 
 class _KeepOwnPiece(DefaultReduceScatter):
@@ -107,9 +107,8 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     contenders = [each for each in rank.contenders if each.name != ONE_CORE]
     if rank.device.type == "cuda":
         waiting = rank.machine.sharers(rank.size) - 1
-        contenders = [
-            each for each in contenders if waiting * each.blocks <= max(WAITING_BLOCKS, waiting * BUDGET_BLOCKS)
-        ]
+        most = most_waiting(torch.cuda.get_device_properties(rank.device).multi_processor_count)
+        contenders = [each for each in contenders if each.blocks <= BUDGET_BLOCKS or waiting * each.blocks <= most]
         if not any(is_peer(each.name) for each in contenders):
             raise RuntimeError("the only setting of NCCL's that can train here has failed")
     own = next(each for each in contenders if each.name == COVEY)

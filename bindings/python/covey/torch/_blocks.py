@@ -23,12 +23,17 @@ class Budget(NamedTuple):
     overlapping: dict[str, Any]
 
 
+def most_waiting(multiprocessors: int) -> int:
+    """The blocks that may wait on a GPU while a rank computes there."""
+    return (multiprocessors - 1) // 2
+
+
 def divide(multiprocessors: int, gpus: int, in_job: int, in_group: int) -> Budget:
     """The last two count the ranks on this host. A rank of a mesh may wait in two subgroups at once."""
     sharers = -(-in_job // gpus)
     is_subgroup = sharers > 1 and in_group < in_job
     waiting_calls = max(1, sharers - 1) * (2 if is_subgroup else 1)
-    share = max(1, (multiprocessors - 1) // 2 // waiting_calls)
+    share = max(1, most_waiting(multiprocessors) // waiting_calls)
     return Budget({"max_blocks": share} if is_subgroup else {}, {"max_blocks": min(share, _BESIDE_COMPUTE)})
 
 
