@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "selection.h"
-#include "variables.h"
+#include "settings.h"
 
 #define ALL_POLICIES (NCCL_CTA_POLICY_EFFICIENCY | NCCL_CTA_POLICY_ZERO)
 
@@ -39,7 +39,7 @@ ncclResult_t nccl_call_config_apply(nccl_call *call, const ncclCollConfig_t *con
     /* A variable wins, and the communicator has its value already. */
     if (config->maxCTAs > 0 && !nccl_variable("NCCL_MAX_CTAS")) {
         const int bound = call->comm->config.maxCTAs;
-        call->options.max_blocks = bound > 0 && bound < config->maxCTAs ? bound : config->maxCTAs;
+        call->options.max_blocks = nccl_within_channels(bound > 0 && bound < config->maxCTAs ? bound : config->maxCTAs);
     }
     if (config->CTAPolicy != NCCL_CONFIG_UNDEF_INT && !nccl_variable("NCCL_CTA_POLICY")) {
         call->options.flags &= ~(uint64_t)COVEY_CALL_COPY_ENGINE;

@@ -6,8 +6,6 @@
 #include "life.h"
 #include "settings.h"
 
-#define MOST_CHANNELS 64
-
 typedef struct field {
     const char *name;
     size_t offset;
@@ -29,7 +27,7 @@ static const field fields[] = {
     FIELD(CTAPolicy, 27, 0, 0, NCCL_CTA_POLICY_EFFICIENCY | NCCL_CTA_POLICY_ZERO),
     FIELD(shrinkShare, 27, 0, 0, 1),
     FIELD(nvlsCTAs, 27, 0, 1, INT_MAX),
-    FIELD(nChannelsPerNetPeer, 28, 0, 1, MOST_CHANNELS),
+    FIELD(nChannelsPerNetPeer, 28, 0, 1, NCCL_MOST_CHANNELS),
     FIELD(nvlinkCentricSched, 28, 0, 0, 1),
     FIELD(graphUsageMode, 29, 0, 0, 2),
     FIELD(numRmaCtx, 29, 0, 0, INT_MAX),

@@ -35,6 +35,12 @@ ncclResult_t nccl_fail_memory(const char *function)
     return nccl_fail(ncclSystemError, "%s: out of host memory", function);
 }
 
+/* The core has one status for all that is missing, and its message names the setting that asked for a network. */
+static bool lacks_a_network(const char *message)
+{
+    return strstr(message, "COVEY_INTERFACE") || strstr(message, "COVEY_TRANSPORT") || strstr(message, "COVEY_TLS");
+}
+
 ncclResult_t nccl_result_of(covey_status status)
 {
     switch (status) {
@@ -59,6 +65,7 @@ ncclResult_t nccl_result_of(covey_status status)
     case COVEY_ERROR_SYSTEM:
         return ncclSystemError;
     case COVEY_ERROR_UNAVAILABLE:
+        return lacks_a_network(covey_error_message()) ? ncclInvalidUsage : ncclUnhandledCudaError;
     case COVEY_ERROR_CUDA:
         return ncclUnhandledCudaError;
     default:

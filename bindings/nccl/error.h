@@ -17,7 +17,7 @@
 __attribute__((cold, format(printf, 2, 3))) ncclResult_t nccl_fail(ncclResult_t result, const char *format, ...);
 ncclResult_t nccl_fail_memory(const char *function);
 
-/* NCCL's code for a status. It records nothing. */
+/* NCCL's code for the status of this thread's latest call of the core. It records nothing. */
 ncclResult_t nccl_result_of(covey_status status);
 
 /* For the status of this thread's latest call of the core, whose message it records if that failed. */

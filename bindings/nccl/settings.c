@@ -170,14 +170,33 @@ static void override_sharing(int *field, const char *name)
     *field = value != NCCL_CONFIG_UNDEF_INT ? value == 1 : *field;
 }
 
+static int read_channels(const char *name, const char *old_name)
+{
+    const int value = read_int(nccl_variable(name) ? name : old_name);
+    return value == NCCL_CONFIG_UNDEF_INT || value > 0 ? value : 1;
+}
+
+static void override_blocks(ncclConfig_t *config)
+{
+    override_within(&config->minCTAs, "NCCL_MIN_CTAS", 1, INT_MAX);
+    override_within(&config->maxCTAs, "NCCL_MAX_CTAS", 1, INT_MAX);
+    const int least = read_channels("NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS");
+    const int most = read_channels("NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS");
+    config->minCTAs = least > config->minCTAs ? least : config->minCTAs;
+    config->maxCTAs = most > 0 && (config->maxCTAs <= 0 || most < config->maxCTAs) ? most : config->maxCTAs;
+}
+
 void nccl_settings_override(ncclConfig_t *config)
 {
     override_within(&config->blocking, "NCCL_COMM_BLOCKING", 0, 1);
     override_sharing(&config->splitShare, "NCCL_COMM_SPLIT_SHARE_RESOURCES");
+    const int mixes_graphs = read_int("NCCL_GRAPH_MIXING_SUPPORT");
+    config->graphUsageMode = mixes_graphs == 0 ? 0 : mixes_graphs == 1 ? 2 : config->graphUsageMode;
     if (!nccl_setting_is_given("COVEY_MAX_BLOCKS")) {
-        override_within(&config->minCTAs, "NCCL_MIN_CTAS", 1, INT_MAX);
-        override_within(&config->maxCTAs, "NCCL_MAX_CTAS", 1, INT_MAX);
+        override_blocks(config);
     }
+    config->minCTAs = nccl_within_channels(config->minCTAs);
+    config->maxCTAs = nccl_within_channels(config->maxCTAs);
     if (config->maxCTAs > 0 && config->minCTAs > config->maxCTAs) {
         config->minCTAs = config->maxCTAs;
     }
@@ -186,22 +205,11 @@ void nccl_settings_override(ncclConfig_t *config)
     config->CTAPolicy = policy != NCCL_CONFIG_UNDEF_INT ? policy : config->CTAPolicy;
 }
 
-static int read_channels(const char *name, const char *old_name)
-{
-    const int value = read_int(nccl_variable(name) ? name : old_name);
-    return value == NCCL_CONFIG_UNDEF_INT ? 0 : value < 1 ? 1 : value;
-}
-
 /* The core has one bound, and takes as many blocks below it as a call can keep busy. */
 int nccl_settings_max_blocks(int min_ctas, int max_ctas)
 {
-    int most = max_ctas > 0 ? max_ctas : 0;
-    if (nccl_setting_is_given("COVEY_MAX_BLOCKS")) {
-        return most;
+    if (max_ctas > 0) {
+        return max_ctas;
     }
-    const int most_channels = read_channels("NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS");
-    most = most == 0 || (most_channels > 0 && most_channels < most) ? most_channels : most;
-    const int least_channels = read_channels("NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS");
-    const int least = min_ctas > least_channels ? min_ctas : least_channels;
-    return most == 0 && least > USUAL_BLOCKS ? least : most;
+    return min_ctas > USUAL_BLOCKS && !nccl_setting_is_given("COVEY_MAX_BLOCKS") ? min_ctas : 0;
 }

@@ -11,7 +11,15 @@
 ncclResult_t nccl_settings_begin(const char *net_name);
 void nccl_settings_end(void);
 
-/* Replaces the fields for which a variable is set. */
+#define NCCL_MOST_CHANNELS 64
+
+/* A script may name any number of CTAs for "all", and count on what NCCL leaves of the GPU. */
+static inline int nccl_within_channels(int ctas)
+{
+    return ctas < NCCL_MOST_CHANNELS ? ctas : NCCL_MOST_CHANNELS;
+}
+
+/* Replaces the fields for which a variable is set. The bounds on channels go into those on CTAs. */
 void nccl_settings_override(ncclConfig_t *config);
 
 /* covey_config.max_blocks for such a config's bounds, which may be NCCL_CONFIG_UNDEF_INT. */

@@ -61,6 +61,9 @@ typedef struct cost_table {
 
 static nccl_plugin plugin;
 
+/* Ranks that are threads open together, and NCCL's own example then reads a different part of its file for each. */
+static pthread_mutex_t opening_lock = PTHREAD_MUTEX_INITIALIZER;
+
 static const char *describe_failure(const char *function, int result)
 {
     static _Thread_local char text[96];
@@ -96,9 +99,11 @@ static const char *open_comm(void **context, const covey_profiler_comm *comm)
     self->domains = count_domains(comm);
     const size_t ranks = (size_t)comm->rank_count;
     const size_t hosts = (size_t)self->domains.count;
+    pthread_mutex_lock(&opening_lock);
     const int result = plugin.version >= 5 ? table->start.v5(&self->context, comm->id, ranks, hosts, nccl_plugin_log,
                                                              &self->domains, &self->constants)
                                            : table->start.v2(ranks, hosts, nccl_plugin_log, &self->context);
+    pthread_mutex_unlock(&opening_lock);
     if (result != 0) {
         free(self);
         return describe_failure("init", result);
@@ -112,7 +117,9 @@ static void close_comm(void *context)
     const tuner_table *table = plugin.table;
     tuned_comm *self = context;
     if (table->finish) {
+        pthread_mutex_lock(&opening_lock);
         table->finish(self->context);
+        pthread_mutex_unlock(&opening_lock);
     }
     free(self);
 }

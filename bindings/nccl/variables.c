@@ -84,6 +84,8 @@ const nccl_variable_entry nccl_variable_table[] = {
      "Replaces a config's CTAPolicy; ZERO or 2 uses the copy engines to move data", .translate = nccl_translate_policy},
     {"NCCL_COMM_BLOCKING", NCCL_KIND_NUMBER, "", "0 or 1 replaces a config's blocking", .translate = NULL},
     {"NCCL_COMM_SPLIT_SHARE_RESOURCES", NCCL_KIND_NUMBER, "", "Replaces a config's splitShare", .translate = NULL},
+    {"NCCL_GRAPH_MIXING_SUPPORT", NCCL_KIND_NUMBER, "",
+     "Replaces a config's graphUsageMode; 0 leaves replays unordered with other streams' calls", .translate = NULL},
 
     {"NCCL_LOCAL_REGISTER", NCCL_KIND_NUMBER, "1", "0 makes ncclCommRegister do nothing", .translate = NULL},
     {"NCCL_WIN_ENABLE", NCCL_KIND_NUMBER, "1", "0 turns windows off", .translate = NULL},

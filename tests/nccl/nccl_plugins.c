@@ -374,7 +374,8 @@ static void drive_two_ranks(int rank, int size, void *context)
     (void)rank, (void)size, (void)context;
     CHECK(setenv("TEST_PROFILER", "64", 1) == 0);
     profiler = open_plugin("libnccl-profiler-test4.so");
-    CHECK(setenv("NCCL_PROFILER_PLUGIN", "test4", 1) == 0);
+    tuner = open_plugin("libnccl-tuner.so");
+    CHECK(setenv("NCCL_PROFILER_PLUGIN", "test4", 1) == 0 && setenv("TEST_TUNER", "linger", 1) == 0);
     check_nccl ranks[2];
     float *buffers[2];
     int devices[2];
@@ -386,6 +387,7 @@ static void drive_two_ranks(int rank, int size, void *context)
         fill(&ranks[index], 8);
     }
     CHECK_NCCL(ncclCommInitAll(comms, 2, devices));
+    CHECK_STRING(JOURNAL(tuner, "tuner"), "init ranks=2 hosts=1\nlingered\ninit ranks=2 hosts=1\nlingered\n");
     for (int step = 0; step < STEPS; step++) {
         CHECK_NCCL(ncclGroupStart());
         for (int index = 0; index < 2; index++) {

@@ -116,13 +116,26 @@ static void overrides(int rank, int size, void *id)
     setenv("NCCL_COMM_SPLIT_SHARE_RESOURCES", "1", 1);
     setenv("NCCL_MAX_CTAS", "0", 1);
     setenv("NCCL_MIN_CTAS", "99999999999", 1);
+    setenv("NCCL_GRAPH_MIXING_SUPPORT", "0", 1);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = config.splitShare = 0;
+    config.graphUsageMode = 2;
     config.maxCTAs = 5;
     ncclComm_t comm;
     CHECK_NCCL(create(id, rank, size, &config, &comm));
     CHECK(comm->is_blocking && comm->config.splitShare == 1 && comm->config.CTAPolicy == NCCL_CTA_POLICY_ZERO);
-    CHECK(comm->config.minCTAs == 5 && comm->config.maxCTAs == 5);
+    CHECK(comm->config.minCTAs == 5 && comm->config.maxCTAs == 5 && comm->config.graphUsageMode == 0);
+
+    /* A call's own maxCTAs is held to the config's, so that must have the bound on channels too. */
+    ncclComm_t child;
+    config.maxCTAs = 1000;
+    CHECK_NCCL(ncclCommSplit(comm, 0, 0, &child, &config));
+    CHECK(child->config.minCTAs == 64 && child->config.maxCTAs == 64);
+    CHECK_NCCL(ncclCommDestroy(child));
+    setenv("NCCL_MAX_NCHANNELS", "2", 1);
+    CHECK_NCCL(ncclCommSplit(comm, 0, 0, &child, NULL));
+    CHECK_EQUAL(child->config.maxCTAs, 2);
+    CHECK_NCCL(ncclCommDestroy(child));
     CHECK_NCCL(ncclCommDestroy(comm));
 }
 

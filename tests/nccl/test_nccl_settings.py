@@ -126,7 +126,7 @@ def test_interfaces_are_chosen_in_every_form(run, given):
     for form, setting in {"=lo:1,absent": "=lo,absent", f"^=absent,{others}": f"^=absent,{others}"}.items():
         assert given(NCCL_SOCKET_IFNAME=form, COVEY_INTERFACE=None) == {"INTERFACE": setting}
     error = run(NCCL_SOCKET_IFNAME="=l", COVEY_INTERFACE=None, code=1).stderr
-    assert "(here NCCL_SOCKET_IFNAME gives COVEY_INTERFACE)" in error
+    assert f"result {USAGE}: " in error and "(here NCCL_SOCKET_IFNAME gives COVEY_INTERFACE)" in error
 
 
 @pytest.mark.parametrize(

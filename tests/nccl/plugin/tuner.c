@@ -1,7 +1,9 @@
 /* A tuner for NCCL, built once for each TUNER_VERSION. It declares the interface by itself. TEST_TUNER gives its
- * answer, as "ALGORITHM PROTOCOL CHANNELS CHUNK", or makes it fail, as "init" or "getCollInfo". */
+ * answer, as "ALGORITHM PROTOCOL CHANNELS CHUNK", or makes it fail, as "init" or "getCollInfo". With "linger", init
+ * stays long enough for another to overlap it. */
 #include <stdint.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "journal.h"
 
@@ -29,6 +31,10 @@ static int start(size_t ranks, size_t hosts, logger say, void **made)
         return 2;
     }
     note(tuner_journal, "init ranks=%zu hosts=%zu\n", ranks, hosts);
+    if (is_told("linger")) {
+        usleep(20000);
+        note(tuner_journal, "lingered\n");
+    }
     say(3, 1, __FILE__, __LINE__, "the test's tuner has %s", "started");
 #if TUNER_VERSION >= 5
     tuner_comm_id = id;
@@ -39,7 +45,7 @@ static int start(size_t ranks, size_t hosts, logger say, void **made)
 #endif
     context *self = *made = malloc(sizeof *self);
     *self = (context){.algorithm = -1, .protocol = -1};
-    char *told = is_told("getCollInfo") ? NULL : getenv("TEST_TUNER");
+    char *told = is_told("getCollInfo") || is_told("linger") ? NULL : getenv("TEST_TUNER");
     if (told) {
         self->algorithm = strtol(told, &told, 10);
         self->protocol = strtol(told, &told, 10);
