@@ -59,6 +59,12 @@ static covey_status check_options(const char *name, const covey_options *options
     if (unknown) {
         return COVEY_REFUSE("%s: unknown flags 0x%llx; pass covey_call_flag bits", name, (unsigned long long)unknown);
     }
+    if (options->wire != COVEY_WIRE_NONE) {
+        return COVEY_REFUSE("%s: only all_reduce and reduce_scatter take options.wire; leave it 0", name);
+    }
+    if (options->reserved != 0) {
+        return COVEY_REFUSE("%s: options.reserved is %d; leave it 0, or upgrade the library", name, options->reserved);
+    }
     return COVEY_OK;
 }
 

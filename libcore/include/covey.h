@@ -436,6 +436,16 @@ typedef enum covey_call_flag {
     COVEY_CALL_LATE_SCALAR = 8
 } covey_call_flag;
 
+/* Narrow transport: what the float32 or bfloat16 data of a sum or an average travels as. It is added in float32. All
+ * ranks get the same bits, which are not those of a plain call; docs/narrow-transport.md bounds the error. */
+typedef enum covey_wire {
+    COVEY_WIRE_NONE = 0, /* the call's own type */
+    COVEY_WIRE_BFLOAT16 = 1,
+    /* Blocks of 128 elements share a scale. A NaN or an infinity turns its whole block to NaN. */
+    COVEY_WIRE_FLOAT8 = 2,
+    COVEY_WIRE_INT8 = 3
+} covey_wire;
+
 typedef enum covey_argument_kind {
     COVEY_ARGUMENT_SCALAR =
         0, /* `value` points to one element of `type`, which is converted if the parameter can hold it */
@@ -477,9 +487,11 @@ typedef struct covey_options {
     /* For a custom op: one for each of its parameters. They are read before the call returns. */
     const covey_argument *arguments;
     size_t argument_count;
+    int32_t wire;     /* a covey_wire, for all-reduce and reduce-scatter. All ranks pass the same */
+    int32_t reserved; /* 0 */
 } covey_options;
 
-#define COVEY_OPTIONS_INIT {sizeof(covey_options), NULL, NULL, NULL, NULL, 0, COVEY_MEMORY_AUTO, 0, 0, NULL, 0}
+#define COVEY_OPTIONS_INIT {sizeof(covey_options), NULL, NULL, NULL, NULL, 0, COVEY_MEMORY_AUTO, 0, 0, NULL, 0, 0, 0}
 
 /* ---- Collectives -----------------------------------------------------------------------------------------------
  * Pointers need only be aligned to the element. A call is in place if its buffers overlap as its comment says; any

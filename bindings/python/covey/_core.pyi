@@ -108,6 +108,7 @@ class Communicator:
         out: Any = None,
         scalar: object = None,
         args: _Arguments = None,
+        wire: str | None = None,
         **options: Unpack[_Waiting],
     ) -> _T: ...
     @overload
@@ -119,6 +120,7 @@ class Communicator:
         out: Any = None,
         scalar: object = None,
         args: _Arguments = None,
+        wire: str | None = None,
         **options: Unpack[_Detached],
     ) -> Request[_T]: ...
     @overload
@@ -130,6 +132,7 @@ class Communicator:
         out: Any = None,
         scalar: object = None,
         args: _Arguments = None,
+        wire: str | None = None,
         **options: Unpack[_Either],
     ) -> Any: ...
     @overload
@@ -204,6 +207,7 @@ class Communicator:
         counts: _Counts = None,
         scalar: object = None,
         args: _Arguments = None,
+        wire: str | None = None,
         **options: Unpack[_Waiting],
     ) -> _T: ...
     @overload
@@ -216,6 +220,7 @@ class Communicator:
         counts: _Counts = None,
         scalar: object = None,
         args: _Arguments = None,
+        wire: str | None = None,
         **options: Unpack[_Detached],
     ) -> Request[_T]: ...
     @overload
@@ -228,6 +233,7 @@ class Communicator:
         counts: _Counts = None,
         scalar: object = None,
         args: _Arguments = None,
+        wire: str | None = None,
         **options: Unpack[_Either],
     ) -> Any: ...
     @overload

@@ -17,6 +17,19 @@ cdef covey_op built_in_op(op) except -1:
     return known
 
 
+cdef dict WIRES = {"bfloat16": COVEY_WIRE_BFLOAT16, "float8": COVEY_WIRE_FLOAT8, "int8": COVEY_WIRE_INT8,
+                   "float8_e4m3": COVEY_WIRE_FLOAT8, "float8_e4m3fn": COVEY_WIRE_FLOAT8}
+
+
+cdef int wire_of(wire) except -1:
+    if not isinstance(wire, str):
+        raise TypeError(f"wire must be 'bfloat16', 'float8', 'int8' or None, not {type(wire).__name__}")
+    known = WIRES.get(wire)
+    if known is None:
+        raise ValueError(f"{wire!r} is no wire; pass 'bfloat16', 'float8' or 'int8'")
+    return known
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(4)

@@ -240,9 +240,14 @@ cdef class Communicator:
             self.gpu_ops.clear()
             forget_finished(True)
 
-    def all_reduce(self, x, op="sum", *, out=None, scalar=None, args=None, **options):
-        """Gives every rank the reduction of all ranks' x, in place unless `out` is given, and returns it."""
+    def all_reduce(self, x, op="sum", *, out=None, scalar=None, args=None, wire=None, **options):
+        """Gives every rank the reduction of all ranks' x, in place unless `out` is given, and returns it.
+
+        With `wire`, float32 or bfloat16 data travels as "bfloat16", "float8" or "int8", and is summed in float32.
+        """
         cdef Call call = new_reduction(self, options, op)
+        if wire is not None:
+            call.options.wire = wire_of(wire)
         call.update(x, out, op)
         cdef covey_op code = call.reduction(op, scalar, args)
         cdef covey_comm *handle = call.enter()
@@ -328,9 +333,14 @@ cdef class Communicator:
         call.write_rows(out, uneven.rows[self.rank])
         return uneven
 
-    def reduce_scatter(self, x, op="sum", *, out=None, counts=None, scalar=None, args=None, **options):
-        """Reduces x, and gives each rank its share of the rows, or `counts[rank]` of them, in `out` or a new array."""
+    def reduce_scatter(self, x, op="sum", *, out=None, counts=None, scalar=None, args=None, wire=None, **options):
+        """Reduces x, and gives each rank its share of the rows, or `counts[rank]` of them, in `out` or a new array.
+
+        With `wire`, float32 or bfloat16 data travels as "bfloat16", "float8" or "int8", and is summed in float32.
+        """
         cdef Call call = new_reduction(self, options, op)
+        if wire is not None:
+            call.options.wire = wire_of(wire)
         cdef Counts uneven = self.cut(call, x, out, counts)
         cdef uint64_t *pieces = NULL if uneven is None else uneven.in_elements(row_size(call.input))
         cdef covey_op code = call.reduction(op, scalar, args)

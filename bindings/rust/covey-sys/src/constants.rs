@@ -105,6 +105,11 @@ constants! {
     const COVEY_MEMORY_HOST: covey_memory = 1;
     const COVEY_MEMORY_GPU: covey_memory = 2;
 
+    const COVEY_WIRE_NONE: covey_wire = 0;
+    const COVEY_WIRE_BFLOAT16: covey_wire = 1;
+    const COVEY_WIRE_FLOAT8: covey_wire = 2;
+    const COVEY_WIRE_INT8: covey_wire = 3;
+
     const COVEY_CALL_COPY_ENGINE: u64 = 1;
     const COVEY_CALL_NO_CAPTURE: u64 = 2;
     const COVEY_CALL_IN_ORDER: u64 = 4;
@@ -196,6 +201,8 @@ initializers! {
         flags: 0,
         arguments: null(),
         argument_count: 0,
+        wire: COVEY_WIRE_NONE,
+        reserved: 0,
     };
 
     const COVEY_WINDOW_CONFIG_INIT: covey_window_config = covey_window_config {

@@ -21,6 +21,7 @@ aliases! {
     ) -> c_int>;
     type covey_shrink_flag = c_int;
     type covey_memory = c_int;
+    type covey_wire = c_int;
     type covey_call_flag = c_int;
     type covey_argument_kind = c_int;
     type covey_window_flag = c_int;
@@ -112,6 +113,8 @@ structs! {
         flags: u64,
         arguments: *const covey_argument,
         argument_count: usize,
+        wire: i32,
+        reserved: i32,
     }
 
     struct covey_window_config {
