@@ -76,6 +76,12 @@ typedef enum covey_device_op {
     COVEY_DEVICE_XOR = 8
 } covey_device_op;
 
+/* What covey_device_report_value is about. */
+typedef enum covey_device_value {
+    COVEY_DEVICE_EXPERT = 0, /* an expert's number, where there are `limit` */
+    COVEY_DEVICE_COUNT = 1   /* a count of rows to send, where the input has `limit` */
+} covey_device_value;
+
 typedef struct covey_device_comm covey_device_comm;
 typedef struct covey_device_window covey_device_window;
 typedef struct covey_device_flow covey_device_flow;
@@ -138,6 +144,14 @@ COVEY_DEVICE_API int covey_device_ask_for_failure(covey_device_comm *comm);
 /* Call this after each unsuccessful poll, and give up when it fails. `peer` is whom a timeout blames, or -1. */
 COVEY_DEVICE_API covey_device_status covey_device_keep_waiting(covey_device_comm *comm, covey_device_patience *patience,
                                                                int peer);
+
+/* These fail the communicator with COVEY_ERROR_ARGUMENT and blame `rank`, and return once it has failed. The first says
+ * that the rank would receive more rows than its capacity, the second that element `index` of its array is wrong. In a
+ * call, follow them with covey_device_call_keep_waiting until that fails, which marks the call. */
+COVEY_DEVICE_API void covey_device_report_overflow(covey_device_comm *comm, int rank, unsigned long long rows,
+                                                   unsigned long long capacity);
+COVEY_DEVICE_API void covey_device_report_value(covey_device_comm *comm, int rank, covey_device_value what,
+                                                unsigned long long index, long long value, unsigned long long limit);
 
 /* ---- Barriers --------------------------------------------------------------------------------------------------
  * Barrier `index` joins one scope on each rank of the team: usually the blocks with one blockIdx. It can be used again

@@ -35,7 +35,9 @@ enum covey_complaint {
     COVEY_COMPLAINT_RANGE,     /* function, peer, offset, bytes, the part's bytes, window */
     COVEY_COMPLAINT_INDEX,     /* function, index, how many there are */
     COVEY_COMPLAINT_FREED,     /* function */
-    COVEY_COMPLAINT_MISUSE     /* function, a covey_misuse, the value at fault */
+    COVEY_COMPLAINT_MISUSE,    /* function, a covey_misuse, the value at fault */
+    COVEY_COMPLAINT_OVERFLOW,  /* rank, rows, capacity */
+    COVEY_COMPLAINT_VALUE      /* rank, a covey_device_value, index, value, limit */
 };
 
 /* X(ENUM suffix, what the value at fault is, the rule) */

@@ -121,6 +121,18 @@ COVEY_DEVICE_API int covey_device_ask_for_failure(covey_device_comm *comm)
     return ask_for_failure(comm);
 }
 
+COVEY_DEVICE_API void covey_device_report_overflow(covey_device_comm *comm, int rank, unsigned long long rows,
+                                                   unsigned long long capacity)
+{
+    complain(comm, COVEY_COMPLAINT_OVERFLOW, rank, rows, capacity);
+}
+
+COVEY_DEVICE_API void covey_device_report_value(covey_device_comm *comm, int rank, covey_device_value what,
+                                                unsigned long long index, long long value, unsigned long long limit)
+{
+    complain(comm, COVEY_COMPLAINT_VALUE, rank, what, index, value, limit);
+}
+
 #ifndef COVEY_DEVICE_CALLS_ONLY
 
 struct Patience {

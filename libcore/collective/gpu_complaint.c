@@ -34,6 +34,28 @@ covey_status covey_gpu_fail_pair(const covey_gpu *gpu, int sender, int receiver,
                             sender, sent, receiver, expected);
 }
 
+covey_status covey_fail_overflow(int rank, uint64_t rows, uint64_t capacity)
+{
+    return covey_fail_ranks(COVEY_ERROR_ARGUMENT, &rank, 1,
+                            "rank %d would receive %" PRIu64 " rows, but the capacity is %" PRIu64
+                            ", so none was written; raise the capacity, or send it fewer",
+                            rank, rows, capacity);
+}
+
+covey_status covey_fail_value(int rank, covey_device_value what, uint64_t index, int64_t value, uint64_t limit)
+{
+    if (what == COVEY_DEVICE_EXPERT) {
+        return covey_fail_ranks(COVEY_ERROR_ARGUMENT, &rank, 1,
+                                "element %" PRIu64 " of rank %d's experts is %" PRId64 ", but there are %" PRIu64
+                                "; pass a lower number, or a negative one to drop the choice",
+                                index, rank, value, limit);
+    }
+    return covey_fail_ranks(COVEY_ERROR_ARGUMENT, &rank, 1,
+                            "element %" PRIu64 " of rank %d's send_counts is %" PRId64
+                            "; none may be negative, and together they must fit the input's %" PRIu64 " rows",
+                            index, rank, value, limit);
+}
+
 static covey_status fail_flow_size(const covey_gpu *gpu, const covey_word *details)
 {
     const int sender = (int)details[0];
@@ -139,6 +161,11 @@ covey_status covey_gpu_hear_complaint(const covey_gpu *gpu)
         return fail_flow_size(gpu, details);
     case COVEY_COMPLAINT_TIMEOUT:
         return covey_health_fail(job, fail_timeout(job, details));
+    case COVEY_COMPLAINT_OVERFLOW:
+        return covey_health_fail(job, covey_fail_overflow((int)details[0], details[1], details[2]));
+    case COVEY_COMPLAINT_VALUE:
+        return covey_health_fail(job, covey_fail_value((int)details[0], (covey_device_value)details[1], details[2],
+                                                       (int64_t)details[3], details[4]));
     default:
         return covey_health_fail(job, fail_argument(own, kind, details));
     }
