@@ -77,6 +77,7 @@ def _plan(arguments: argparse.Namespace, runner: Runner, date: str) -> Report:
             raise BenchError("--ranks must be 2 or more")
         if max(arguments.ranks) > here.gpus and not runner.use_mps:
             raise BenchError(f"ranks that share a GPU are timed only under MPS, and {mps.CONTROL} is not on PATH")
+        runner.pins = True
         runner.nccl = _library(arguments.nccl or machine.find_nccl(), "--nccl")
         # Cut to the last size of the sweep, at which nccl-tests then uses one buffer again and again.
         powers = (arguments.largest // plans.TIME_FIRST).bit_length() - 1

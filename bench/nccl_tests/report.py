@@ -12,11 +12,10 @@ from covey.bench.markdown import _table, escape
 from covey.bench.results import BenchError, Cell, Machine, bus_factor, format_figure, format_size
 
 from .jobs import COVEY, Job, Outcome, Ranks, Row
-from .plans import MIB, TIMED
+from .plans import TIMED
 
 FORMAT = "covey-nccl-tests 1"
 TOLERANCE = 0.03
-HOST_PACED_BYTES = MIB  # eager calls up to this size go at the host's pace, which drifts by more than the tolerance
 
 
 class Reference(NamedTuple):
@@ -142,14 +141,10 @@ def _agreement(report: Report) -> dict[Job, tuple[float, float]]:
     }
 
 
-def _counts(job: Job) -> bool:
-    return job.library == COVEY and (job.mode == "graph" or job.sizes[-1] > HOST_PACED_BYTES)
-
-
 def _misses(report: Report) -> list[Job]:
     """What was not measured is missed."""
     near = {job for job, (tests, own) in _agreement(report).items() if abs(own / tests - 1) <= TOLERANCE}
-    return [job for job in report.planned if _counts(job) and job not in near]
+    return [job for job in report.planned if job.library == COVEY and job not in near]
 
 
 def _against_bench(report: Report) -> Iterator[str]:
@@ -157,11 +152,11 @@ def _against_bench(report: Report) -> Iterator[str]:
     rows = []
     for job, (tests, own) in _agreement(report).items():
         figures = [_bus_bandwidth(job, job.sizes[-1], seconds) for seconds in (tests, own)]
-        verdict = "not counted" if not _counts(job) else "no" if job in misses else "yes"
+        verdict = "no" if job in misses else "yes"
         rows.append([_name(job), format_size(job.sizes[-1]), *figures, f"{own / tests - 1:+.1%}", verdict])
-    counted = sum(map(_counts, report.planned))
+    counted = sum(job.library == COVEY for job in report.planned)
     yield "### Covey's bus bandwidth under nccl-tests and under `covey bench`"
-    yield f"GB/s. {counted - len(misses)} of the {counted} cells that count are within {TOLERANCE:.0%}."
+    yield f"GB/s. {counted - len(misses)} of the {counted} cells are within {TOLERANCE:.0%}."
     if rows:
         yield _table(["", "size", "nccl-tests", "`covey bench`", "difference", f"within {TOLERANCE:.0%}"], rows)
 

@@ -111,7 +111,8 @@ class Runner:
     deadline: float = math.inf  # on the monotonic clock
     nccl: Path | None = None
     mpirun: str | None = None
-    use_mps: bool = False  # for processes that share a GPU
+    use_mps: bool = False  # for processes that share a GPU, in one job or in several
+    pins: bool = False  # each process to a core, as `covey bench` does
     slots: int = 1  # the ranks that may run at once; a larger job runs alone
     covey_environment: dict[str, str] = field(default_factory=dict)
 
@@ -124,7 +125,7 @@ class Runner:
                     self._run_until_failure(waiting, environment, under_mps, on_outcome)
 
     def _takes_mps(self, job: Job) -> bool:
-        return self.use_mps and job.ranks.processes > self.machine.gpus
+        return self.use_mps and (self.slots > 1 or job.ranks.processes > self.machine.gpus)
 
     @contextlib.contextmanager
     def _server(self, under_mps: bool) -> Iterator[dict[str, str]]:
@@ -160,6 +161,12 @@ class Runner:
             for launch in running:
                 launch.stop()
 
+    def _placed(self, command: list[str], processes: int) -> list[str]:
+        if not self.pins or processes > len(self.machine.cores):
+            return ["-n", str(processes), *command]
+        each = [[":", "-n", "1", "taskset", "-c", str(core), *command] for core in self.machine.cores[:processes]]
+        return [word for words in each for word in words][1:]
+
     def _start(self, job: Job, environment: dict[str, str]) -> _Launch:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         if job.library == COVEY:
@@ -178,6 +185,6 @@ class Runner:
         if job.ranks.processes > 1:
             assert self.mpirun
             mpirun = [self.mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-            command = [*mpirun, "-n", str(job.ranks.processes), *command]
+            command = [*mpirun, *self._placed(command, job.ranks.processes)]
         # Open MPI's launches race for one session folder, unless each has its own.
         return _Launch(job, command, MPI_ENVIRONMENT | environment | {"TMPDIR": str(folder)}, folder)

@@ -1,9 +1,11 @@
 """bench/nccl_tests: what it takes for a pass, what it plans, and how it runs programs. Stand-ins replace nccl-tests."""
 
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import os
+import re
 import subprocess
 import sys
 import time
@@ -98,10 +100,7 @@ def timed(bench_microseconds):
     for job in planned:
         microseconds = {"covey": 100, plans.NCCL_SETTINGS[0]: 300, plans.NCCL_SETTINGS[1]: 200}[job.library]
         found.outcomes[job] = jobs.judge(job, output_of(job, microseconds), "")
-        host_paced = job.mode == "eager" and job.last <= MIB
-        found.references.append(
-            report.Reference(2, report.cell_of(job), 50e-6 if host_paced else bench_microseconds / 1e6)
-        )
+        found.references.append(report.Reference(2, report.cell_of(job), bench_microseconds / 1e6))
     return found
 
 
@@ -109,7 +108,7 @@ def timed(bench_microseconds):
 def test_the_bandwidth_must_be_near_that_of_covey_bench(microseconds, good):
     found = timed(microseconds)
     assert found.is_good == good
-    assert f"{6 * good} of the 6 cells that count are within 3%" in report.render(found)
+    assert f"{8 * good} of the 8 cells are within 3%" in report.render(found)
 
 
 def test_the_table_takes_the_faster_setting_and_never_a_failed_one(tmp_path):
@@ -167,6 +166,14 @@ def test_a_failure_is_explained_and_costs_the_server(programs, monkeypatch):
     launcher.use_mps = True
     launcher.run([job, job._replace(program="reduce"), job], lambda outcome: events.append(outcome.failure))
     assert events == ["server", "", "it exited with status 3\n    rank 1 is lost", "server", ""]
+
+
+def test_timed_processes_get_a_core_each(programs, tmp_path):
+    launcher, job = programs
+    script(tmp_path / "mpirun", f'echo "$@" > "{tmp_path}/words"')
+    launcher.pins, launcher.machine = True, dataclasses.replace(ONE_GPU, cores=[4, 6, 8])
+    launcher.run([job], lambda outcome: None)
+    assert re.findall(r"-n 1 taskset -c (\d) env", (tmp_path / "words").read_text()) == ["4", "6"]
 
 
 def test_a_silent_program_fails_and_the_deadline_leaves_no_outcome(programs):
