@@ -15,6 +15,7 @@
 #include "comm/forum.h"
 #include "comm/health.h"
 #include "comm/region.h"
+#include "model/frame.h"
 
 #define KNOWN_FLAGS                                                                                               \
     ((uint64_t)(COVEY_CONFIG_NONBLOCKING | COVEY_CONFIG_SHARE | COVEY_CONFIG_COPY_ENGINE | COVEY_CONFIG_LENIENT | \
@@ -24,13 +25,13 @@ static const covey_module_ops *const modules[COVEY_MODULE_COUNT] = {
     [COVEY_MODULE_FORUM] = &covey_forum_module,     [COVEY_MODULE_CALLS] = &covey_calls_module,
     [COVEY_MODULE_REGIONS] = &covey_regions_module, [COVEY_MODULE_TUNER] = &covey_tuner_module,
     [COVEY_MODULE_HOST] = &covey_host_module,       [COVEY_MODULE_GPU] = &covey_gpu_module,
-    [COVEY_MODULE_RELAY] = &covey_relay_module,
+    [COVEY_MODULE_RELAY] = &covey_relay_module,     [COVEY_MODULE_MODEL] = &covey_model_module,
 };
 
 static const covey_module_ops *const cluster_modules[COVEY_MODULE_COUNT] = {
     [COVEY_MODULE_FORUM] = &covey_forum_module,         [COVEY_MODULE_TUNER] = &covey_tuner_module,
     [COVEY_MODULE_HOST] = &covey_cluster_engine_module, [COVEY_MODULE_GPU] = &covey_cluster_gpu_module,
-    [COVEY_MODULE_RELAY] = &covey_relay_module,
+    [COVEY_MODULE_RELAY] = &covey_relay_module,         [COVEY_MODULE_MODEL] = &covey_model_module,
 };
 
 static void note_failure(covey_comm *comm)

@@ -9,16 +9,15 @@
 #include "api/overlap.h"
 #include "api/profile.h"
 #include "api/record.h"
-#include "collective/cluster_engine.h"
-#include "collective/cluster_gpu.h"
 #include "collective/engine.h"
 #include "collective/gpu_lane.h"
 #include "collective/gpu_suspend.h"
-#include "comm/cluster.h"
+#include "comm/call.h"
 #include "comm/health.h"
 #include "comm/lifecycle.h"
 #include "comm/request.h"
 #include "cuda/capture.h"
+#include "model/frame.h"
 
 #define MAX_DEPTH 64
 #define MAX_CALLS (1 << 24)
@@ -60,12 +59,8 @@ covey_status covey_group_forbid(const char *function)
 
 static covey_status run_engine(covey_comm *comm, const covey_operation *operations, int count, covey_request *request)
 {
-    if (covey_comm_is_cluster(comm)) {
-        return operations->on_gpu ? covey_cluster_gpu_run(comm, operations, count, request)
-                                  : covey_cluster_run(comm, operations, count, request);
-    }
-    return operations->on_gpu ? covey_gpu_run(comm, operations, count, request)
-                              : covey_host_run(comm, operations, count, request);
+    return operations->model || covey_comm_has_backlog(comm) ? covey_model_take(comm, operations, count, request)
+                                                             : covey_engine_run(comm, operations, count, request);
 }
 
 static covey_status run_recorded(covey_comm *comm, const covey_operation *operations, int count, covey_request *request)
@@ -76,7 +71,7 @@ static covey_status run_recorded(covey_comm *comm, const covey_operation *operat
 
 static covey_status run_batch(covey_comm *comm, covey_operation *operations, int count, covey_request *request)
 {
-    COVEY_TRY(covey_comm_enter(comm));
+    COVEY_TRY(covey_comm_enter_beside(comm));
     return covey_profile_is_on() ? covey_profile_batch(comm, operations, count, request, run_recorded)
                                  : run_recorded(comm, operations, count, request);
 }

@@ -13,6 +13,6 @@ covey_status covey_message_probe(covey_comm *comm, int peer, int64_t tag)
     if (peer < 0 || peer >= covey_comm_size(comm)) {
         return COVEY_REFUSE("message_probe: the peer is %d, but must be from 0 to %d", peer, covey_comm_size(comm) - 1);
     }
-    COVEY_TRY(covey_comm_enter(comm));
+    COVEY_TRY(covey_comm_enter_beside(comm));
     return covey_comm_is_cluster(comm) ? covey_cluster_probe(comm, peer, tag) : covey_host_probe(comm, peer, tag);
 }

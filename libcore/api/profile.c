@@ -210,7 +210,9 @@ static inline void describe(covey_span *span, const covey_comm *comm, covey_oper
     if (verb != COVEY_VERB_BARRIER) {
         call->type = operation->type;
         call->count = operation->count;
-        call->bytes = elements_of(operation, covey_comm_size(comm)) * covey_type_size(operation->type);
+        call->bytes = operation->model
+                          ? operation->input_bytes
+                          : elements_of(operation, covey_comm_size(comm)) * covey_type_size(operation->type);
     }
     call->counts = operation->counts;
     call->recv_counts = operation->recv_counts;

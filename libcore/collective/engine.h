@@ -9,8 +9,14 @@
 extern const covey_module_ops covey_host_module;
 extern const covey_module_ops covey_gpu_module;
 
+/* Hands the batch to the one for its memory, on one host or across several. */
+covey_status covey_engine_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
+
 /* With no request, returns when the batch is done. With one, adds parts to it and never waits for a peer. */
 covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
+
+/* From now on two threads may give it batches that have a request. */
+covey_status covey_host_admit_threads(covey_comm *comm);
 
 /* As covey_message_probe. */
 covey_status covey_host_probe(covey_comm *comm, int peer, int64_t tag);

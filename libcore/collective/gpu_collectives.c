@@ -35,6 +35,7 @@ typedef struct call {
     CUfunction function;
     void *arguments; /* the plan's or `multicast`; both start with a covey_device_launch */
     covey_multicast_arguments multicast;
+    const covey_gpu_call *given; /* NULL for a collective; else the plan has only what a launch needs */
 } call;
 
 static covey_status launch_stages(call *next, unsigned first, unsigned last, CUevent started)
@@ -75,15 +76,19 @@ static covey_status launch_stage(call *next, unsigned stage)
 static covey_status launch_early_stages(call *next, const covey_operation *operation, unsigned *stage)
 {
     const covey_gpu_team *team = next->gpu->team;
-    uint64_t longest = next->plan.arguments.longest;
-    if (team->stepped && operation->recv_counts != NULL) {
+    if (!team->stepped) {
+        return COVEY_OK;
+    }
+    const covey_gpu_call *given = next->given;
+    uint64_t longest = given != NULL ? given->last_stage : next->plan.arguments.longest;
+    if (given != NULL ? given->stages_differ : operation->recv_counts != NULL) {
         COVEY_TRY(find_longest(next, &longest));
     }
     if (!team->gated && (team->cohort == NULL || next->turn.captured)) {
         return COVEY_OK;
     }
     next->launch.flags |= COVEY_LAUNCH_STEPPED | (team->gated ? COVEY_LAUNCH_GATED : 0);
-    const unsigned stages = covey_gpu_plan_stages(next->gpu, &next->plan, longest);
+    const unsigned stages = given != NULL ? (unsigned)longest : covey_gpu_plan_stages(next->gpu, &next->plan, longest);
     while (*stage < stages) {
         COVEY_TRY(launch_stage(next, (*stage)++));
     }
@@ -124,12 +129,22 @@ static covey_status launch_call(call *next, const covey_operation *batch)
     return early != COVEY_OK ? early : left;
 }
 
+static covey_status log_and_launch(call *next, const covey_operation *batch)
+{
+    covey_gpu_meeting_log(next->gpu, &next->signature, next->turn.captured);
+    covey_gpu_kernels_hold(next->gpu);
+    const covey_status status = launch_call(next, batch);
+    covey_gpu_kernels_unhold(next->gpu);
+    return status;
+}
+
 /* Queues the first collective, and those that share its launch. */
 static covey_status queue_kernel(covey_gpu *gpu, const covey_operation *batch, int count, const covey_gpu_turn *start,
                                  int *queued)
 {
     call next;
     next.gpu = gpu;
+    next.given = NULL;
     next.turn = *start;
     covey_gpu_plan_make(gpu, batch, count, start->captured, &next.plan);
     next.signature = covey_operation_signature(batch, next.plan.operations, gpu->size);
@@ -143,12 +158,26 @@ static covey_status queue_kernel(covey_gpu *gpu, const covey_operation *batch, i
     }
     *queued = next.plan.operations;
     covey_comm_set_algorithm(gpu->comm, next.plan.algorithm);
-    covey_gpu_meeting_log(gpu, &next.signature, start->captured);
+    return log_and_launch(&next, batch);
+}
 
-    covey_gpu_kernels_hold(gpu);
-    const covey_status status = launch_call(&next, batch);
-    covey_gpu_kernels_unhold(gpu);
-    return status;
+covey_status covey_gpu_collectives_queue_call(covey_gpu *gpu, const covey_operation *operation,
+                                              const covey_gpu_call *given, const covey_gpu_turn *start)
+{
+    call next;
+    next.gpu = gpu;
+    next.given = given;
+    next.turn = *start;
+    next.plan.operations = 1;
+    next.plan.kernel = COVEY_KERNEL_LARGE;
+    next.plan.blocks = given->blocks;
+    next.plan.timeout = operation->timeout;
+    next.plan.algorithm = "fused";
+    next.signature = operation->whole;
+    next.function = given->function;
+    next.arguments = given->arguments;
+    covey_call_note_gpu(gpu->comm, &next.signature, start->captured);
+    return covey_gpu_fail(gpu, log_and_launch(&next, operation));
 }
 
 covey_status covey_gpu_collectives_queue(covey_gpu *gpu, const covey_operation *batch, int count,

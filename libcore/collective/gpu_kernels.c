@@ -381,12 +381,20 @@ covey_status covey_gpu_kernels_prepare_one_sided(covey_gpu *gpu)
     return prepare_special(gpu, COVEY_KERNEL_ONE_SIDED);
 }
 
-covey_status covey_gpu_kernels_prepare_for_network(covey_gpu *gpu)
+covey_status covey_gpu_kernels_prepare_builtin(covey_gpu *gpu, covey_builtin kernel, CUfunction *function)
 {
     if (!covey_gpu_kernel_is_loaded(gpu, COVEY_KERNEL_ANY)) {
-        COVEY_TRY(prepare(gpu, COVEY_KERNEL_FERRY));
+        COVEY_TRY(prepare(gpu, kernel));
     }
-    return prepare_special(gpu, COVEY_KERNEL_FERRY);
+    COVEY_TRY(prepare_special(gpu, kernel));
+    *function = atomic_load(&gpu->kernels->functions[kernel]);
+    return COVEY_OK;
+}
+
+covey_status covey_gpu_kernels_prepare_for_network(covey_gpu *gpu)
+{
+    CUfunction ferry = NULL;
+    return covey_gpu_kernels_prepare_builtin(gpu, COVEY_KERNEL_FERRY, &ferry);
 }
 
 bool covey_gpu_kernel_is_loaded(const covey_gpu *gpu, covey_builtin kernel)

@@ -25,6 +25,9 @@ covey_status covey_gpu_kernels_prepare_for_waits(covey_gpu *gpu);
 /* Loads all that calls across hosts need, before the first of them makes a stream wait. */
 covey_status covey_gpu_kernels_prepare_for_network(covey_gpu *gpu);
 
+/* Loads a kernel that no other can stand in for, and that may wait, after the general ones. */
+covey_status covey_gpu_kernels_prepare_builtin(covey_gpu *gpu, covey_builtin kernel, CUfunction *function);
+
 /* Calls `load_it`, with the context current, at a quiet moment if one comes. */
 covey_status covey_gpu_kernels_load_other(covey_cuda_device *device, covey_gpu_urgency urgency,
                                           covey_status (*load_it)(void *context), void *context);

@@ -33,6 +33,13 @@ unsigned covey_gpu_block_budget(const covey_gpu *gpu, int sharers, int max_block
     return (unsigned)covey_larger(1, covey_smaller(blocks, COVEY_DEVICE_MAX_BLOCKS));
 }
 
+unsigned covey_gpu_plan_budget(const covey_gpu *gpu, bool captured, int max_blocks)
+{
+    const covey_gpu_team *team = gpu->team;
+    const bool waits = gpu->size > 1 && !team->gated && (captured || !team->one_context);
+    return covey_gpu_block_budget(gpu, waits ? team->sharers : 0, max_blocks);
+}
+
 uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, covey_word *offsets)
 {
     const uint64_t element = covey_type_size(operation->type);
@@ -309,12 +316,10 @@ void covey_gpu_plan_make(const covey_gpu *gpu, const covey_operation *batch, int
         plan->kernel < COVEY_KERNEL_LARGE ? plan_small(gpu, batch, count, plan) : plan_large(gpu, batch, plan);
     arguments->work_count = (unsigned)plan->operations;
 
-    const covey_gpu_team *team = gpu->team;
-    const bool waits = gpu->size > 1 && !team->gated && (captured || !team->one_context);
     plan->blocks = (unsigned)covey_smaller(covey_larger(useful, 1), COVEY_DEVICE_MAX_BLOCKS);
     plan->timeout = batch->timeout;
     for (int i = 0; i < plan->operations; i++) {
-        const unsigned budget = covey_gpu_block_budget(gpu, waits ? team->sharers : 0, batch[i].max_blocks);
+        const unsigned budget = covey_gpu_plan_budget(gpu, captured, batch[i].max_blocks);
         plan->blocks = (unsigned)covey_smaller(plan->blocks, budget);
         plan->timeout = covey_smaller(plan->timeout, batch[i].timeout);
     }

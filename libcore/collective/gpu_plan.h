@@ -37,6 +37,9 @@ unsigned covey_gpu_plan_stages(const covey_gpu *gpu, const covey_gpu_plan *plan,
  * GPU at the same time; 0 means that the kernel waits for nobody. */
 unsigned covey_gpu_block_budget(const covey_gpu *gpu, int sharers, int max_blocks);
 
+/* That bound for a numbered call, which waits for its peers unless the team gives each stage a launch. */
+unsigned covey_gpu_plan_budget(const covey_gpu *gpu, bool captured, int max_blocks);
+
 /* Where each rank's piece starts, in bytes, and where the last ends. Returns the longest. `counts` may be NULL. */
 uint64_t covey_gpu_offsets(const covey_operation *operation, const uint64_t *counts, int size, covey_word *offsets);
 

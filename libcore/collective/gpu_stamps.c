@@ -179,7 +179,7 @@ static covey_profiler_call describe_replay(const covey_gpu *gpu, const covey_sta
     covey_signature signature;
     memcpy(&signature, words, sizeof signature);
     const covey_verb verb = (covey_verb)signature.verb;
-    const bool has_data = verb < COVEY_VERB_BARRIER;
+    const bool has_data = COVEY_VERB_HAS_DATA(verb);
     const bool is_uneven = signature.flags & COVEY_SIGNATURE_UNEVEN;
     const uint64_t pieces = covey_verb_has_pieces(verb) && !is_uneven ? (uint64_t)gpu->size : 1;
     const bool is_custom = signature.op == COVEY_SIGNATURE_CUSTOM_OP;
@@ -191,7 +191,7 @@ static covey_profiler_call describe_replay(const covey_gpu *gpu, const covey_sta
               : is_custom               ? "custom"
                                         : covey_op_name((covey_op)signature.op),
         .count = has_data && !is_uneven ? signature.count : 0,
-        .bytes = has_data ? signature.count * pieces * covey_type_size((covey_type)signature.type) : 0,
+        .bytes = verb < COVEY_VERB_BARRIER ? signature.count * pieces * covey_type_size((covey_type)signature.type) : 0,
         .type = has_data ? signature.type : COVEY_TYPE_NONE,
         .peer = covey_verb_has_root(verb) ? signature.root : -1,
         .flags = COVEY_PROFILER_GPU | COVEY_PROFILER_CAPTURED | COVEY_PROFILER_TIMED,

@@ -194,9 +194,9 @@ static bool is_as_planned(const covey_host_collective *self, const covey_operati
     const bool is_same_op = operation->custom == NULL ? operation->op == planned->op && rest == 0
                                                       : planned->op == COVEY_SIGNATURE_CUSTOM_OP &&
                                                             rest == covey_custom_op_hash(operation->custom);
-    return self->is_planned && operation->counts == NULL && operation->count == planned->count &&
-           operation->verb == planned->verb && operation->type == planned->type && is_same_op &&
-           operation->root == planned->root;
+    return self->is_planned && operation->counts == NULL && operation->whole.verb == 0 &&
+           operation->count == planned->count && operation->verb == planned->verb && operation->type == planned->type &&
+           is_same_op && operation->root == planned->root;
 }
 
 int covey_host_collective_start(covey_host_collective *self, const covey_operation *batch, int count, uint64_t number,

@@ -189,6 +189,13 @@ covey_status covey_host_run(covey_comm *comm, const covey_operation *batch, int 
                                              : run_blocking(engine, batch, count, NULL));
 }
 
+covey_status covey_host_admit_threads(covey_comm *comm)
+{
+    host_engine *engine = engine_of(comm);
+    COVEY_TRY(take_over(engine));
+    return hand_back(engine, start_thread(engine));
+}
+
 static covey_status probe(covey_host_progress *progress, int peer, int64_t tag)
 {
     COVEY_TRY(covey_host_progress_check(progress));

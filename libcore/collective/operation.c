@@ -44,6 +44,11 @@ static covey_signature signature_of(const covey_operation *operation, int size)
 covey_signature covey_operation_signature(const covey_operation *operations, int count, int size)
 {
     covey_signature signature = signature_of(&operations[0], size);
+    if (operations->whole.verb != 0 && operations->outer == 0) { /* a step, which runs alone */
+        const uint64_t checksum = covey_signature_hash(&signature) << 32;
+        signature = operations->whole;
+        signature.rest ^= checksum;
+    }
     for (int index = 1; index < count; index++) {
         const covey_signature next = signature_of(&operations[index], size);
         covey_signature_fuse(&signature, &next);

@@ -28,6 +28,10 @@ typedef struct covey_operation {
     struct covey_remark *remark; /* NULL unless profilers follow the call */
     const char *label;           /* in a group, the thread's tag when the call was made; else NULL */
 
+    /* Of a call in covey_models.h, and of its steps, which show its signature in place of their own. Else zeroes. */
+    covey_signature whole;
+    const struct covey_model_call *model; /* of the call itself, which no engine gets; `input_bytes` is its size */
+
     /* NULL for a built-in op. `type` and the counts describe what is combined and what travels. The buffers hold the
      * op's input and output types, and input_bytes and output_bytes are their true sizes. Buffers whose elements differ
      * in size never overlap. Whoever made the operation keeps both of these alive. */

@@ -8,6 +8,7 @@
 extern const covey_module_ops covey_calls_module;
 
 const char *covey_verb_name(covey_verb verb);
+const char *covey_verb_count_noun(covey_verb verb); /* what the count of a call for a model is, or NULL */
 uint64_t covey_signature_hash(const covey_signature *signature);
 
 /* Makes `first` also stand for `next`, which runs after it under the same sequence number. */

@@ -265,7 +265,38 @@ covey_status covey_comm_await(covey_comm *comm)
     return interrupted ? COVEY_ERROR_INTERRUPTED : COVEY_OK;
 }
 
+void covey_comm_count_backlog(covey_comm *comm, int change)
+{
+    if ((comm->backlog += (uint32_t)change) == 0) {
+        covey_futex_wake(&comm->backlog);
+    }
+}
+
+bool covey_comm_has_backlog(const covey_comm *comm)
+{
+    return comm->backlog != 0;
+}
+
+/* Its waits have deadlines, and end with a failure, which an interrupt is. */
+static covey_status await_backlog(covey_comm *comm)
+{
+    covey_status status = COVEY_OK;
+    covey_stance_count_blocked(comm, 1);
+    for (uint32_t left = comm->backlog; left != 0; left = comm->backlog) {
+        covey_futex_wait(&comm->backlog, left, COVEY_POLL_INTERVAL);
+        status = status == COVEY_OK && comm->backlog != 0 ? covey_health_poll_interrupt(comm) : status;
+    }
+    covey_stance_count_blocked(comm, -1);
+    return status;
+}
+
 covey_status covey_comm_enter(covey_comm *comm)
+{
+    COVEY_TRY(comm->backlog != 0 ? await_backlog(comm) : COVEY_OK);
+    return covey_comm_enter_beside(comm);
+}
+
+covey_status covey_comm_enter_beside(covey_comm *comm)
 {
     if (comm->phase != COVEY_PHASE_READY) {
         COVEY_TRY(covey_comm_await(comm));
@@ -296,6 +327,9 @@ covey_status covey_comm_drain_modules(covey_comm *comm)
 {
     covey_status outcome = COVEY_OK;
     covey_error first;
+    if (comm->backlog != 0) {
+        (void)await_backlog(comm); /* the caller counts interrupts */
+    }
     for (covey_comm *level = comm; level; level = inner_of(level)) {
         for (int module = 0; module < level->open_modules; module++) {
             const covey_module_ops *ops = covey_comm_module(level, module);

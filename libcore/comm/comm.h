@@ -50,6 +50,7 @@ typedef enum covey_module {
     COVEY_MODULE_HOST,
     COVEY_MODULE_GPU,
     COVEY_MODULE_RELAY,
+    COVEY_MODULE_MODEL,
     COVEY_MODULE_COUNT
 } covey_module;
 

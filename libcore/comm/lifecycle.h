@@ -45,6 +45,12 @@ bool covey_comm_is_creating(const covey_comm *comm);
 /* What every call that needs the peers does first: waits out a non-blocking creation or split, and then checks. */
 covey_status covey_comm_enter(covey_comm *comm);
 
+/* The backlog counts the calls that a thread of Covey's has yet to hand to the engines. Entering and draining wait for
+ * it too, but for a caller that enters beside it, and keeps the order itself. */
+void covey_comm_count_backlog(covey_comm *comm, int change);
+bool covey_comm_has_backlog(const covey_comm *comm);
+covey_status covey_comm_enter_beside(covey_comm *comm);
+
 /* The same for a shrink, to which a failure is no obstacle. */
 covey_status covey_comm_enter_to_shrink(covey_comm *comm);
 

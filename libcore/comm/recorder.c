@@ -174,6 +174,11 @@ static void write_arguments(covey_writer *writer, const covey_recorded_call *cal
     type = type ? type : "elements";
     if (call->flags & COVEY_RECORDED_UNEVEN) {
         covey_write(writer, " of uneven counts of %s", type);
+    } else if (COVEY_VERB_IS_MODEL(verb)) {
+        covey_write(writer, " of %s", type);
+        if (covey_verb_count_noun(verb) != NULL) {
+            covey_write(writer, " (%s %" PRIu64 ")", covey_verb_count_noun(verb), call->count);
+        }
     } else if (verb < COVEY_VERB_BARRIER || is_message(call)) {
         covey_write(writer, " of %" PRIu64 " %s", call->count, type);
     }

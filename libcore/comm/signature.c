@@ -25,6 +25,35 @@ typedef struct text {
     size_t used;
 } text;
 
+/* What a call for a model keeps in its signature (covey_model_terms). NULL where it keeps nothing worth showing. */
+typedef struct nouns {
+    const char *count, *width, *number, *detail;
+    bool detail_is_type;
+    const char *hashed; /* what a difference in the checksum alone means */
+} nouns;
+
+static const nouns model_nouns[COVEY_VERB_COUNT] = {
+    [COVEY_VERB_ALL_REDUCE_RMS_NORM] = {"rows", "width", NULL, "output", true, "eps"},
+
+    [COVEY_VERB_ALL_TO_ALL_DYNAMIC] = {"capacity", "width", NULL, NULL, false, "arguments"},
+
+    [COVEY_VERB_DISPATCH] = {"capacity", "width", "experts", "top-k", false, "arguments"},
+    [COVEY_VERB_COMBINE] = {"capacity", "width", "experts", "top-k", false, "arguments"},
+
+    [COVEY_VERB_ALL_REDUCE_NARROW] = {"count", NULL, NULL, "wire", true, "op"},
+    [COVEY_VERB_REDUCE_SCATTER_NARROW] = {"count", NULL, NULL, "wire", true, "op"},
+
+    [COVEY_VERB_ALL_GATHER_LIST] = {"count", "arrays", NULL, NULL, false, "sizes"},
+    [COVEY_VERB_REDUCE_SCATTER_LIST] = {"count", "arrays", NULL, NULL, false, "sizes and op"},
+
+    [COVEY_VERB_RESHARD] = {"count", "dimensions", NULL, NULL, false, "shape and shardings"},
+};
+
+const char *covey_verb_count_noun(covey_verb verb)
+{
+    return COVEY_VERB_IS_MODEL(verb) ? model_nouns[verb].count : NULL;
+}
+
 const char *covey_verb_name(covey_verb verb)
 {
 #define VERB_NAME(suffix, name) name,
@@ -78,7 +107,8 @@ static differences compare(const covey_signature *usual, const covey_signature *
             continue;
         }
         covey_signature but_for_rest = *other;
-        but_for_rest.rest = usual->rest;
+        const uint64_t width = COVEY_VERB_IS_MODEL(other->verb) ? UINT32_MAX : 0;
+        but_for_rest.rest = (usual->rest & ~width) | (other->rest & width);
         covey_signature but_for_tuner = but_for_rest;
         but_for_tuner.flags ^= (other->flags ^ usual->flags) & COVEY_SIGNATURE_TUNED;
         const bool is_tuned = ((other->flags | usual->flags) & COVEY_SIGNATURE_TUNED) != 0;
@@ -116,9 +146,28 @@ static void describe_data(text *out, const covey_signature *signature, const dif
     }
 }
 
+static void describe_model(text *out, const covey_signature *signature)
+{
+    const nouns *words = &model_nouns[signature->verb];
+    const char *type = covey_type_name((covey_type)signature->type);
+    const char *second_type = words->detail_is_type ? covey_type_name((covey_type)signature->op) : NULL;
+    const char *const names[] = {words->count, words->width, words->number, words->detail};
+    const unsigned long long values[] = {signature->count, (uint32_t)signature->rest, signature->root, signature->op};
+    append(out, " %s", type != NULL ? type : "elements");
+    int shown = 0;
+    for (int index = 0; index < 4; index++) {
+        if (names[index] != NULL && index == 3 && second_type != NULL) {
+            append(out, "%s%s %s", shown++ == 0 ? " (" : ", ", names[index], second_type);
+        } else if (names[index] != NULL) {
+            append(out, "%s%s %llu", shown++ == 0 ? " (" : ", ", names[index], values[index]);
+        }
+    }
+    append(out, "%s", shown != 0 ? ")" : "");
+}
+
 static void describe(text *out, const covey_signature *signature, const differences *differ)
 {
-    const bool has_data = signature->verb < COVEY_VERB_BARRIER;
+    const bool has_data = COVEY_VERB_HAS_DATA(signature->verb);
     if (signature->verb == COVEY_VERB_KERNEL) {
         append(out, " launched a kernel of %llu blocks", signature->count);
     } else if (differ->verb || !has_data) {
@@ -126,7 +175,9 @@ static void describe(text *out, const covey_signature *signature, const differen
     } else {
         append(out, " passed");
     }
-    if (has_data) {
+    if (COVEY_VERB_IS_MODEL(signature->verb)) {
+        describe_model(out, signature);
+    } else if (has_data) {
         describe_data(out, signature, differ);
     } else if (signature->count != 0 && !differ->verb && signature->verb != COVEY_VERB_KERNEL) {
         append(out, " with %llu", signature->count);
@@ -199,6 +250,9 @@ static void describe_sides(text *out, const covey_comm *comm, const covey_signat
     }
     if (differ.fused) {
         append(out, "; all ranks must group their collectives alike");
+    } else if (differ.rest && COVEY_VERB_IS_MODEL(usual->verb)) {
+        const char *hashed = model_nouns[usual->verb].hashed;
+        append(out, "; all ranks must pass the same %s", hashed != NULL ? hashed : "arguments");
     } else if (differ.rest && usual->fused != 0) {
         append(out, "; the group's later calls, uneven counts or custom ops differ");
     } else if (usual->verb == COVEY_VERB_KERNEL && !differ.verb) {

@@ -39,6 +39,9 @@ typedef enum covey_verb { COVEY_VERBS(COVEY_VERB_ENUM) COVEY_VERB_COUNT } covey_
 /* The calls of covey_models.h. Their `root`, `op` and the low half of `rest` hold numbers that signature.c names. */
 #define COVEY_VERB_IS_MODEL(verb) ((verb) >= COVEY_VERB_ALL_REDUCE_RMS_NORM && (verb) < COVEY_VERB_COUNT)
 
+/* The collectives that have a count and a type. */
+#define COVEY_VERB_HAS_DATA(verb) ((verb) < COVEY_VERB_BARRIER || COVEY_VERB_IS_MODEL(verb))
+
 enum covey_signature_flag {
     COVEY_SIGNATURE_GPU = 1,
     COVEY_SIGNATURE_UNEVEN = 2,

@@ -96,6 +96,7 @@ typedef struct covey_watch {
 
 struct covey_comm {
     _Atomic uint32_t phase;
+    _Atomic uint32_t backlog; /* see covey_comm_count_backlog */
     _Atomic int rank, size, device;
     uint64_t process;
     const _Atomic uint32_t *_Atomic failure_word; /* the header's while it is mapped, and else `failed` */

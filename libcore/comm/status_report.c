@@ -32,10 +32,10 @@ static void write_call(covey_json *json, const char *key, const covey_recorded_c
     if (!is_message && call->number != 0) {
         covey_json_unsigned(json, "number", call->number);
     }
-    if ((call->verb < COVEY_VERB_BARRIER || is_message) && !(call->flags & COVEY_RECORDED_UNEVEN)) {
+    if ((COVEY_VERB_HAS_DATA(call->verb) || is_message) && !(call->flags & COVEY_RECORDED_UNEVEN)) {
         covey_json_unsigned(json, "count", call->count);
     }
-    if (call->verb < COVEY_VERB_BARRIER || is_message) {
+    if (COVEY_VERB_HAS_DATA(call->verb) || is_message) {
         covey_json_string(json, "type", covey_type_name((covey_type)call->type));
     }
     if (is_message) {

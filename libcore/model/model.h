@@ -68,6 +68,8 @@ struct covey_model_run {
     const covey_operation *operation;
     covey_gpu_turn turn;
     bool is_deferred, is_composed, holds_scratch;
+    int steps;
+    CUfunction marker;
     const char *algorithm;
 };
 
