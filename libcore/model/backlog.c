@@ -221,4 +221,10 @@ static void close_module(covey_comm *comm)
     free(state);
 }
 
-const covey_module_ops covey_model_module = {.open = open_module, .close = close_module};
+static size_t area_bytes(int size)
+{
+    (void)size;
+    return 0;
+}
+
+const covey_module_ops covey_model_module = {.area_bytes = area_bytes, .open = open_module, .close = close_module};
