@@ -31,7 +31,7 @@ def _declarations(header: str) -> str:
     return macros + re.sub(r"^#.*$", "", text, flags=re.MULTILINE)
 
 
-_HEADERS = ("covey.h", "covey_profiler.h", "covey_plugin.h")  # each after those that it includes
+_HEADERS = ("covey.h", "covey_models.h", "covey_profiler.h", "covey_plugin.h")  # each after those that it includes
 _text = "".join(map(_declarations, _HEADERS))
 ffi = cffi.FFI()
 ffi.cdef(_text)

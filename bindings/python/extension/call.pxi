@@ -50,6 +50,8 @@ cdef class Call:
     cdef object stream  # as the caller gave it
     cdef object event
     cdef object unwrap  # turns the result back into the kind of scalar that was passed
+    cdef list views  # of a call for a model, whose arrays come in any number
+    cdef object outcome  # what such a call returns
     cdef void *source
     cdef void *target
     cdef bint detached  # wait=False
@@ -95,6 +97,36 @@ cdef class Call:
             if view.current_stream(&self.options.stream):
                 self.stream_source = view
         return view
+
+    cdef View add(self, x, str what, bint written):
+        """Takes one more array, of any type, for a call that sets `outcome`. All must be in one kind of memory."""
+        cdef View view = view_of(x, producer_of(x), what, written, <uintptr_t>self.options.stream)
+        if self.first is None:
+            self.first = view
+            self.views = []
+            self.options.memory = COVEY_MEMORY_HOST if view.device == COVEY_DEVICE_HOST else COVEY_MEMORY_GPU
+        elif (view.device == COVEY_DEVICE_HOST) != (self.first.device == COVEY_DEVICE_HOST):
+            raise ValueError(f"{what} is in {'host' if view.device == COVEY_DEVICE_HOST else 'GPU'} memory, and the "
+                             "arrays before it are not; all must be in host memory, or all in GPU memory")
+        if view.device != COVEY_DEVICE_HOST and self.stream is None and self.stream_source is None:
+            if view.current_stream(&self.options.stream):
+                self.stream_source = view
+        self.views.append(view)
+        return view
+
+    cdef View add_exactly(self, x, str what, bint written, covey_type type, uint64_t count):
+        cdef View view = self.add(x, what, written)
+        if view.type != type:
+            raise TypeError(f"{what} is {_types.TYPES[view.type].name}, but must be {_types.TYPES[type].name}")
+        if view.count != count:
+            raise ValueError(f"{what} has {view.count} elements, but must have {count}")
+        return view
+
+    cdef View add_result(self, out, str what, tuple shape, covey_type type):
+        """Takes `out`, or with None makes an array like the first."""
+        if out is None:
+            out = self.new_like(self.first, shape, type)
+        return self.add_exactly(out, what, True, type, math.prod(shape))
 
     cdef int read(self, x) except -1:
         self.input = self.take(x, producer_of(x), "x", False)
@@ -225,7 +257,7 @@ cdef class Call:
 
     cdef object result(self):
         if self.output is None:
-            return None
+            return self.outcome
         return self.output.array if self.unwrap is None else self.unwrap(self.output.array)
 
     cdef object finish(self, covey_status status):

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,16 @@ class Channel:
                     for method, arguments, rest in job.steps:
                         method(comm, *arguments, **rest, **options)
                 return None if wait else together.request
+        except Error as error:
+            raise self.report(error) from error
+
+    def call(self, buffers: Sequence[Tensor], method: Callable[..., Any], arguments: Any, options: Options) -> Any:
+        """What any method of the communicator returns."""
+        try:
+            with self.lock:
+                if _segments.in_use:
+                    self._sharing.cover(*buffers)
+                return method(self.comm, *arguments, **options)
         except Error as error:
             raise self.report(error) from error
 
@@ -191,6 +201,16 @@ class CudaChannel(Channel):
             torch._C._current_graph_task_id() != -1 if is_async else self._has_high_priority(self.current_stream())
         )
         return options | (budget.overlapping if overlaps else budget.alone)
+
+    def call(self, buffers: Sequence[Tensor], method: Callable[..., Any], arguments: Any, options: Options) -> Any:
+        if buffers[0].device != self.device:
+            self._bind(buffers[0].device)
+        if self._budget:
+            options = self._budgeted(self._budget, {}, False) | options
+        result = super().call(buffers, method, arguments, options)
+        if self.is_blocking and not torch.cuda.is_current_stream_capturing():
+            self.drain()
+        return result
 
     def start(self, job: Job, options: Options, source: int | None = None) -> Work:
         if job.device != self.device:

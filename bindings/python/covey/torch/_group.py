@@ -105,6 +105,10 @@ class Group(dist.ProcessGroup, metaclass=LikeProcessGroup):  # type: ignore[misc
             self._sequence += 1
         return work
 
+    @property
+    def default_options(self) -> Options:
+        return self._options
+
     def _options_for(self, timeout: timedelta) -> Options:
         return {"timeout": timeout} if timeout > _NO_TIME else self._options
 
@@ -320,11 +324,8 @@ _SERVERS: dict[str, Callable[[Group, str, Sequence[Any]], Work]] = {
 _methods.add_to(Group)
 
 
-def communicator(group: Any = None, device: Any = None) -> Communicator:
-    """The communicator that makes a group's collectives on `device`: by default CUDA's if there is a GPU, or the CPU's.
-
-    It is the group's, and closes with it. No other thread may call the group during a call on it.
-    """
+def served(group: Any) -> Group:
+    """The group, or with None the default one, if it is Covey's."""
     group = dist.group.WORLD if group is None else group
     if group is None:
         raise ValueError('there is no default process group; call torch.distributed.init_process_group("covey") first')
@@ -332,6 +333,15 @@ def communicator(group: Any = None, device: Any = None) -> Communicator:
         raise ValueError(f"{group!r} is no process group, or this rank is not in it")
     if not isinstance(group, Group):
         raise ValueError(f'this group\'s backend is "{group.name()}"; make one with new_group(backend="covey")')
+    return group
+
+
+def communicator(group: Any = None, device: Any = None) -> Communicator:
+    """The communicator that makes a group's collectives on `device`: by default CUDA's if there is a GPU, or the CPU's.
+
+    It is the group's, and closes with it. No other thread may call the group during a call on it.
+    """
+    group = served(group)
     if device is None:
         device = "cuda" if "cuda" in group.kinds and torch.cuda.is_available() else group.kinds[0]
     try:
