@@ -18,6 +18,59 @@ extern "C" {
 
 /* ---- Expert dispatch and combine ------------------------------------------------------------------------------- */
 
+#define COVEY_MAX_TOP_K 32
+#define COVEY_MAX_EXPERTS 2048
+
+/* Where tokens go. Its arrays lie in the same kind of memory as the tokens, and are used when the call runs. All ranks
+ * pass the same max_tokens, capacity, top_k and expert_count. */
+typedef struct covey_routing {
+    size_t size;
+    const void *experts; /* [tokens][top_k]: each token's choices. A negative one is dropped */
+    /* [ranks][max_tokens][top_k]: the row that each rank's each choice has on this rank, or -1. Dispatch writes all of
+     * it, and combine reads it. */
+    int32_t *rows;
+    uint64_t tokens; /* of this rank */
+    uint64_t max_tokens;
+    uint64_t capacity; /* how many rows a rank has room for, over all its experts */
+    int32_t top_k;
+    int32_t expert_count; /* a multiple of the ranks, which hold equal runs of experts, in order */
+    int32_t index_type;   /* of `experts`: COVEY_INT32 or COVEY_INT64 */
+    int32_t reserved;
+} covey_routing;
+
+#define COVEY_ROUTING_INIT {sizeof(covey_routing), NULL, NULL, 0, 0, 0, 0, 0, COVEY_INT32, 0}
+
+/* The scales of a float8 payload: `count` for each row, each for an equal run of its elements. */
+typedef struct covey_scales {
+    size_t size;
+    const float *input;
+    float *output; /* only dispatch uses it */
+    uint64_t count;
+} covey_scales;
+
+#define COVEY_SCALES_INIT {sizeof(covey_scales), NULL, NULL, 0}
+
+/* Copies each token of input[tokens][hidden] to a row of output[capacity][hidden] for each of its choices, on the rank
+ * that holds the expert. Rows are packed in the order of expert, source rank, token and choice, `counts` gets how many
+ * each of this rank's experts has, and the rows past those are left alone. Scales, unless NULL, travel with their rows.
+ *
+ * If any rank would get more rows than the capacity, or names an expert that there is not, the communicator fails with
+ * COVEY_ERROR_ARGUMENT, and on every rank only `counts` is written. After any failure the counts are 0. */
+covey_status covey_dispatch(covey_comm *comm, const void *input, void *output, int32_t *counts, uint64_t hidden,
+                            covey_type type, const covey_routing *routing, const covey_scales *scales,
+                            const covey_options *options);
+
+/* The way back, with the routing of a dispatch: each token of output[tokens][hidden] gets the sum of its rows of
+ * input[capacity][hidden], each times its element of weights[tokens][top_k], or 1 if that is NULL.
+ *
+ * In float32, an element is multiplied by its scale and then by its weight. A rank adds its terms in the order of the
+ * choices, and rounds to output_type. The token's rank adds those in rank order, and rounds again. A token with no
+ * choice gets 0. output_type is float16, bfloat16 or float32. input_type is the same, or a float8, which may have
+ * scales. */
+covey_status covey_combine(covey_comm *comm, const void *input, void *output, const float *weights, uint64_t hidden,
+                           covey_type input_type, covey_type output_type, const covey_routing *routing,
+                           const covey_scales *scales, const covey_options *options);
+
 /* ---- Lists of arrays ------------------------------------------------------------------------------------------- */
 
 /* ---- Resharding ------------------------------------------------------------------------------------------------ */
