@@ -46,6 +46,7 @@ def test_the_tree_holds_the_library_and_nothing_else(prefix):
     assert names == {
         "covey.h",
         "covey_device.h",
+        "covey_models.h",
         "covey_plugin.h",
         "covey_profiler.h",
         "libcovey.a",
