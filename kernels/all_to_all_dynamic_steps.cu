@@ -1,5 +1,6 @@
-/* The local steps of the all-to-all whose counts lie in GPU memory, across hosts. No host knows the counts, so each rank
- * puts its pieces at their final places among zeroes, and a reduce-scatter with "or" joins them, a stretch at a time. */
+/* The local steps of the all-to-all whose counts lie in GPU memory, across hosts. No host knows the counts, so each
+ * rank puts its pieces at their final places among zeroes, and a reduce-scatter with "or" joins them, a stretch at a
+ * time. */
 #include "all_to_all_dynamic_arguments.h"
 #include "invalid.cuh"
 

@@ -61,11 +61,12 @@ covey_status covey_all_to_all_dynamic(covey_comm *comm, const void *input, uint6
                                      .input_rows = (unsigned)input_rows,
                                      .capacity = (unsigned)capacity,
                                      .type = (int)covey_type_real(type)};
+    const covey_model_terms terms = {
+        .type = type, .count = capacity, .width = (uint32_t)row_count, .hash = row_count >> 32};
     /* Its kernels mark the output themselves, since an overflow must leave that alone. */
-    return covey_model_issue(&entry,
-                             &(covey_model_call){.terms = {.type = type, .count = row_count, .width = call.capacity},
-                                                 .bytes = input_bytes,
-                                                 .body = covey_all_to_all_dynamic_run,
-                                                 .arguments = &call,
-                                                 .argument_bytes = sizeof call});
+    return covey_model_issue(&entry, &(covey_model_call){.terms = terms,
+                                                         .bytes = input_bytes,
+                                                         .body = covey_all_to_all_dynamic_run,
+                                                         .arguments = &call,
+                                                         .argument_bytes = sizeof call});
 }

@@ -12,7 +12,7 @@
 #define COVEY_NORM_KERNELS(X)
 
 /* The all-to-all whose counts lie with its data. */
-#define COVEY_DYNAMIC_KERNELS(X) \
+#define COVEY_DYNAMIC_KERNELS(X)                                                                \
     X(DYNAMIC, "all_to_all_dynamic", "all_to_all_dynamic.cu", "covey_all_to_all_dynamic", NULL) \
     X(DYNAMIC_STEP, "all_to_all_dynamic_step", "all_to_all_dynamic_steps.cu", "covey_all_to_all_dynamic_step", NULL)
 

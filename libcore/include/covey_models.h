@@ -21,9 +21,9 @@ extern "C" {
  * back in rank order, and the output's rows past the last are left alone. No two buffers may overlap.
  *
  * The input has `input_rows` rows, not all of which need be sent, and the output `capacity`, which is equal on all
- * ranks. Both are below 2^31. If any rank's counts are negative or exceed its input, or any rank would receive more than
- * the capacity, the communicator fails with COVEY_ERROR_ARGUMENT, and no rank's output is written. After any failure
- * `recv_counts` holds zeroes. */
+ * ranks. Both are below 2^31. If any rank's counts are negative or exceed its input, or any rank would receive more
+ * than the capacity, the communicator fails with COVEY_ERROR_ARGUMENT, and no rank's output is written. After any
+ * failure `recv_counts` holds zeroes. */
 covey_status covey_all_to_all_dynamic(covey_comm *comm, const void *input, uint64_t input_rows,
                                       const int64_t *send_counts, void *output, uint64_t capacity, int64_t *recv_counts,
                                       uint64_t row_count, covey_type type, const covey_options *options);
