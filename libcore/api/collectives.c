@@ -1,12 +1,20 @@
 /* Entry points of the collectives and messages. */
+#include "api/narrow.h"
 #include "api/operation.h"
+
+static covey_status issue_on_any_wire(covey_comm *comm, covey_operation *operation, bool uneven,
+                                      const covey_options *options)
+{
+    return covey_options_name_wire(options) ? covey_narrow_issue(comm, operation, uneven, options)
+                                            : covey_operation_issue(comm, operation, uneven, options);
+}
 
 covey_status covey_all_reduce(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
                               covey_op op, const covey_options *options)
 {
     covey_operation operation = {
         .verb = COVEY_VERB_ALL_REDUCE, .input = input, .output = output, .count = count, .type = type, .op = op};
-    return covey_operation_issue(comm, &operation, false, options);
+    return issue_on_any_wire(comm, &operation, false, options);
 }
 
 covey_status covey_reduce(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,
@@ -51,7 +59,7 @@ covey_status covey_reduce_scatter(covey_comm *comm, const void *input, void *out
 {
     covey_operation operation = {
         .verb = COVEY_VERB_REDUCE_SCATTER, .input = input, .output = output, .count = count, .type = type, .op = op};
-    return covey_operation_issue(comm, &operation, false, options);
+    return issue_on_any_wire(comm, &operation, false, options);
 }
 
 covey_status covey_reduce_scatter_uneven(covey_comm *comm, const void *input, void *output, const uint64_t *counts,
@@ -59,7 +67,7 @@ covey_status covey_reduce_scatter_uneven(covey_comm *comm, const void *input, vo
 {
     covey_operation operation = {
         .verb = COVEY_VERB_REDUCE_SCATTER, .input = input, .output = output, .counts = counts, .type = type, .op = op};
-    return covey_operation_issue(comm, &operation, true, options);
+    return issue_on_any_wire(comm, &operation, true, options);
 }
 
 covey_status covey_all_to_all(covey_comm *comm, const void *input, void *output, uint64_t count, covey_type type,

@@ -315,10 +315,18 @@ static covey_status rest(covey_cluster_progress *self, const covey_cluster_drive
     return status;
 }
 
+static bool does_chore(const covey_cluster_driver *driver)
+{
+    covey_chore *chore = driver->job != NULL ? driver->job->batch->chore : NULL;
+    return chore != NULL && chore->step(chore);
+}
+
 void covey_cluster_progress_turn(covey_cluster_progress *self, covey_cluster_driver *driver)
 {
     covey_status status = advance(self, driver->job);
-    if (status == COVEY_IN_PROGRESS) {
+    if (status == COVEY_IN_PROGRESS && does_chore(driver)) {
+        status = COVEY_OK;
+    } else if (status == COVEY_IN_PROGRESS) {
         const bool is_keen = covey_cluster_progress_has_work(self) || self->guest_rest == 0;
         /* The engine's thread may have the core of the user's. */
         if (!is_keen || !covey_backoff_pause(&driver->backoff, &self->patience, driver->lock != NULL)) {

@@ -20,7 +20,18 @@
 #define COVEY_EXPERT_KERNELS(X)
 
 /* Narrow transport. */
-#define COVEY_NARROW_KERNELS(X)
+#define COVEY_NARROW_KERNELS(X)                                                                                  \
+    X(FLOAT32_AS_BFLOAT16, "float32_as_bfloat16", "narrow.cu", "covey_narrow", "COVEY_NARROW_TYPE=TYPE_FLOAT32", \
+      "COVEY_NARROW_WIRE=WIRE_BFLOAT16")                                                                         \
+    X(FLOAT32_AS_FLOAT8, "float32_as_float8", "narrow.cu", "covey_narrow", "COVEY_NARROW_TYPE=TYPE_FLOAT32",     \
+      "COVEY_NARROW_WIRE=WIRE_FLOAT8")                                                                           \
+    X(FLOAT32_AS_INT8, "float32_as_int8", "narrow.cu", "covey_narrow", "COVEY_NARROW_TYPE=TYPE_FLOAT32",         \
+      "COVEY_NARROW_WIRE=WIRE_INT8")                                                                             \
+    X(BFLOAT16_AS_FLOAT8, "bfloat16_as_float8", "narrow.cu", "covey_narrow", "COVEY_NARROW_TYPE=TYPE_BFLOAT16",  \
+      "COVEY_NARROW_WIRE=WIRE_FLOAT8")                                                                           \
+    X(BFLOAT16_AS_INT8, "bfloat16_as_int8", "narrow.cu", "covey_narrow", "COVEY_NARROW_TYPE=TYPE_BFLOAT16",      \
+      "COVEY_NARROW_WIRE=WIRE_INT8")                                                                             \
+    X(NARROW_STEPS, "narrow_steps", "narrow_steps.cu", "covey_narrow_steps", NULL)
 
 /* Lists of arrays. */
 #define COVEY_LIST_KERNELS(X)

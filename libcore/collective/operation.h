@@ -8,6 +8,11 @@
 #include "comm/signature.h"
 #include "covey.h"
 
+/* Work that a thread may do while it waits for a collective on host memory. It touches none of that call's buffers. */
+typedef struct covey_chore {
+    bool (*step)(struct covey_chore *chore); /* takes some tens of microseconds; false if nothing was left */
+} covey_chore;
+
 typedef struct covey_operation {
     covey_verb verb;
     covey_type type; /* as passed, so perhaps complex */
@@ -31,6 +36,7 @@ typedef struct covey_operation {
     /* Of a call in covey_models.h, and of its steps, which show its signature in place of their own. Else zeroes. */
     covey_signature whole;
     const struct covey_model_call *model; /* of the call itself, which no engine gets; `input_bytes` is its size */
+    covey_chore *chore;                   /* of a step, or NULL */
 
     /* NULL for a built-in op. `type` and the counts describe what is combined and what travels. The buffers hold the
      * op's input and output types, and input_bytes and output_bytes are their true sizes. Buffers whose elements differ

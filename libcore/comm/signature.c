@@ -41,7 +41,7 @@ static const nouns model_nouns[COVEY_VERB_COUNT] = {
     [COVEY_VERB_COMBINE] = {"capacity", "width", "experts", "top-k", false, "arguments"},
 
     [COVEY_VERB_ALL_REDUCE_NARROW] = {"count", NULL, NULL, "wire", true, "op"},
-    [COVEY_VERB_REDUCE_SCATTER_NARROW] = {"count", NULL, NULL, "wire", true, "op"},
+    [COVEY_VERB_REDUCE_SCATTER_NARROW] = {"count", NULL, NULL, "wire", true, "op and counts"},
 
     [COVEY_VERB_ALL_GATHER_LIST] = {"count", "arrays", NULL, NULL, false, "sizes"},
     [COVEY_VERB_REDUCE_SCATTER_LIST] = {"count", "arrays", NULL, NULL, false, "sizes and op"},

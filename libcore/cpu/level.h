@@ -3,6 +3,7 @@
 #define COVEY_CPU_LEVEL_H
 
 #include "base/type_table.h"
+#include "cpu/narrow.h"
 #include "cpu/reduce.h"
 
 #define COVEY_CPU_TYPE_SLOT(value, SUFFIX, ...) COVEY_CPU_TYPE_##SUFFIX,
@@ -16,6 +17,7 @@ typedef struct covey_cpu_level {
     void (*widen)(covey_type type, bool shuffles, void *output, const void *input, size_t count);
     void (*narrow)(covey_type type, bool shuffles, void *output, const void *input, size_t count);
     bool (*holds_nan)(covey_type type, const void *elements, size_t count); /* of float32 or float64 */
+    void (*narrow_task)(covey_type type, covey_wire wire, const covey_narrow_task *task, size_t first, size_t end);
 } covey_cpu_level;
 
 extern const covey_cpu_level covey_cpu_portable;

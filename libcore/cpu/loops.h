@@ -10,6 +10,7 @@
 #include "cpu/convert_array.h"
 #include "cpu/float_mode.h"
 #include "cpu/level.h"
+#include "cpu/narrow_loops.h"
 
 enum {
     LINE_BYTES = 64,
@@ -254,6 +255,7 @@ COVEY_REAL_TYPES(DEFINE_REDUCERS)
 #define LIST_REDUCER(OP, TYPE, CLASS) \
     [COVEY_##OP] = ((int)COVEY_CLASS_##CLASS & (int)CLASSES_OF_##OP) ? reduce_##TYPE##_##OP : NULL,
 #define LIST_REDUCERS(type, TYPE, name, size, CLASS, nan) [type] = {EACH_OP(LIST_REDUCER, TYPE, CLASS)},
-const covey_cpu_level LEVEL = {{COVEY_REAL_TYPES(LIST_REDUCERS)}, copy_streaming, widen_array, narrow_array, holds_nan};
+const covey_cpu_level LEVEL = {
+    {COVEY_REAL_TYPES(LIST_REDUCERS)}, copy_streaming, widen_array, narrow_array, holds_nan, narrow_task};
 
 #endif

@@ -77,6 +77,12 @@ void covey_cpu_narrow(covey_simd simd, covey_type type, bool shuffles, void *out
     level_of(simd)->narrow(type, shuffles, output, input, count);
 }
 
+void covey_cpu_narrow_task(covey_simd simd, covey_type type, covey_wire wire, const covey_narrow_task *task,
+                           size_t first, size_t end)
+{
+    level_of(simd)->narrow_task(type, wire, task, first, end);
+}
+
 /* Looking costs far less than rewriting, which a sum of one term does. */
 void covey_cpu_make_canonical(covey_simd simd, covey_type type, void *elements, size_t count)
 {

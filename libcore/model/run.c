@@ -103,6 +103,9 @@ covey_status covey_model_run_beside(covey_comm *comm, const covey_operation *bat
     covey_request *request = NULL;
     COVEY_TRY(covey_request_create(&request));
     covey_status status = covey_engine_run(comm, batch, count, request);
+    for (bool has_chore = status == COVEY_OK && batch->chore != NULL; has_chore;) {
+        has_chore = batch->chore->step(batch->chore);
+    }
     status = status != COVEY_OK ? status : covey_request_wait(request);
     covey_request_free(request);
     return status;
@@ -121,6 +124,7 @@ covey_status covey_model_collective(covey_model_run *run, const covey_model_step
     step.count = wanted->counts != NULL ? 0 : wanted->count;
     step.counts = wanted->counts;
     step.recv_counts = wanted->recv_counts;
+    step.chore = wanted->chore;
     measure(run, &step);
     return run->is_deferred ? covey_model_run_beside(run->comm, &step, 1) : covey_engine_run(run->comm, &step, 1, NULL);
 }
