@@ -37,7 +37,9 @@
 #define COVEY_LIST_KERNELS(X)
 
 /* Resharding. */
-#define COVEY_RESHARD_KERNELS(X)
+#define COVEY_RESHARD_KERNELS(X)                                    \
+    X(RESHARD, "reshard", "reshard.cu", "covey_reshard_call", NULL) \
+    X(RESHARD_COPY, "reshard_copy", "reshard_copy.cu", "covey_reshard_copy", NULL)
 
 /* clang-format off */
 #define COVEY_MODEL_KERNELS(X)                                                                    \

@@ -87,6 +87,42 @@ covey_status covey_combine(covey_comm *comm, const void *input, void *output, co
 
 /* ---- Resharding ------------------------------------------------------------------------------------------------ */
 
+#define COVEY_MAX_DIMENSIONS 8 /* of a tensor, and the most axes of a mesh */
+#define COVEY_REPLICATE (-1)
+
+/* The ranks along an axis of a mesh share one dimension of the tensor in order, or all hold the same. If several axes
+ * shard one dimension, each cuts the pieces that the axes before it have made. */
+typedef struct covey_mesh_axis {
+    int32_t length;
+    int32_t dimension; /* or COVEY_REPLICATE */
+    /* Each position's extent; only for the first axis that shards the dimension. With NULL, positions take the extent
+     * over `length`, rounded up, while it lasts, as in PyTorch's DTensor. */
+    const uint64_t *counts;
+} covey_mesh_axis;
+
+/* Which part of a tensor each rank holds. A part is dense and row-major. A mesh with no axis has one rank. */
+typedef struct covey_sharding {
+    size_t size;
+    const int32_t *ranks; /* the mesh, in row-major order; no rank comes twice */
+    const covey_mesh_axis *axes;
+    size_t axis_count;
+} covey_sharding;
+
+#define COVEY_SHARDING_INIT {sizeof(covey_sharding), NULL, NULL, 0}
+
+/* Stores where the part of `rank` starts, and its extents, for each dimension. Outside the mesh all are 0. It is not
+ * collective. */
+covey_status covey_sharding_locate(const covey_sharding *sharding, const uint64_t *shape, size_t dimension_count,
+                                   int rank, uint64_t *starts, uint64_t *extents);
+
+/* Moves a tensor of `shape` from one sharding to another. Every rank of the communicator calls it, with the same shape
+ * and shardings, which are read before it returns. The meshes may overlap or be apart. A rank outside `source` does not
+ * use input, and one outside `target` does not use output. The two may not overlap.
+ * Replicas must hold the same bytes, since they share the sending. No byte enters a host more than once. */
+covey_status covey_reshard(covey_comm *comm, const void *input, void *output, const uint64_t *shape,
+                           size_t dimension_count, covey_type type, const covey_sharding *source,
+                           const covey_sharding *target, const covey_options *options);
+
 #ifdef __cplusplus
 }
 #endif
