@@ -46,7 +46,7 @@ static const nouns model_nouns[COVEY_VERB_COUNT] = {
     [COVEY_VERB_ALL_GATHER_LIST] = {"count", "arrays", NULL, NULL, false, "sizes"},
     [COVEY_VERB_REDUCE_SCATTER_LIST] = {"count", "arrays", NULL, NULL, false, "sizes and op"},
 
-    [COVEY_VERB_RESHARD] = {"count", "dimensions", NULL, NULL, false, "shape and shardings"},
+    [COVEY_VERB_RESHARD] = {"count", "source ranks", "target ranks", NULL, false, "shape and shardings"},
 };
 
 const char *covey_verb_count_noun(covey_verb verb)

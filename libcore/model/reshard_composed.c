@@ -181,6 +181,9 @@ static covey_status run_phases(phase *now, const covey_reshard_plan *plan)
 
 covey_status covey_reshard_compose(covey_model_run *run, const covey_reshard_plan *plan)
 {
+    if (run->on_gpu) { /* loads the kernel, before any step makes the stream wait */
+        COVEY_TRY(covey_model_launch(run, COVEY_KERNEL_RESHARD_COPY, 0, NULL));
+    }
     const size_t size = (size_t)run->size;
     covey_route *routes = calloc(2 * size, sizeof(covey_route) + sizeof(uint64_t));
     if (routes == NULL) {

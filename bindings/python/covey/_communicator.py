@@ -47,6 +47,8 @@ class Communicator(_core.Communicator):
 
     __module__ = "covey"
 
+    reshard = _core.reshard
+
     def __repr__(self) -> str:
         return f"<covey.Communicator rank {self.rank} of {self.size}, {'closed' if self.closed else repr(self.name)}>"
 
