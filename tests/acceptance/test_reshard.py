@@ -209,7 +209,9 @@ def test_a_deadline_names_the_absent_rank_and_leaves_nan(run):
             wait_for_ranks(1, holds=waits_for(0), name="late")
         if me.rank != 0:
             timeout = 0.1 if me.rank == 2 else None
-            assert failure_of(me, covey.TimeoutError, lambda: queued.append(trial.call(timeout=timeout)), comm).ranks == [0]
+            assert failure_of(
+                me, covey.TimeoutError, lambda: queued.append(trial.call(timeout=timeout)), comm
+            ).ranks == [0]
             assert not me.placement.is_gpu or (queued and np.isnan(me.get(trial.out)).all())
         me.meet()
         with pytest.raises(covey.TimeoutError):

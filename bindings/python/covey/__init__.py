@@ -34,6 +34,7 @@ from covey._log import LogRecord, log_to
 from covey._memory_stats import MemoryStats
 from covey._op import Op
 from covey._settings import Setting, get_setting, set_setting
+from covey._sharding import Sharding
 from covey._spawn import spawn
 from covey._tags import tag
 from covey._window import Registration, Window
@@ -66,6 +67,7 @@ __all__ = [
     "Request",
     "RevokedError",
     "Setting",
+    "Sharding",
     "StateError",
     "Stream",
     "TimeoutError",

@@ -5,6 +5,8 @@ from typing import Any, Generic, Literal, SupportsIndex, TypedDict, TypeVar, fin
 
 from typing_extensions import Never, Self, Unpack, disjoint_base
 
+from covey._sharding import Sharding
+
 _T = TypeVar("_T")
 _Result_co = TypeVar("_Result_co", covariant=True)
 _Comm = TypeVar("_Comm", bound=Communicator)
@@ -474,6 +476,40 @@ def precompile(name: str, arch: int, directory: str | None) -> None: ...
 def set_parent_death_signal(number: int) -> None: ...
 def make_capsule() -> object: ...
 def end_log_redirect() -> None: ...
+def locate_shard(sharding: Sharding, shape: Sequence[int], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
+@overload
+def reshard(
+    self: Communicator,
+    x: Any,
+    source: Sharding,
+    target: Sharding,
+    *,
+    shape: Sequence[int],
+    out: Any = None,
+    **options: Unpack[_Waiting],
+) -> Any: ...
+@overload
+def reshard(
+    self: Communicator,
+    x: Any,
+    source: Sharding,
+    target: Sharding,
+    *,
+    shape: Sequence[int],
+    out: Any = None,
+    **options: Unpack[_Detached],
+) -> Request[Any]: ...
+@overload
+def reshard(
+    self: Communicator,
+    x: Any,
+    source: Sharding,
+    target: Sharding,
+    *,
+    shape: Sequence[int],
+    out: Any = None,
+    **options: Unpack[_Either],
+) -> Any: ...
 def revoke(comm: Communicator) -> None: ...
 def shrink(old: _Comm, excluded: Iterable[int], agree: bool, minority: bool, config: Config) -> _Comm | None: ...
 def grow(old: _Comm, address: str, count: int, config: Config) -> _Comm: ...

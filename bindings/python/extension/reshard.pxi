@@ -77,7 +77,7 @@ cdef class ShardedTensor:
         cdef int32_t *members = <int32_t *>(self.numbers + room)
         for index in range(len(ranks)):
             members[index] = small_integer(ranks[index], "each rank of a mesh", 0)
-        self.sharding = covey_sharding(sizeof(covey_sharding), members, self.axes, len(lengths))
+        self.sharding = covey_sharding(sizeof(covey_sharding), members, &self.axes[0], len(lengths))
         return 0
 
     cdef int locate(self, int rank) except -1:

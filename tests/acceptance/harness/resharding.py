@@ -115,11 +115,15 @@ class Trial:
 
     def call(self, **options):
         case = self.case
-        return self.comm.reshard(self.x, case.source, case.target, shape=case.shape, out=self.out, **self.me.on | options)
+        return self.comm.reshard(
+            self.x, case.source, case.target, shape=case.shape, out=self.out, **self.me.on | options
+        )
 
     def check(self):
         self.me.finish(self.comm)
-        for role, space, expected, span in zip(("input", "output"), self.spaces, self.expected, self.spans, strict=True):
+        for role, space, expected, span in zip(
+            ("input", "output"), self.spaces, self.expected, self.spans, strict=True
+        ):
             wrong = np.flatnonzero(self.me.get(space) != expected) - span.start
             assert not wrong.size, (
                 f"{wrong.size} bytes of rank {self.me.rank}'s {role} of {span.stop - span.start} are wrong, from "
