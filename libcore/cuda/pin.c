@@ -9,24 +9,28 @@ typedef struct pinned_range {
     covey_cuda_device *device; /* whose context pinned it, and must outlive the other users */
     void *memory;
     size_t bytes;
-    int references;
+    int references; /* 0 while the driver unpins it */
 } pinned_range;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t has_unpinned = PTHREAD_COND_INITIALIZER;
 static pinned_range *ranges;
 
-static pinned_range **link_to(const void *memory)
+static pinned_range *range_of(const void *memory)
 {
-    pinned_range **link = &ranges;
-    while (*link && (uintptr_t)memory - (uintptr_t)(*link)->memory >= (*link)->bytes) {
-        link = &(*link)->next;
+    pinned_range *range = ranges;
+    while (range && (uintptr_t)memory - (uintptr_t)range->memory >= range->bytes) {
+        range = range->next;
     }
-    return link;
+    return range;
 }
 
 static covey_status pin_locked(covey_cuda_device *device, void *memory, size_t bytes, CUdeviceptr *address)
 {
-    pinned_range *range = *link_to(memory);
+    pinned_range *range;
+    while ((range = range_of(memory)) && range->references == 0) {
+        pthread_cond_wait(&has_unpinned, &lock);
+    }
     if (range && bytes <= range->bytes - ((uintptr_t)memory - (uintptr_t)range->memory)) {
         COVEY_TRY(COVEY_CUDA(cuMemHostGetDevicePointer, address, memory, 0));
         range->references++;
@@ -66,17 +70,26 @@ void covey_cuda_unpin(covey_cuda_device *device, void *memory)
         return;
     }
     pthread_mutex_lock(&lock);
-    pinned_range **link = link_to(memory);
-    pinned_range *range = *link;
-    if (range && --range->references == 0) {
-        *link = range->next;
-        covey_cuda_scope scope;
-        if (covey_cuda_enter_relaxed(range->device, &scope) == COVEY_OK) {
-            covey_cuda.cuMemHostUnregister(range->memory);
-            covey_cuda_leave(&scope);
-        }
-        covey_cuda_device_release(range->device);
-        free(range);
-    }
+    pinned_range *range = range_of(memory);
+    const bool is_last = range && --range->references == 0;
     pthread_mutex_unlock(&lock);
+    if (!is_last) {
+        return;
+    }
+    /* Without the lock: the driver waits for kernels, which may wait for a rank that has yet to pin something else. */
+    covey_cuda_scope scope;
+    if (covey_cuda_enter_relaxed(range->device, &scope) == COVEY_OK) {
+        covey_cuda.cuMemHostUnregister(range->memory);
+        covey_cuda_leave(&scope);
+    }
+    pthread_mutex_lock(&lock);
+    pinned_range **link = &ranges;
+    while (*link != range) {
+        link = &(*link)->next;
+    }
+    *link = range->next;
+    pthread_cond_broadcast(&has_unpinned);
+    pthread_mutex_unlock(&lock);
+    covey_cuda_device_release(range->device);
+    free(range);
 }

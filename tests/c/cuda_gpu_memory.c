@@ -231,6 +231,37 @@ static void a_waiting_stream_holds_up_no_allocation_or_copy(void)
     CHECK_EQUAL(covey_cuda_pointer_kind(flag, NULL), COVEY_POINTER_PAGEABLE);
 }
 
+static void *unpin(void *memory)
+{
+    covey_cuda_unpin(device, memory);
+    return NULL;
+}
+
+/* Only for the simulator, since a real driver may hold a lock of its own while it waits. */
+static void an_unpinning_that_waits_for_a_stream_holds_up_no_pinning(void)
+{
+    atomic_uint *flag = check_shared(MIB);
+    void *leaving = check_shared(MIB), *coming = check_shared(MIB), *on_device = NULL;
+    CHECK_OK(covey_cuda_pin(device, leaving, MIB, &on_device));
+    CHECK_OK(covey_cuda_pin(device, flag, MIB, &on_device));
+    covey_cuda_scope scope;
+    CHECK_OK(covey_cuda_enter(device, &scope));
+    CHECK_OK(COVEY_CUDA(cuStreamWaitValue32, NULL, (uintptr_t)on_device, 1, CU_STREAM_WAIT_VALUE_EQ));
+    covey_cuda_leave(&scope);
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, unpin, leaving) == 0);
+    check_sleep(0.02); /* it passes in either order, but shows something only if the thread is first */
+    CHECK_OK(covey_cuda_pin(device, coming, MIB, &on_device));
+    *flag = 1;
+    CHECK_OK(covey_cuda_pin(device, leaving, MIB, &on_device));
+    pthread_join(thread, NULL);
+    CHECK_EQUAL(covey_cuda_pointer_kind(leaving, NULL), COVEY_POINTER_PINNED);
+    covey_cuda_unpin(device, leaving);
+    CHECK_EQUAL(covey_cuda_pointer_kind(leaving, NULL), COVEY_POINTER_PAGEABLE);
+    covey_cuda_unpin(device, coming);
+    covey_cuda_unpin(device, flag);
+}
+
 static void a_forked_child_is_told_why_it_has_no_gpu(void)
 {
     const pid_t child = check_fork();
@@ -259,12 +290,15 @@ static void no_context_is_left_current_or_alive(void)
 int main(void)
 {
     check_timeout(40);
-    check_gpu_select();
+    const bool is_simulated = check_gpu_select();
     CHECK_RUN(peers_in_this_process_and_in_another_share_each_kind); /* first, as it forks */
     acquire_or_skip();
     CHECK_RUN(memory_starts_zeroed_and_outlives_its_owner_while_mapped);
     CHECK_RUN(memory_that_cannot_be_shared_says_why);
     CHECK_RUN(a_waiting_stream_holds_up_no_allocation_or_copy);
+    if (is_simulated) {
+        CHECK_RUN(an_unpinning_that_waits_for_a_stream_holds_up_no_pinning);
+    }
     CHECK_RUN(a_forked_child_is_told_why_it_has_no_gpu);
     CHECK_RUN(no_context_is_left_current_or_alive);
 }
