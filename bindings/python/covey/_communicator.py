@@ -48,6 +48,7 @@ class Communicator(_core.Communicator):
     __module__ = "covey"
 
     reshard = _core.reshard
+    all_to_all_dynamic = _core.all_to_all_dynamic
 
     def __repr__(self) -> str:
         return f"<covey.Communicator rank {self.rank} of {self.size}, {'closed' if self.closed else repr(self.name)}>"

@@ -162,19 +162,23 @@ def export_dlpack(x: Any, stream: int) -> tuple[object, bool]:
 
 
 def empty_like(
-    x: Any, kind: int, shape: tuple[int, ...], index: int, device: int, address: int, stream: int | None
+    x: Any, kind: int, shape: tuple[int, ...], index: int, device: int, address: int, stream: int | None, retyped: bool
 ) -> Any:
-    """A new array for a call's result. A caching allocator is told the stream, if it is not the current one."""
+    """A new array for a call's result, of x's dtype unless it is `retyped`.
+
+    A caching allocator is told the stream, if it is not the current one.
+    """
     if kind == Kind.TORCH:
+        dtype = getattr(sys.modules["torch"], _types.TYPES[index].name) if retyped else None
         if device == HOST:
-            return x.new_empty(shape)
+            return x.new_empty(shape, dtype=dtype)
         with _streams.torch_using(stream, device):
-            return x.new_empty(shape)
+            return x.new_empty(shape, dtype=dtype)
     if kind == Kind.CUPY:
         with x.device, _streams.cupy_using(stream, device):
-            return sys.modules["cupy"].empty(shape, x.dtype)
+            return sys.modules["cupy"].empty(shape, _types.to_numpy(index) if retyped else x.dtype)
     if kind == Kind.NUMPY:
-        return sys.modules["numpy"].empty(shape, x.dtype)
+        return sys.modules["numpy"].empty(shape, _types.to_numpy(index) if retyped else x.dtype)
     if device == HOST:
         import numpy
 

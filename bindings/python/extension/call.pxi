@@ -180,7 +180,7 @@ cdef class Call:
         if own:
             stream = <uintptr_t>self.options.stream
         out = _frameworks.empty_like(like.array, like.producer.kind, shape, type, like.device, <uintptr_t>like.data,
-                                     stream)
+                                     stream, type != like.type)
         if own and self.stream_source is None:
             out._stream_owner = self.stream
         elif own:
