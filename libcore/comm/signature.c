@@ -37,8 +37,8 @@ static const nouns model_nouns[COVEY_VERB_COUNT] = {
 
     [COVEY_VERB_ALL_TO_ALL_DYNAMIC] = {"capacity", "width", NULL, NULL, false, "arguments"},
 
-    [COVEY_VERB_DISPATCH] = {"capacity", "width", "experts", "top-k", false, "arguments"},
-    [COVEY_VERB_COMBINE] = {"capacity", "width", "experts", "top-k", false, "arguments"},
+    [COVEY_VERB_DISPATCH] = {"capacity", "hidden", "experts", "top-k", false, "max_tokens or scales"},
+    [COVEY_VERB_COMBINE] = {"capacity", "hidden", "experts", "top-k", false, "max_tokens, scales or input type"},
 
     [COVEY_VERB_ALL_REDUCE_NARROW] = {"count", NULL, NULL, "wire", true, "op"},
     [COVEY_VERB_REDUCE_SCATTER_NARROW] = {"count", NULL, NULL, "wire", true, "op and counts"},
