@@ -44,6 +44,12 @@ covey_status covey_model_bytes(const covey_model_entry *entry, const char *role,
 covey_status covey_model_apart(const covey_model_entry *entry, const char *role, const void *buffer, uint64_t bytes,
                                const char *other_role, const void *other, uint64_t other_bytes);
 
+/* Once all buffers have been checked. */
+static inline bool covey_model_is_on_gpu(const covey_model_entry *entry)
+{
+    return entry->operation.on_gpu || (entry->has_data ? entry->found : entry->hinted).on_gpu != NULL;
+}
+
 /* Runs the call, or with options.request starts it. */
 covey_status covey_model_issue(covey_model_entry *entry, const covey_model_call *call);
 
