@@ -1,5 +1,5 @@
-/* Expert combine, for the output type COVEY_KERNEL_TYPE. A rank adds up the rows that it has of a token, and pushes that
- * one partial sum to the token's rank.
+/* Expert combine, for the output type COVEY_KERNEL_TYPE. A rank adds up the rows that it has of a token, and pushes
+ * that one partial sum to the token's rank.
  *
  *     stage s   pushes the weights of step s - 1 to the experts' ranks, pushes the partial sums of step s - 2, and adds
  *               up those that it got of step s - 3
@@ -59,8 +59,8 @@ struct Sum {
     float weight;
 };
 
-/* A warp does the LOADS / Terms * WARP_BYTES from `tile` on, with all their loads under way at once. The sum has at most
- * `Terms` terms, unless that is LOADS. */
+/* A warp does the LOADS / Terms * WARP_BYTES from `tile` on, with all their loads under way at once. The sum has at
+ * most `Terms` terms, unless that is LOADS. */
 template <bool IsPartial, unsigned Terms> __device__ __forceinline__ void add_tile(const Sum &sum, unsigned tile)
 {
     constexpr unsigned RUN = LOADS / Terms;
@@ -232,7 +232,8 @@ struct Combine {
             final = added;
         }
         const unsigned choice = THREADS - 1 - threadIdx.x, ranks = arguments.shape.ranks;
-        const bool has_weight = arguments.weights != 0 && choice < own_tokens(arguments, weighed) * arguments.shape.top_k;
+        const bool has_weight =
+            arguments.weights != 0 && choice < own_tokens(arguments, weighed) * arguments.shape.top_k;
         const float *weights = pointer<const float>(arguments.weights) + weighed.first * arguments.shape.top_k;
         const float weight = has_weight ? __ldcg(weights + choice) : 1;
         const int expert = expert_of(arguments, weighed, choice);
@@ -249,8 +250,8 @@ struct Combine {
         pushes[choice] = {weight, expert >= 0 ? static_cast<int>(expert / experts_of_rank(arguments)) : -1};
     }
 
-    /* Tiles are dealt to the warps in turn, and the deal carries on from one sum to the next. `turn` is this warp's next
-     * tile of the sum, and is returned for the next sum. */
+    /* Tiles are dealt to the warps in turn, and the deal carries on from one sum to the next. `turn` is this warp's
+     * next tile of the sum, and is returned for the next sum. */
     template <bool IsPartial>
     static __device__ __forceinline__ unsigned add_list(const Arguments &arguments, const Sum &sum, bool is_ragged,
                                                         unsigned turn)
@@ -296,7 +297,8 @@ struct Combine {
                              bytes_in(arguments, final), 1};
             turn = add_list<false>(arguments, sum, (arguments.output | arguments.payload_bytes) % PACKET_BYTES, turn);
         }
-        const bool is_ragged = (arguments.input | arguments.payload_bytes) % PACKET_BYTES || arguments.input_type != TYPE;
+        const bool is_ragged =
+            (arguments.input | arguments.payload_bytes) % PACKET_BYTES || arguments.input_type != TYPE;
         unsigned list = final.tokens;
 #pragma unroll 1
         for (unsigned token = 0; token < partial.tokens; token++) {

@@ -88,8 +88,8 @@ COVEY_EXPERTS_FUNCTION unsigned covey_experts_box_room(const covey_experts_shape
     return left / shape->boxes / COVEY_EXPERTS_LINE * COVEY_EXPERTS_LINE;
 }
 
-/* For at most `blocks` blocks, whose slices fit `room_bytes`, and if they can `live_bytes`. Fewer tokens never take more
- * steps. */
+/* For at most `blocks` blocks, whose slices fit `room_bytes`, and if they can `live_bytes`. Fewer tokens never take
+ * more steps. */
 COVEY_EXPERTS_FUNCTION covey_experts_cut covey_experts_cut_up(const covey_experts_shape *shape, unsigned tokens,
                                                               unsigned blocks, unsigned live_bytes, unsigned room_bytes)
 {

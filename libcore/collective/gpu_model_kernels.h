@@ -17,9 +17,9 @@
     X(DYNAMIC_STEP, "all_to_all_dynamic_step", "all_to_all_dynamic_steps.cu", "covey_all_to_all_dynamic_step", NULL)
 
 /* Expert dispatch and combine. */
-#define COVEY_EXPERT_KERNELS(X) \
-    X(DISPATCH, "dispatch", "dispatch.cu", "covey_dispatch_kernel", NULL) \
-    X(COMBINE_FLOAT16, "combine_float16", "combine.cu", "covey_combine_kernel", "COVEY_KERNEL_TYPE=TYPE_FLOAT16") \
+#define COVEY_EXPERT_KERNELS(X)                                                                                      \
+    X(DISPATCH, "dispatch", "dispatch.cu", "covey_dispatch_kernel", NULL)                                            \
+    X(COMBINE_FLOAT16, "combine_float16", "combine.cu", "covey_combine_kernel", "COVEY_KERNEL_TYPE=TYPE_FLOAT16")    \
     X(COMBINE_BFLOAT16, "combine_bfloat16", "combine.cu", "covey_combine_kernel", "COVEY_KERNEL_TYPE=TYPE_BFLOAT16") \
     X(COMBINE_FLOAT32, "combine_float32", "combine.cu", "covey_combine_kernel", "COVEY_KERNEL_TYPE=TYPE_FLOAT32")
 

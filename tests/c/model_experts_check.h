@@ -21,14 +21,27 @@ typedef struct shape {
     covey_type input_type, output_type; /* of the combine; the dispatch has the first */
     unsigned scales;
     pattern pattern;
-    bool is_uneven;   /* rank 0 has no tokens, and no rank has max_tokens */
-    bool is_shifted;  /* arrays are aligned only to their elements */
-    bool is_narrow;   /* its indices are int32 */
+    bool is_uneven;  /* rank 0 has no tokens, and no rank has max_tokens */
+    bool is_shifted; /* arrays are aligned only to their elements */
+    bool is_narrow;  /* its indices are int32 */
     bool has_no_weights;
     int max_blocks; /* on rank 1 */
 } shape;
 
-enum { TOKENS, TOKEN_SCALES, EXPERTS, WEIGHTS, ROWS, COUNTS, ROUTED, ROUTED_SCALES, RESULTS, RESULT_SCALES, SUMS, ARRAYS };
+enum {
+    TOKENS,
+    TOKEN_SCALES,
+    EXPERTS,
+    WEIGHTS,
+    ROWS,
+    COUNTS,
+    ROUTED,
+    ROUTED_SCALES,
+    RESULTS,
+    RESULT_SCALES,
+    SUMS,
+    ARRAYS
+};
 
 typedef struct trial {
     covey_comm *comm;
@@ -145,7 +158,7 @@ static inline void fill(const trial *self, int array, covey_type type, size_t co
 
 static inline void upload(const trial *self)
 {
-    CHECK_OK(covey_memory_copy(self->device, self->memory, self->image, self->starts[ARRAYS], self->options.stream));
+    CHECK_OK(covey_memory_copy(self->device, self->memory, self->image, self->starts[ARRAYS], &self->options));
 }
 
 /* A `capacity` of 0 is just what the fullest rank needs. */
@@ -309,11 +322,19 @@ static inline void expect_nan(const trial *self, int array, covey_type type, siz
 
 static inline void compare(const trial *self)
 {
-    static const char *const names[ARRAYS] = {"the tokens",       "their scales", "the experts", "the weights",
-                                              "rows",             "counts",       "the routed rows", "the routed scales",
-                                              "the experts' results", "the results' scales", "the combined tokens"};
+    static const char *const names[ARRAYS] = {"the tokens",
+                                              "their scales",
+                                              "the experts",
+                                              "the weights",
+                                              "rows",
+                                              "counts",
+                                              "the routed rows",
+                                              "the routed scales",
+                                              "the experts' results",
+                                              "the results' scales",
+                                              "the combined tokens"};
     CHECK_OK(covey_stream_synchronize(self->device, self->options.stream));
-    CHECK_OK(covey_memory_copy(self->device, self->seen, self->memory, self->starts[ARRAYS], self->options.stream));
+    CHECK_OK(covey_memory_copy(self->device, self->seen, self->memory, self->starts[ARRAYS], &self->options));
     if (memcmp(self->seen, self->image, self->starts[ARRAYS]) == 0) {
         return;
     }

@@ -38,7 +38,7 @@ static const shape other_types[] = {
     {"float32", 5, 1100, 8, 2, COVEY_FLOAT32, COVEY_FLOAT32, .pattern = SOME_DROPPED},
     {"float8 to float32", 3, 131, 3, 2, COVEY_FLOAT8_E4M3, COVEY_FLOAT32, .is_shifted = true},
     {"float16", 5, 1096, 8, 2, COVEY_FLOAT16, COVEY_FLOAT16, .pattern = SOME_DROPPED},
-    {"odd float16", 3, 131, 3, 2, COVEY_FLOAT16, COVEY_FLOAT16},
+    {"odd float16", 3, 131, 3, 2, COVEY_FLOAT16, COVEY_FLOAT16, .is_narrow = true},
     {"a model's size", 48, 7168, 8, 32, BF16},
 };
 
@@ -228,14 +228,14 @@ static void run_placement(int rank, int size, void *context)
 int main(int argc, char **argv)
 {
     static placement placements[] = {
-        {"3 processes with a GPU each", CHECK_PROCESSES, 3, false, NULL, NULL, SHAPES | REPLAYS},
-        {"2 processes with a GPU each", CHECK_PROCESSES, 2, false, NULL, NULL, FAILURES},
-        {"1 process", CHECK_PROCESSES, 1, false, NULL, NULL, 0},
-        {"2 processes on one GPU", CHECK_PROCESSES, 2, true, NULL, NULL, REPLAYS},
-        {"2 threads on one GPU", CHECK_THREADS, 2, true, NULL, NULL, 0},
-        {"5 processes under MPS", CHECK_PROCESSES, 5, true, "SIMULATOR_MPS", "1", 0},
-        {"2 processes without peer access", CHECK_PROCESSES, 2, false, "COVEY_PEER_ACCESS", "off", 0},
-        {"3 processes on 2 hosts", CHECK_PROCESSES, 3, false, "COVEY_PRETEND_HOSTS", "2", REPLAYS | FAILURES},
+        {"3 processes with a GPU each", CHECK_PROCESSES, 3, false, NULL, NULL, .checks = SHAPES | REPLAYS},
+        {"2 processes with a GPU each", CHECK_PROCESSES, 2, false, NULL, NULL, .checks = FAILURES},
+        {"1 process", CHECK_PROCESSES, 1, false, NULL, NULL, .checks = 0},
+        {"2 processes on one GPU", CHECK_PROCESSES, 2, true, NULL, NULL, .checks = REPLAYS},
+        {"2 threads on one GPU", CHECK_THREADS, 2, true, NULL, NULL, .checks = 0},
+        {"5 processes under MPS", CHECK_PROCESSES, 5, true, "SIMULATOR_MPS", "1", .checks = 0},
+        {"2 processes without peer access", CHECK_PROCESSES, 2, false, "COVEY_PEER_ACCESS", "off", .checks = 0},
+        {"3 processes on 2 hosts", CHECK_PROCESSES, 3, false, "COVEY_PRETEND_HOSTS", "2", .checks = REPLAYS | FAILURES},
     };
     check_timeout(argc < 2 ? 240 : 1200);
     const bool simulated = check_gpu_select();
