@@ -9,7 +9,19 @@
 #define COVEY_FRAME_KERNELS(X) X(MARK, "mark", "mark.cu", "covey_mark", NULL)
 
 /* All-reduce, residual and RMSNorm. */
-#define COVEY_NORM_KERNELS(X)
+#define COVEY_NORM_KERNEL(X, suffix, name, TYPE, type, file, macro)                          \
+    X(NORM_##suffix##_##TYPE, "norm_" name "_" type, "norm_" file ".cu", "covey_norm_" file, \
+      "COVEY_KERNEL_TYPE=TYPE_" #TYPE, macro)
+#define COVEY_NORM_KERNELS_OF(X, TYPE, type)                                             \
+    COVEY_NORM_KERNEL(X, ONE_HOP, "one_hop", TYPE, type, "small", "COVEY_NORM_HOPS=1")   \
+    COVEY_NORM_KERNEL(X, TWO_HOPS, "two_hops", TYPE, type, "small", "COVEY_NORM_HOPS=2") \
+    COVEY_NORM_KERNEL(X, PAIR, "pair", TYPE, type, "large", "COVEY_NORM_PAIR=1")         \
+    COVEY_NORM_KERNEL(X, LARGE, "large", TYPE, type, "large", "COVEY_NORM_PAIR=0")       \
+    COVEY_NORM_KERNEL(X, LOCAL, "local", TYPE, type, "local", NULL)
+#define COVEY_NORM_KERNELS(X)                      \
+    COVEY_NORM_KERNELS_OF(X, FLOAT16, "float16")   \
+    COVEY_NORM_KERNELS_OF(X, BFLOAT16, "bfloat16") \
+    COVEY_NORM_KERNELS_OF(X, FLOAT32, "float32")
 
 /* The all-to-all whose counts lie with its data. */
 #define COVEY_DYNAMIC_KERNELS(X)                                                                \

@@ -33,7 +33,7 @@ typedef struct nouns {
 } nouns;
 
 static const nouns model_nouns[COVEY_VERB_COUNT] = {
-    [COVEY_VERB_ALL_REDUCE_RMS_NORM] = {"rows", "width", NULL, "output", true, "eps"},
+    [COVEY_VERB_ALL_REDUCE_RMS_NORM] = {"tokens", "hidden", NULL, NULL, false, "arguments"},
 
     [COVEY_VERB_ALL_TO_ALL_DYNAMIC] = {"capacity", "width", NULL, NULL, false, "arguments"},
 

@@ -14,6 +14,31 @@ extern "C" {
 
 /* ---- All-reduce, residual and RMSNorm -------------------------------------------------------------------------- */
 
+#define COVEY_MAX_HIDDEN 32768
+
+/* Asks for a float8 output, which times its scale stands for the norm. At most one of the pointers is set; with neither
+ * the scale is 1. They point into the call's kind of memory, and are used when the call runs. */
+typedef struct covey_quantization {
+    size_t size;
+    const float *scale;  /* one for all tokens */
+    float *token_scales; /* gets one for each token, which takes its largest magnitude to the type's largest */
+    int32_t type;        /* COVEY_FLOAT8_E4M3 or COVEY_FLOAT8_E5M2 */
+    int32_t reserved;
+} covey_quantization;
+
+#define COVEY_QUANTIZATION_INIT {sizeof(covey_quantization), NULL, NULL, COVEY_FLOAT8_E4M3, 0}
+
+/* Adds the sum of all ranks' inputs into `residual`, to the bits of covey_all_reduce and an addition, and stores the
+ * RMSNorm of each of its rows in `output`. These three have `tokens` rows of `hidden` elements, and `weight` has one.
+ * `type` is float16, bfloat16 or float32. Ranks agree on those three numbers; all else is each rank's own.
+ *
+ * In float32, the norm of a row r is (r * weight) * (1 / sqrt(squares / hidden + eps)), where the squares are added in
+ * neighbouring pairs, then those sums in pairs, and so on. It is rounded once. With a `quantization`, which may be
+ * NULL, it is first multiplied by 1 / scale, and saturates. In place if input == output, without a quantization. */
+covey_status covey_all_reduce_rms_norm(covey_comm *comm, const void *input, void *residual, const void *weight,
+                                       void *output, uint64_t tokens, uint64_t hidden, covey_type type, float eps,
+                                       const covey_quantization *quantization, const covey_options *options);
+
 /* ---- An all-to-all whose counts lie with its data -------------------------------------------------------------- */
 
 /* An uneven all-to-all of rows of `row_count` elements. The arrays of counts have a number of rows for each rank, and

@@ -49,6 +49,7 @@ class Communicator(_core.Communicator):
 
     reshard = _core.reshard
     all_to_all_dynamic = _core.all_to_all_dynamic
+    all_reduce_rms_norm = _core.all_reduce_rms_norm
 
     def __repr__(self) -> str:
         return f"<covey.Communicator rank {self.rank} of {self.size}, {'closed' if self.closed else repr(self.name)}>"

@@ -442,6 +442,18 @@ class OpVariant:
 class Op:
     _written: frozenset[int]
 
+def all_reduce_rms_norm(
+    self: Communicator,
+    x: Any,
+    residual: Any,
+    weight: Any,
+    *,
+    eps: float = 1e-6,
+    out: Any = None,
+    scale: Any = None,
+    token_scales: Any = None,
+    **options: Unpack[_Either],
+) -> Any: ...
 def unique_id() -> bytes: ...
 def create_from_environment(kind: type[_Comm], config: Config) -> _Comm: ...
 def create(

@@ -4,8 +4,19 @@ import _covey_torch
 from covey.torch._group import communicator
 from covey.torch._memory import MemPool, empty, empty_cache, window, zeros
 from covey.torch._models import zero_copy
+from covey.torch._norm import all_reduce_rms_norm
 from covey.torch._reshard import reshard
 
-__all__ = ["MemPool", "communicator", "empty", "empty_cache", "reshard", "window", "zero_copy", "zeros"]
+__all__ = [
+    "MemPool",
+    "all_reduce_rms_norm",
+    "communicator",
+    "empty",
+    "empty_cache",
+    "reshard",
+    "window",
+    "zero_copy",
+    "zeros",
+]
 
 _covey_torch.register()  # for a process in which PyTorch's entry points are turned off
