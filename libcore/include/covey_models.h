@@ -110,6 +110,32 @@ covey_status covey_combine(covey_comm *comm, const void *input, void *output, co
 
 /* ---- Lists of arrays ------------------------------------------------------------------------------------------- */
 
+/* One array of a list. Its *whole* is the ranks' *pieces*, back to back in rank order. All ranks pass the same `count`
+ * and `output_type`, and the rest may differ. */
+typedef struct covey_list_entry {
+    size_t size;
+    const void *input;
+    void *output;
+    uint64_t count; /* of each piece */
+    /* What the buffers hold: at most a piece, or a whole. A shorter input counts as padded with zeros, and a shorter
+     * output does without the rest. */
+    uint64_t input_count, output_count;
+    /* Two covey_type values: equal ones, or float32 and either bfloat16 or float16. */
+    int32_t input_type, output_type;
+} covey_list_entry;
+
+#define COVEY_LIST_ENTRY_INIT {sizeof(covey_list_entry), NULL, NULL, 0, 0, 0, COVEY_FLOAT32, COVEY_FLOAT32}
+
+/* For each entry, these give the bits of covey_all_gather or covey_reduce_scatter on the input, converted to the
+ * output's type and rounded to nearest even. The entries are read before the call returns. An output overlaps no other
+ * buffer, except that an entry of one type may be in place as in those calls. */
+covey_status covey_all_gather_list(covey_comm *comm, const covey_list_entry *entries, size_t entry_count,
+                                   const covey_options *options);
+
+/* All outputs have one type. The op is built in, and the scalar of COVEY_PREMUL_SUM is in host memory. */
+covey_status covey_reduce_scatter_list(covey_comm *comm, const covey_list_entry *entries, size_t entry_count,
+                                       covey_op op, const covey_options *options);
+
 /* ---- Resharding ------------------------------------------------------------------------------------------------ */
 
 #define COVEY_MAX_DIMENSIONS 8 /* of a tensor, and the most axes of a mesh */
