@@ -1,0 +1,230 @@
+"""The ops on lists, and FSDP2 on them: training with fsdp_in_place has the bits of training without it."""
+
+import contextlib
+
+import pytest
+from torch_ranks import Lazy, dist, torch
+
+shared, toy = Lazy("covey.torch"), Lazy("toy_training")
+LISTED = {"all_gather_list", "reduce_scatter_list"}
+
+
+@pytest.fixture(autouse=True)
+def preloaded(ranks):
+    ranks.preload("toy_training")
+
+
+def mixed(**types):
+    types = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32} | types
+    return {"mp_policy": dist.fsdp.MixedPrecisionPolicy(**types, output_dtype=torch.float32)}
+
+
+def make_model(me):
+    """No layer's rows divide among the ranks, and one has fewer rows than there are ranks."""
+    torch.manual_seed(0)
+    width = toy.WIDTHS[me.device.type]
+    return torch.nn.Sequential(*(toy.Block(width, hidden) for hidden in (4 * width + 1, 1, 67, 4 * width + 1))).to(me.device)
+
+
+@contextlib.contextmanager
+def calls_made():
+    from unittest import mock
+
+    from covey.torch import _channels
+
+    made, submit = set(), _channels.Channel._submit
+
+    def note(channel, job, *rest, **named):
+        made.update(step[0].__name__ for step in job.steps)
+        return submit(channel, job, *rest, **named)
+
+    with mock.patch.object(_channels.Channel, "_submit", note):
+        yield made
+
+
+def usual_step(me, model, step):
+    x, y = (each.chunk(me.size)[me.rank] for each in toy.make_batch(me, step))
+    torch.nn.functional.mse_loss(model(x), y).backward()
+
+
+def compare(me, options=None, prepare=None, step=usual_step, mesh=None, served=LISTED):
+    mesh = mesh or toy.make_mesh(me)
+    stock, ours = models = [toy.shard(make_model(me), mesh, **options or {}) for _ in range(2)]
+    assert shared.fsdp_in_place(ours) is shared.fsdp_in_place(ours) is ours
+    for model in models:
+        if prepare:
+            prepare(model)
+        optimizer = toy.make_optimizer(model)
+        with calls_made() as made:
+            for number in range(3):
+                optimizer.zero_grad()
+                step(me, model, number)
+                optimizer.step()
+        assert made & LISTED == (served if model is ours else set())
+    for (name, one), other in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert one.to_local().isfinite().all(), name
+        torch.testing.assert_close(one.to_local(), other.to_local(), rtol=0, atol=0, msg=lambda text: f"{name}: {text}")  # noqa: B023
+    return ours
+
+
+def each_block(method, *arguments):
+    def prepare(model):
+        for module in model, *model:
+            getattr(module, method)(*arguments)
+
+    return prepare
+
+
+def prefetch(model):
+    for index, block in enumerate(model):
+        block.set_modules_to_forward_prefetch(list(model)[index + 1 : index + 3])
+        block.set_modules_to_backward_prefetch(list(model)[max(0, index - 2) : index])
+
+
+def accumulate(method):
+    def step(me, model, number):
+        for part in range(3):
+            getattr(model, method)(part != 0)
+            usual_step(me, model, 3 * number + part)
+
+    return step
+
+
+def unshard_by_hand(me, model, number):
+    with torch.no_grad():
+        model(toy.make_batch(me, number)[0])
+    handle = model[0].unshard(async_op=True)
+    model[1].unshard()
+    handle.wait()
+    usual_step(me, model, number)
+
+
+def hold_up_the_compute_stream(model):
+    """The host then runs ahead, so a gather that took memory too early would spoil a block that has yet to run."""
+
+    def pause(*_):
+        torch.cuda._sleep(3_000_000)
+
+    for block in model if next(model.parameters()).is_cuda else ():
+        block.up.register_forward_pre_hook(pause)
+        block.down.register_full_backward_pre_hook(pause)
+
+
+def freeze_and_transpose(model):
+    model[2].up.weight.requires_grad_(False)
+    model[0].up.register_forward_hook(lambda layer, x, y: y + layer.weight.t().contiguous().sum(0))
+
+
+def by_columns(parameter):
+    return dist.tensor.Shard(1 if parameter.dim() == 2 and parameter.shape[1] % 2 == 0 else 0)
+
+
+FORMS = {
+    "mixed": lambda: {"options": mixed(), "prepare": hold_up_the_compute_stream},
+    "accumulation": lambda: {"options": mixed(), "step": accumulate("set_requires_gradient_sync")},
+    "prefetch": lambda: {"prepare": lambda model: (prefetch(model), hold_up_the_compute_stream(model))},
+    "by-hand": lambda: {"options": mixed(reduce_dtype=None), "step": unshard_by_hand},
+    "asynchronous": lambda: {"prepare": lambda model: model._set_unshard_async_op(True)},
+    "narrow-reduction": lambda: {"options": mixed(param_dtype=None, reduce_dtype=torch.bfloat16)},
+    "kept": lambda: {"options": mixed() | {"reshard_after_forward": False}, "prepare": freeze_and_transpose},
+    "factor": lambda: {"options": mixed(), "prepare": each_block("set_gradient_divide_factor", 3.0)},
+    "sums": lambda: {"options": mixed(), "prepare": each_block("set_force_sum_reduction_for_comms", True)},
+    "zero-copy": lambda: {"prepare": shared.zero_copy},
+    "float16": lambda: {"options": mixed(param_dtype=torch.float16, reduce_dtype=None), "served": {"all_gather_list"}},
+    "columns": lambda: {"options": {"shard_placement_fn": by_columns}, "served": {"reduce_scatter_list"}},
+    "offload": lambda: {
+        "options": {"offload_policy": dist.fsdp.CPUOffloadPolicy(pin_memory=False)},
+        "served": {"reduce_scatter_list"},
+    },
+}
+ON_GPU = ["mixed", "accumulation", "prefetch", "by-hand", "asynchronous"]
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [*((form, "cpu") for form in FORMS), *(pytest.param(form, "cuda", marks=pytest.mark.gpu) for form in ON_GPU)],
+)
+def test_training_keeps_its_bits(ranks, form, kind):
+    make = FORMS[form]
+    assert ranks.run(lambda me: compare(me, **make()) is not None, 2, kind) == [True] * 2
+
+
+def test_hybrid_sharding_tensor_parallelism_and_a_smaller_mesh_after_forward(ranks):
+    def work(me):
+        mesh = toy.make_mesh(me, 2, 2)
+        compare(me, mixed(), step=accumulate("set_requires_all_reduce"), mesh=mesh)
+        compare(me, mixed() | {"reshard_after_forward": 2})
+        stock, ours = (toy.shard(toy.split(toy.make_model(me), mesh["inner"]), mesh["outer"]) for _ in range(2))
+        with calls_made() as made:
+            for model in stock, shared.fsdp_in_place(ours):
+                toy.train(me, model, range(2), (me.rank // 2, 2))
+        assert made >= LISTED
+        toy.assert_same_parameters(ours, stock)
+
+    ranks.run(work, 4)
+
+
+def test_unsharded_memory_is_freed_even_after_a_prefetch_that_nothing_used(ranks, device):
+    def work(me):
+        model = shared.fsdp_in_place(toy.shard(make_model(me), toy.make_mesh(me)))
+        unsharded = []
+        for block in model:
+            block.up.register_forward_pre_hook(lambda layer, _: unsharded.append(layer.weight))
+        model[0].set_modules_to_backward_prefetch([model[3]])
+        usual_step(me, model, 0)
+        return [each.untyped_storage().size() for each in unsharded]
+
+    assert ranks.run(work, 2, device) == [[0] * 4] * 2
+
+
+def test_what_cannot_be_served_is_refused(ranks):
+    def work(me):
+        with pytest.raises(TypeError, match="no FSDP2 module in the Sequential"):
+            shared.fsdp_in_place(make_model(me))
+        mesh = dist.device_mesh.DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
+        with pytest.raises(ValueError, match="Covey does not serve"):
+            shared.fsdp_in_place(toy.shard(make_model(me), mesh))
+
+    ranks.run(work, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "compiler"),
+    [
+        ("cpu", "aot_eager"),
+        pytest.param("cpu", "inductor", marks=pytest.mark.slow),
+        pytest.param("cuda", "aot_eager", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_ops_compile_into_one_graph_and_replay(ranks, kind, compiler):
+    def work(me):
+        from covey.torch import all_gather_list, reduce_scatter_list
+
+        def exchange(wholes):
+            pieces = [whole.new_empty(-(-len(whole) // 2)) for whole in wholes]
+            reduce_scatter_list(pieces, [whole * 2 for whole in wholes], "avg")
+            again = [whole.new_empty(len(whole), dtype=narrow) for whole in wholes]
+            all_gather_list(again, pieces)
+            return [each + 0 for each in again]
+
+        def inputs(step):
+            return [toy.numbered(me, me.rank, step, count) for count in (5, 3000)]
+
+        def check(results, step):
+            expected = [toy.summed(me, step, count).to(narrow) for count in (5, 3000)]
+            torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+        narrow = torch.bfloat16
+        compiled = torch.compile(exchange, backend=compiler, fullgraph=True)
+        for step in range(2):
+            check(compiled(inputs(step)), step)
+        if kind == "cuda":
+            graph, static = torch.cuda.CUDAGraph(), inputs(0)
+            with torch.cuda.graph(graph):
+                results = exchange(static)
+            for step in 2, 3:
+                torch._foreach_copy_(static, inputs(step))
+                graph.replay()
+                check(results, step)
+
+    ranks.run(work, 2, kind)
