@@ -1,4 +1,5 @@
-/* The local steps of a composed call on a list of arrays: into scratch memory, out of it, and the marks of a failure. */
+/* The local steps of a composed call on a list of arrays: into scratch memory, out of it, and the marks of a failure.
+ */
 #include "lists_tiles.cuh"
 
 extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)

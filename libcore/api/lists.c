@@ -60,8 +60,8 @@ static covey_status check_counts(reading *read, size_t index, const covey_list_e
     const char *name = read->entry.name;
     const uint64_t element = covey_type_size((covey_type)given->output_type);
     uint64_t whole_bytes = 0;
-    COVEY_TRY(covey_model_bytes(&read->entry, "an entry", given->count, (uint64_t)read->entry.size, element,
-                                &whole_bytes));
+    COVEY_TRY(
+        covey_model_bytes(&read->entry, "an entry", given->count, (uint64_t)read->entry.size, element, &whole_bytes));
     read->piece_bytes += given->count * element;
     if (read->piece_bytes > COVEY_LIST_MOST_BYTES) {
         return COVEY_REFUSE("%s: with entry %zu, a rank's pieces have more than 2 TiB; check the counts", name, index);
@@ -140,16 +140,16 @@ static covey_status read_entry(reading *read, size_t index, const covey_list_ent
     COVEY_TRY(covey_model_buffer(&read->entry, "an output", given->output, output_bytes, covey_type_alignment(to)));
 
     const uint64_t parts = covey_type_real(to) == to ? 1 : 2;
-    read->list->arrays[index] = (covey_list_array){
-        .input = (uintptr_t)given->input,
-        .output = (uintptr_t)given->output,
-        .count = given->count * parts,
-        .input_count = given->input_count * parts,
-        .output_count = given->output_count * parts,
-        .input_type = (unsigned char)covey_type_real(from),
-        .output_type = (unsigned char)covey_type_real(to),
-        .input_shift = (unsigned char)__builtin_ctzll(covey_type_size(covey_type_real(from))),
-        .output_shift = (unsigned char)__builtin_ctzll(covey_type_size(covey_type_real(to)))};
+    read->list->arrays[index] =
+        (covey_list_array){.input = (uintptr_t)given->input,
+                           .output = (uintptr_t)given->output,
+                           .count = given->count * parts,
+                           .input_count = given->input_count * parts,
+                           .output_count = given->output_count * parts,
+                           .input_type = (unsigned char)covey_type_real(from),
+                           .output_type = (unsigned char)covey_type_real(to),
+                           .input_shift = (unsigned char)__builtin_ctzll(covey_type_size(covey_type_real(from))),
+                           .output_shift = (unsigned char)__builtin_ctzll(covey_type_size(covey_type_real(to)))};
     add_uses(read, index, &read->list->arrays[index]);
 
     covey_model_terms *terms = &read->call.terms;
@@ -222,7 +222,7 @@ static covey_status issue(covey_comm *comm, covey_verb verb, const covey_list_en
     }
     *read.list = (covey_list){.reduces = verb == COVEY_VERB_REDUCE_SCATTER_LIST, .op = op, .count = count};
     read.uses = (void *)&read.list->arrays[count];
-    read.call = (covey_model_call){.terms = {.type = COVEY_UINT8, .width = (uint32_t)count, .detail = (uint8_t)op},
+    read.call = (covey_model_call){.terms = {.type = COVEY_UINT8, .width = (uint32_t)count, .hash = op},
                                    .body = covey_list_run,
                                    .arguments = read.list,
                                    .argument_bytes = list_bytes};

@@ -50,8 +50,8 @@
     X(NARROW_STEPS, "narrow_steps", "narrow_steps.cu", "covey_narrow_steps", NULL)
 
 /* Lists of arrays. */
-#define COVEY_LIST_KERNELS(X) \
-    X(LIST_GATHER, "all_gather_list", "lists_gather.cu", "covey_list_gather", NULL) \
+#define COVEY_LIST_KERNELS(X)                                                              \
+    X(LIST_GATHER, "all_gather_list", "lists_gather.cu", "covey_list_gather", NULL)        \
     X(LIST_SCATTER, "reduce_scatter_list", "lists_scatter.cu", "covey_list_scatter", NULL) \
     X(LIST_COPY, "list_copy", "lists_copy.cu", "covey_list_copy", NULL)
 

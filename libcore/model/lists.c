@@ -3,9 +3,9 @@
 #include "model/lists.h"
 
 #include "base/integer.h"
+#include "collective/gpu_team.h"
 #include "comm/comm.h"
 #include "cuda/device.h"
-#include "collective/gpu_team.h"
 
 /* Within a host the scratch memory should stay in the cache. Between hosts a round should fill the network's pipeline.
  */

@@ -3,7 +3,7 @@
 #define COVEY_MODEL_LISTS_H
 
 #include "cpu/reduce.h"
-#include "lists_arguments.h"
+#include "kernels/lists_arguments.h"
 #include "model/model.h"
 
 /* One checked call. Its types are real, and the arrays' `end` is not set yet. */

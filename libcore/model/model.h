@@ -124,6 +124,7 @@ typedef struct covey_model_step {
     void *output;
     covey_type type;
     covey_op op;
+    uint64_t scalar; /* for COVEY_PREMUL_SUM: one element, in the low bytes */
     uint64_t count;
     const uint64_t *counts, *recv_counts; /* for the uneven forms, in place of `count`; read before it returns */
     covey_chore *chore;                   /* NULL on GPU memory. The caller finishes whatever is left of it */

@@ -119,6 +119,7 @@ covey_status covey_model_collective(covey_model_run *run, const covey_model_step
     step.verb = wanted->verb;
     step.type = wanted->type;
     step.op = covey_verb_reduces(wanted->verb) ? wanted->op : 0;
+    step.scalar = wanted->scalar;
     step.input = wanted->input;
     step.output = wanted->output;
     step.count = wanted->counts != NULL ? 0 : wanted->count;

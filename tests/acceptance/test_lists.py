@@ -1,5 +1,6 @@
 """All-gather and reduce-scatter over lists of arrays."""
 
+import functools
 import os
 import signal
 
@@ -23,7 +24,12 @@ REDUCTIONS = [
     ("premul_sum", "bfloat16", "bfloat16"),
     ("sum", "float16", "float32"),
 ]
-COMPOSED = [("max", "float32", None), ("sum", "int8", None), ("avg", "complex128", None), ("premul_sum", "float64", None)]
+COMPOSED = [
+    ("max", "float32", None),
+    ("sum", "int8", None),
+    ("avg", "complex128", None),
+    ("premul_sum", "float64", None),
+]
 
 
 def sweep(me, large, reductions):
@@ -117,7 +123,8 @@ def test_ranks_that_disagree_are_named(run):
             comm = me.connect()
             counts, op = (counts, op) if me.rank == 1 else ([3, 6], "sum")
             xs, outs = ([me.empty(count * times, np.float32) for count in counts] for times in (3, 1))
-            error = failure_of(me, covey.MismatchError, lambda: comm.reduce_scatter_list(xs, op, out=outs, **me.on), comm)  # noqa: B023
+            call = functools.partial(comm.reduce_scatter_list, xs, op, out=outs, **me.on)
+            error = failure_of(me, covey.MismatchError, call, comm)
             assert error.ranks == [1] and "reduce_scatter_list" in str(error), error
 
     run(3, work)

@@ -23,7 +23,9 @@ def make_model(me):
     """No layer's rows divide among the ranks, and one has fewer rows than there are ranks."""
     torch.manual_seed(0)
     width = toy.WIDTHS[me.device.type]
-    return torch.nn.Sequential(*(toy.Block(width, hidden) for hidden in (4 * width + 1, 1, 67, 4 * width + 1))).to(me.device)
+    return torch.nn.Sequential(*(toy.Block(width, hidden) for hidden in (4 * width + 1, 1, 67, 4 * width + 1))).to(
+        me.device
+    )
 
 
 @contextlib.contextmanager
@@ -60,7 +62,7 @@ def compare(me, options=None, prepare=None, step=usual_step, mesh=None, served=L
                 optimizer.zero_grad()
                 step(me, model, number)
                 optimizer.step()
-        assert made & LISTED == (served if model is ours else set())
+        assert made & LISTED == (served if model is ours else set()), made
     for (name, one), other in zip(ours.named_parameters(), stock.parameters(), strict=True):
         assert one.to_local().isfinite().all(), name
         torch.testing.assert_close(one.to_local(), other.to_local(), rtol=0, atol=0, msg=lambda text: f"{name}: {text}")  # noqa: B023
@@ -123,14 +125,17 @@ FORMS = {
     "mixed": lambda: {"options": mixed(), "prepare": hold_up_the_compute_stream},
     "accumulation": lambda: {"options": mixed(), "step": accumulate("set_requires_gradient_sync")},
     "prefetch": lambda: {"prepare": lambda model: (prefetch(model), hold_up_the_compute_stream(model))},
-    "by-hand": lambda: {"options": mixed(reduce_dtype=None), "step": unshard_by_hand},
+    "by-hand": lambda: {"options": mixed(reduce_dtype=torch.bfloat16), "step": unshard_by_hand},
     "asynchronous": lambda: {"prepare": lambda model: model._set_unshard_async_op(True)},
     "narrow-reduction": lambda: {"options": mixed(param_dtype=None, reduce_dtype=torch.bfloat16)},
     "kept": lambda: {"options": mixed() | {"reshard_after_forward": False}, "prepare": freeze_and_transpose},
     "factor": lambda: {"options": mixed(), "prepare": each_block("set_gradient_divide_factor", 3.0)},
     "sums": lambda: {"options": mixed(), "prepare": each_block("set_force_sum_reduction_for_comms", True)},
     "zero-copy": lambda: {"prepare": shared.zero_copy},
-    "float16": lambda: {"options": mixed(param_dtype=torch.float16, reduce_dtype=None), "served": {"all_gather_list"}},
+    "float16": lambda: {
+        "options": mixed(param_dtype=torch.float16, reduce_dtype=torch.float16),
+        "served": {"all_gather_list"},
+    },
     "columns": lambda: {"options": {"shard_placement_fn": by_columns}, "served": {"reduce_scatter_list"}},
     "offload": lambda: {
         "options": {"offload_policy": dist.fsdp.CPUOffloadPolicy(pin_memory=False)},

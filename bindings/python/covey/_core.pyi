@@ -522,6 +522,19 @@ def reshard(
     out: Any = None,
     **options: Unpack[_Either],
 ) -> Any: ...
+def all_gather_list(
+    self: Communicator, xs: Sequence[Any], *, out: Sequence[Any] | None = None, dtype: Any = None, **options: Any
+) -> Any: ...
+def reduce_scatter_list(
+    self: Communicator,
+    xs: Sequence[Any],
+    op: str = "sum",
+    *,
+    out: Sequence[Any] | None = None,
+    dtype: Any = None,
+    scalar: object = None,
+    **options: Any,
+) -> Any: ...
 def revoke(comm: Communicator) -> None: ...
 def shrink(old: _Comm, excluded: Iterable[int], agree: bool, minority: bool, config: Config) -> _Comm | None: ...
 def grow(old: _Comm, address: str, count: int, config: Config) -> _Comm: ...

@@ -2,6 +2,7 @@
 
 import _covey_torch
 from covey.torch._group import communicator
+from covey.torch._lists import all_gather_list, fsdp_in_place, reduce_scatter_list
 from covey.torch._memory import MemPool, empty, empty_cache, window, zeros
 from covey.torch._models import zero_copy
 from covey.torch._norm import all_reduce_rms_norm
@@ -9,10 +10,13 @@ from covey.torch._reshard import reshard
 
 __all__ = [
     "MemPool",
+    "all_gather_list",
     "all_reduce_rms_norm",
     "communicator",
     "empty",
     "empty_cache",
+    "fsdp_in_place",
+    "reduce_scatter_list",
     "reshard",
     "window",
     "zero_copy",

@@ -19,7 +19,9 @@ from covey.torch._group import Group
 
 # The leading parameters of each, which FSDP2 passes by position.
 _EXPECTED = {
-    "foreach_all_gather": "fsdp_params group async_op all_gather_copy_in_stream all_gather_stream device all_gather_comm",
+    "foreach_all_gather": (
+        "fsdp_params group async_op all_gather_copy_in_stream all_gather_stream device all_gather_comm"
+    ),
     "foreach_all_gather_copy_out": "all_gather_result fsdp_params",
     "foreach_reduce": "fsdp_params unsharded_grads reduce_scatter_group reduce_scatter_stream reduce_scatter_comm",
     "foreach_reduce_scatter_copy_in": "unsharded_grads reduce_scatter_input",
@@ -54,7 +56,9 @@ def _copy_out(stock: Any, result: Any, parameters: Any, *rest: Any, **named: Any
         stock(result, parameters, *rest, **named)
 
 
-def _reduce(stock: Any, parameters: Any, gradients: Any, group: Any, stream: Any, comm: Any, *rest: Any, **named: Any) -> Any:
+def _reduce(
+    stock: Any, parameters: Any, gradients: Any, group: Any, stream: Any, comm: Any, *rest: Any, **named: Any
+) -> Any:
     is_plain = type(comm) is DefaultReduceScatter and named.get("prepare_reduce_scatter_inputs") is _OWN_PACKING
     if is_plain and _gatherer_of(parameters, group):
         comm = _fsdp_reduce.Reducer(comm)

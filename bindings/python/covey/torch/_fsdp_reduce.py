@@ -53,7 +53,9 @@ class Reducer:
             return self._stock(output_tensor, input_tensor, group, op, async_op)
         gradients = input_tensor._covey_gradients
         if gradients is None or async_op or (not input_tensor.is_inference() and input_tensor._version):
-            raise RuntimeError(f"the FSDP2 of PyTorch {torch.__version__} reduces in a way that fsdp_in_place does not know")
+            raise RuntimeError(
+                f"the FSDP2 of PyTorch {torch.__version__} reduces in a way that fsdp_in_place does not know"
+            )
         size, op = group.size(), op if isinstance(op, dist.ReduceOp) else dist.ReduceOp(op)
         counts = [-(-each.shape[0] // size) * each.shape[1:].numel() for each in gradients]
         name = OPS.get(hash(op), "premul_sum")
