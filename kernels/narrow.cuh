@@ -6,6 +6,7 @@
 #include "bulk.cuh"
 #include "lanes.cuh"
 #include "narrow_arguments.h"
+#include "pairs_ptx.cuh"
 
 enum { WIRE_BFLOAT16 = 1, WIRE_FLOAT8 = 2, WIRE_INT8 = 3 }; /* as in covey_wire */
 

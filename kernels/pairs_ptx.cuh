@@ -30,6 +30,14 @@ static __device__ __forceinline__ unsigned saturate_to_e4m3_pair(float low, floa
     return bits;
 }
 
+/* Exact. */
+static __device__ __forceinline__ unsigned e4m3_pair_to_float16_pair(unsigned short bits)
+{
+    unsigned halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bits));
+    return halves;
+}
+
 static __device__ __forceinline__ unsigned saturate_to_e5m2_pair(float low, float high)
 {
     unsigned short bits;

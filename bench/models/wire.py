@@ -35,6 +35,14 @@ def configure(*commands: str) -> None:
         subprocess.run(command.split(), check=True, timeout=PATIENCE)
 
 
+def await_carrier(link: str) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while b"state UP" not in subprocess.check_output(["ip", "link", "show", link]):
+        if time.monotonic() > deadline:
+            sys.exit(f"{link} did not come up")
+        time.sleep(0.02)
+
+
 def data_of(rank: int, count: int) -> Any:
     return np.random.default_rng(rank).standard_normal(count, np.float32).astype(ml_dtypes.bfloat16)
 
@@ -100,6 +108,7 @@ def take_part(rank: int, options: argparse.Namespace) -> list[dict[str, Any]]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[rank::2] or os.sched_getaffinity(0))
     link = f"wire{rank}"
     configure("ip link set lo up", f"ip address add {ADDRESSES[rank]}/24 dev {link}", f"ip link set {link} up")
+    await_carrier(link)
     os.environ["COVEY_INTERFACE"] = link
     with covey.connect(f"{ADDRESSES[0]}:{PORT}", rank, 2, timeout=PATIENCE, connect_timeout=PATIENCE) as comm:
         if (comm.host_count, comm.transport) != (2, "tcp"):
