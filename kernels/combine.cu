@@ -12,22 +12,19 @@
 constexpr int TYPE = COVEY_KERNEL_TYPE;
 constexpr unsigned BYTES = bytes_of(TYPE), LANES = PACKET_BYTES / BYTES;
 
-/* A step has a list for each token of each rank, and a stage also has those of this rank's own. */
-constexpr unsigned MAX_LISTS = 2 * COVEY_EXPERTS_MAX_RANKS, MAX_TERMS = COVEY_EXPERTS_MAX_CHOICES + THREADS;
+/* A step has a partial sum for each token of each rank, and a stage also has the sums of this rank's own. */
+constexpr unsigned MAX_SUMS = COVEY_EXPERTS_MAX_RANKS + COVEY_EXPERTS_MAX_BATCH;
+constexpr unsigned MAX_TERMS = COVEY_EXPERTS_MAX_CHOICES + THREADS;
 
-/* Adding a term to it gives that term, whatever its sign. */
-__device__ __forceinline__ float neutral(unsigned terms)
-{
-    return terms != 0 ? -0.0f : 0.0f;
-}
-
-template <bool Weighs> __device__ __forceinline__ void add(float (&sums)[LANES], const Packet &packet, float weight)
+template <bool Weighs>
+__device__ __forceinline__ void add(float (&sums)[LANES], bool is_first, const Packet &packet, float weight)
 {
 #pragma unroll
     for (unsigned lane = 0; lane < LANES; lane++) {
         float value;
         decode(TYPE, element_of(packet, BYTES, lane), value);
-        sums[lane] = __fadd_rn(sums[lane], Weighs ? __fmul_rn(value, weight) : value);
+        value = Weighs ? __fmul_rn(value, weight) : value;
+        sums[lane] = is_first ? value : __fadd_rn(sums[lane], value);
     }
 }
 
@@ -50,55 +47,84 @@ __device__ __forceinline__ Packet rounded(const float (&sums)[LANES])
     return packet;
 }
 
-/* The terms of one sum. A partial sum takes streamed rows to a box, and lane i has the weight of term i. A token's sum
- * takes boxes to the streamed output. */
+/* A partial sum takes streamed rows to a box. A token's sum takes boxes to the streamed output. Each of its tiles is a
+ * job for one warp, and a stage's jobs are numbered through all its sums. */
 struct Sum {
-    const char *const *terms;
     char *to;
-    unsigned count, bytes;
-    float weight;
+    const float *weights; /* of the token's choices; null in a token's sum */
+    unsigned bytes;
+    unsigned first_job, end_job;
+    unsigned short first_term;
+    unsigned char count;
+    bool is_ragged;
 };
 
-/* A warp does the LOADS / Terms * WARP_BYTES from `tile` on, with all their loads under way at once. The sum has at
- * most `Terms` terms, unless that is LOADS. */
-template <bool IsPartial, unsigned Terms> __device__ __forceinline__ void add_tile(const Sum &sum, unsigned tile)
+/* The logarithm of a tile's bytes, which are as many as a warp can have under way at once. */
+__device__ __forceinline__ unsigned tile_shift(unsigned count, bool is_ragged)
+{
+    static_assert(WARP_BYTES == 1 << 9 && LOADS == 8, "these are the sizes of add_tile");
+    return is_ragged || count > 4 ? 9 : count > 2 ? 10 : count > 1 ? 11 : 12;
+}
+
+/* For a sum of more than half of `Terms` terms, and at most that many unless it is LOADS. With 1, it may have none.
+ * Lane i has the weight of term i. */
+template <bool IsPartial, unsigned Terms>
+__device__ __forceinline__ void add_tile(const Sum &sum, const char *const *terms, unsigned tile, float weight)
 {
     constexpr unsigned RUN = LOADS / Terms;
-    const unsigned at = tile + threadIdx.x % WARP * PACKET_BYTES;
+    const unsigned at = (tile * RUN * WARP + threadIdx.x % WARP) * PACKET_BYTES;
+    const int left = static_cast<int>(sum.bytes - at);
+    const unsigned count = sum.count;
     float sums[LANES];
-    unsigned first = 0;
-    do {
-        Packet packets[Terms][RUN] = {};
+    Packet packets[Terms][RUN] = {};
 #pragma unroll
-        for (unsigned term = 0; term < Terms; term++) {
-            const bool exists = first + term < sum.count;
-            const char *from = sum.terms[exists ? first + term : 0] + at;
-#pragma unroll
-            for (unsigned i = 0; i < RUN; i++) {
-                if (exists && at + i * WARP_BYTES < sum.bytes) {
-                    packets[term][i] = load_aligned(from + i * WARP_BYTES, IsPartial);
-                }
-            }
-        }
+    for (unsigned term = 0; term < Terms; term++) {
+        const bool exists = (Terms > 1 && term <= Terms / 2) || term < count;
+        const char *from = terms[exists ? term : 0] + at;
 #pragma unroll
         for (unsigned i = 0; i < RUN; i++) {
-#pragma unroll
-            for (unsigned lane = 0; lane < LANES; lane++) {
-                sums[lane] = first == 0 ? neutral(sum.count) : sums[lane];
-            }
-#pragma unroll
-            for (unsigned term = 0; term < Terms; term++) {
-                if (first + term < sum.count) {
-                    add<IsPartial>(sums, packets[term][i],
-                                   IsPartial ? __shfl_sync(ALL_LANES, sum.weight, first + term) : 1);
-                }
-            }
-            if ((Terms < LOADS || first + Terms >= sum.count) && at + i * WARP_BYTES < sum.bytes) {
-                store_aligned(sum.to + at + i * WARP_BYTES, rounded(sums), !IsPartial);
+            if (exists && static_cast<int>(i * WARP_BYTES) < left) {
+                packets[term][i] = load_aligned(from + i * WARP_BYTES, IsPartial);
             }
         }
-        first += Terms;
-    } while (Terms == LOADS && first < sum.count);
+    }
+    float weights[Terms];
+#pragma unroll
+    for (unsigned term = 0; term < Terms; term++) {
+        weights[term] = IsPartial ? __shfl_sync(ALL_LANES, weight, term) : 1;
+    }
+    char *to = sum.to + at;
+#pragma unroll
+    for (unsigned i = 0; i < RUN; i++) {
+#pragma unroll
+        for (unsigned term = 0; term < Terms; term++) {
+            if (term <= Terms / 2 || term < count) {
+                add<IsPartial>(sums, term == 0, packets[term][i], weights[term]);
+            }
+        }
+#pragma unroll 2
+        for (unsigned term = Terms; Terms == LOADS && term < count; term++) {
+            add<IsPartial>(sums, false, left > 0 ? load_aligned(terms[term] + at, IsPartial) : Packet{},
+                           IsPartial ? __shfl_sync(ALL_LANES, weight, term) : 1);
+        }
+        if (static_cast<int>(i * WARP_BYTES) < left) {
+            store_aligned(to + i * WARP_BYTES, rounded(sums), !IsPartial);
+        }
+    }
+}
+
+template <bool IsPartial>
+__device__ __forceinline__ void add_aligned_tile(const Sum &sum, const char *const *terms, unsigned tile, float weight)
+{
+    if (sum.count <= 1) {
+        add_tile<IsPartial, 1>(sum, terms, tile, weight);
+    } else if (sum.count == 2) {
+        add_tile<IsPartial, 2>(sum, terms, tile, weight);
+    } else if (sum.count <= 4) {
+        add_tile<IsPartial, 4>(sum, terms, tile, weight);
+    } else {
+        add_tile<IsPartial, LOADS>(sum, terms, tile, weight);
+    }
 }
 
 __device__ __forceinline__ u64 load_element(const char *row, unsigned bytes, unsigned index)
@@ -109,20 +135,17 @@ __device__ __forceinline__ u64 load_element(const char *row, unsigned bytes, uns
 }
 
 /* As add_tile for WARP_BYTES, of any alignment and input type. Each lane has LANES elements that lie a warp apart. */
-static __device__ __noinline__ void add_ragged_tile(const Arguments &arguments, Sum sum, unsigned tile, bool is_partial)
+static __device__ __noinline__ void add_ragged_tile(const Arguments &arguments, const Sum &sum,
+                                                    const char *const *terms, unsigned tile, float weights)
 {
-    const bool is_narrow = is_partial && arguments.input_type != TYPE;
-    const unsigned first = tile / BYTES + threadIdx.x % WARP, end = sum.bytes / BYTES;
+    const bool is_narrow = sum.weights != nullptr && arguments.input_type != TYPE;
+    const unsigned first = tile * WARP * LANES + threadIdx.x % WARP, end = sum.bytes / BYTES;
     const unsigned run = is_narrow && arguments.scale_count != 0 ? arguments.hidden / arguments.scale_count : 0;
-    float sums[LANES];
-#pragma unroll
-    for (unsigned i = 0; i < LANES; i++) {
-        sums[i] = neutral(sum.count);
-    }
+    float sums[LANES] = {};
 #pragma unroll 1
     for (unsigned term = 0; term < sum.count; term++) {
-        const char *from = sum.terms[term];
-        const float weight = __shfl_sync(ALL_LANES, sum.weight, term);
+        const char *from = terms[term];
+        const float weight = __shfl_sync(ALL_LANES, weights, term);
         /* The scales divide the rows, so they are also one for each `run` elements of the whole input. */
         const u64 start = reinterpret_cast<u64>(from) - arguments.input, first_scale = run != 0 ? start / run : 0;
         const unsigned skipped = static_cast<unsigned>(start - first_scale * run);
@@ -142,7 +165,8 @@ static __device__ __noinline__ void add_ragged_tile(const Arguments &arguments, 
                    : arguments.input_type == TYPE_FLOAT8_E4M3 ? TYPE_FLOAT8_E4M3
                                                               : TYPE_FLOAT8_E5M2,
                    bits[i], value);
-            sums[i] = __fadd_rn(sums[i], __fmul_rn(__fmul_rn(value, factors[i]), weight));
+            value = __fmul_rn(__fmul_rn(value, factors[i]), weight);
+            sums[i] = term == 0 ? value : __fadd_rn(sums[i], value);
         }
     }
 #pragma unroll
@@ -156,31 +180,35 @@ static __device__ __noinline__ void add_ragged_tile(const Arguments &arguments, 
     }
 }
 
-/* It lies in shared memory. Of a stage's lists, the tokens' sums come first. Each has room for top_k terms. */
+/* It lies in shared memory. A stage is planned while the block waits, so that the jobs need few registers. */
 struct Combine {
     static constexpr bool PULLS = false;
 
-    const char *terms[MAX_TERMS];
+    Sum sums[MAX_SUMS];               /* in the order of their jobs */
+    const char *terms[MAX_TERMS];     /* top_k places for each sum */
     unsigned char choices[MAX_TERMS]; /* of a partial sum's terms, among their token's */
-    unsigned char counts[MAX_LISTS];
-    struct {
-        float weight;
-        int rank; /* or -1 */
-    } pushes[THREADS];
-    Step partial, final;
-
-    static __device__ __forceinline__ unsigned bytes_in(const Arguments &arguments, const Step &step)
-    {
-        return min(step.end, arguments.payload_bytes) - min(step.begin, arguments.payload_bytes);
-    }
+    float weights[THREADS];           /* to push */
+    short holders[THREADS];           /* where to, or -1 */
+    u64 planned[2];                   /* for odd and even stages: how many jobs, times 2^32, and how many sums */
 
     static __device__ __forceinline__ unsigned place_in_box(const Plan &plan, unsigned token)
     {
         return plan.cut.choices_bytes + token * plan.cut.width;
     }
 
+    /* One thread gives a sum its size and its jobs. */
+    __device__ __forceinline__ void append(const Arguments &arguments, unsigned stage, const Step &step, Sum sum)
+    {
+        sum.bytes = min(step.end, arguments.payload_bytes) - min(step.begin, arguments.payload_bytes);
+        const unsigned shift = tile_shift(sum.count, sum.is_ragged), jobs = (sum.bytes + (1u << shift) - 1) >> shift;
+        const u64 before = atomicAdd(&planned[stage % 2], static_cast<u64>(jobs) << 32 | 1);
+        sum.first_job = static_cast<unsigned>(before >> 32);
+        sum.end_job = sum.first_job + jobs;
+        sums[static_cast<unsigned>(before)] = sum;
+    }
+
     /* A warp lists the boxes of the ranks that have a choice of the token, in rank order. */
-    __device__ __forceinline__ void list_ranks(const Arguments &arguments, const Plan &plan, unsigned stage,
+    __device__ __forceinline__ void plan_token(const Arguments &arguments, const Plan &plan, unsigned stage,
                                                const Step &step, unsigned token)
     {
         const unsigned top_k = arguments.shape.top_k, lane = threadIdx.x % WARP;
@@ -199,121 +227,98 @@ struct Combine {
             terms[token * top_k + __popc(firsts & lower)] = plan.inbox(rank, stage) + place_in_box(plan, token);
         }
         if (lane == 0) {
-            counts[token] = __popc(firsts);
+            Sum sum = {};
+            sum.to = pointer<char>(arguments.output) + static_cast<u64>(step.first + token) * arguments.payload_bytes +
+                     step.begin;
+            sum.first_term = token * top_k;
+            sum.count = __popc(firsts);
+            sum.is_ragged = (arguments.output | arguments.payload_bytes) % PACKET_BYTES != 0;
+            append(arguments, stage, step, sum);
         }
     }
 
-    /* A warp lists this rank's rows of a token of `source`, in the order of the choices. */
-    __device__ __forceinline__ void list_rows(const Arguments &arguments, const Step &step, unsigned source,
-                                              unsigned token, unsigned list)
+    /* A warp lists this rank's rows of a token of another, or its own, in the order of the choices. */
+    __device__ __forceinline__ void plan_partial(const Arguments &arguments, const Plan &plan, unsigned stage,
+                                                 const Step &step, unsigned index)
     {
         const unsigned top_k = arguments.shape.top_k, lane = threadIdx.x % WARP;
+        const unsigned token = index / arguments.shape.ranks, first_term = (plan.cut.batch + index) * top_k;
+        const unsigned source = peer_at(arguments, plan, index % arguments.shape.ranks);
         const unsigned row = lane < top_k ? __ldcg(rows_of(arguments, source, step.first + token) + lane) : ~0u;
         const unsigned lanes = __ballot_sync(ALL_LANES, row < arguments.capacity);
+        const bool is_narrow = arguments.input_type != TYPE;
         if (row < arguments.capacity) {
-            const unsigned term = list * top_k + __popc(lanes & ((1u << lane) - 1));
+            const unsigned term = first_term + __popc(lanes & ((1u << lane) - 1));
             const u64 element = static_cast<u64>(row) * arguments.hidden + step.begin / BYTES;
-            terms[term] = pointer<const char>(arguments.input) + element * (arguments.input_type == TYPE ? BYTES : 1);
+            terms[term] = pointer<const char>(arguments.input) + element * (is_narrow ? 1 : BYTES);
             choices[term] = lane;
         }
-        if (lane == 0) {
-            counts[list] = __popc(lanes);
+        if (lane == 0 && lanes != 0) {
+            Sum sum = {};
+            sum.to = plan.outbox(source, stage) + place_in_box(plan, token);
+            sum.weights = reinterpret_cast<const float *>(plan.inbox(source, stage)) + token * top_k;
+            sum.first_term = first_term;
+            sum.count = __popc(lanes);
+            sum.is_ragged = (arguments.input | arguments.payload_bytes) % PACKET_BYTES != 0 || is_narrow;
+            append(arguments, stage, step, sum);
         }
+    }
+
+    __device__ __forceinline__ void begin()
+    {
+        planned[0] = planned[1] = 0;
     }
 
     /* The first warp is left out, since it is still telling the peers of the stage before. */
     __device__ __forceinline__ void prepare(const Arguments &arguments, const Plan &plan, unsigned stage)
     {
-        const Step weighed = plan.step(arguments, stage - 1), pushed = plan.step(arguments, stage - 2);
-        Step added = plan.step(arguments, stage - 3);
-        added.tokens = own_tokens(arguments, added);
-        if (threadIdx.x == THREADS - 1) {
-            partial = pushed;
-            final = added;
-        }
-        const unsigned choice = THREADS - 1 - threadIdx.x, ranks = arguments.shape.ranks;
-        const bool has_weight =
-            arguments.weights != 0 && choice < own_tokens(arguments, weighed) * arguments.shape.top_k;
-        const float *weights = pointer<const float>(arguments.weights) + weighed.first * arguments.shape.top_k;
-        const float weight = has_weight ? __ldcg(weights + choice) : 1;
+        const Step weighed = plan.step(arguments, stage - 1);
+        const unsigned choice = own_choice(), top_k = arguments.shape.top_k;
+        const bool has_weight = arguments.weights != 0 && choice < own_tokens(arguments, weighed) * top_k;
+        const float weight =
+            has_weight ? __ldcg(pointer<const float>(arguments.weights) + weighed.first * top_k + choice) : 1;
         const int expert = expert_of(arguments, weighed, choice);
-        const unsigned lists = threadIdx.x >= WARP ? added.tokens + pushed.tokens * ranks : 0;
+
+        const Step pushed = plan.step(arguments, stage - 2), added = plan.step(arguments, stage - 3);
+        const unsigned tokens = own_tokens(arguments, added);
+        const unsigned end = threadIdx.x >= WARP ? tokens + pushed.tokens * arguments.shape.ranks : 0;
 #pragma unroll 1
-        for (unsigned list = threadIdx.x / WARP - 1; list < lists; list += WARPS - 1) {
-            const unsigned index = list - added.tokens;
-            if (list < added.tokens) {
-                list_ranks(arguments, plan, stage, added, list);
+        for (unsigned index = threadIdx.x / WARP - 1; index < end; index += WARPS - 1) {
+            if (index < tokens) {
+                plan_token(arguments, plan, stage, added, index);
             } else {
-                list_rows(arguments, pushed, peer_at(arguments, plan, index % ranks), index / ranks, list);
+                plan_partial(arguments, plan, stage, pushed, index - tokens);
             }
         }
-        pushes[choice] = {weight, expert >= 0 ? static_cast<int>(expert / experts_of_rank(arguments)) : -1};
+        weights[choice] = weight;
+        holders[choice] = expert >= 0 ? expert / experts_of_rank(arguments) : -1;
     }
 
-    /* Tiles are dealt to the warps in turn, and the deal carries on from one sum to the next. `turn` is this warp's
-     * next tile of the sum, and is returned for the next sum. */
-    template <bool IsPartial>
-    static __device__ __forceinline__ unsigned add_list(const Arguments &arguments, const Sum &sum, bool is_ragged,
-                                                        unsigned turn)
+    __device__ __forceinline__ void work(const Arguments &arguments, const Plan &plan, unsigned stage)
     {
-        const unsigned shift = shift_of(sum.count, is_ragged);
-        unsigned tile = turn << shift;
+        if (holders[own_choice()] >= 0) {
+            __stcg(reinterpret_cast<float *>(plan.outbox(holders[own_choice()], stage)) + own_choice(),
+                   weights[own_choice()]);
+        }
+        if (threadIdx.x == 0) {
+            planned[(stage + 1) % 2] = 0;
+        }
+        const Sum *sum = sums;
 #pragma unroll 1
-        for (; tile < sum.bytes; tile += WARPS << shift, turn += WARPS) {
-            if (is_ragged) {
-                add_ragged_tile(arguments, sum, tile, IsPartial);
-            } else if (sum.count <= 1) {
-                add_tile<IsPartial, 1>(sum, tile);
-            } else if (sum.count == 2) {
-                add_tile<IsPartial, 2>(sum, tile);
-            } else if (sum.count <= 4) {
-                add_tile<IsPartial, 4>(sum, tile);
-            } else {
-                add_tile<IsPartial, LOADS>(sum, tile);
+        for (unsigned job = threadIdx.x / WARP; job < planned[stage % 2] >> 32; job += WARPS) {
+            while (job >= sum->end_job) {
+                sum++;
             }
-        }
-        return turn - ((sum.bytes + (1u << shift) - 1) >> shift);
-    }
-
-    /* The logarithm of a tile's bytes. */
-    static __device__ __forceinline__ unsigned shift_of(unsigned count, bool is_ragged)
-    {
-        static_assert(WARP_BYTES == 1 << 9 && LOADS == 8, "these are the sizes of add_tile");
-        return is_ragged || count > 4 ? 9 : count > 2 ? 10 : count > 1 ? 11 : 12;
-    }
-
-    __device__ __forceinline__ void work(const Arguments &arguments, const Plan &plan, unsigned stage, bool) const
-    {
-        const unsigned top_k = arguments.shape.top_k, ranks = arguments.shape.ranks, lane = threadIdx.x % WARP;
-        const unsigned choice = THREADS - 1 - threadIdx.x;
-        if (pushes[choice].rank >= 0) {
-            __stcg(reinterpret_cast<float *>(plan.outbox(pushes[choice].rank, stage)) + choice, pushes[choice].weight);
-        }
-        unsigned turn = threadIdx.x / WARP;
-#pragma unroll 1
-        for (unsigned token = 0; token < final.tokens; token++) {
-            const u64 offset = static_cast<u64>(final.first + token) * arguments.payload_bytes + final.begin;
-            const Sum sum = {terms + token * top_k, pointer<char>(arguments.output) + offset, counts[token],
-                             bytes_in(arguments, final), 1};
-            turn = add_list<false>(arguments, sum, (arguments.output | arguments.payload_bytes) % PACKET_BYTES, turn);
-        }
-        const bool is_ragged =
-            (arguments.input | arguments.payload_bytes) % PACKET_BYTES || arguments.input_type != TYPE;
-        unsigned list = final.tokens;
-#pragma unroll 1
-        for (unsigned token = 0; token < partial.tokens; token++) {
-#pragma unroll 1
-            for (unsigned index = 0; index < ranks; index++, list++) {
-                const unsigned count = counts[list], source = peer_at(arguments, plan, index);
-                if (count == 0) {
-                    continue;
-                }
-                const float *weights = reinterpret_cast<const float *>(plan.inbox(source, stage)) + token * top_k;
-                const unsigned bytes = bytes_in(arguments, partial);
-                const bool weighs = lane < count && turn << shift_of(count, is_ragged) < bytes;
-                const Sum sum = {terms + list * top_k, plan.outbox(source, stage) + place_in_box(plan, token), count,
-                                 bytes, weighs ? __ldcg(weights + choices[list * top_k + lane]) : 0};
-                turn = add_list<true>(arguments, sum, is_ragged, turn);
+            const unsigned tile = job - sum->first_job, lane = threadIdx.x % WARP;
+            const bool is_partial = sum->weights != nullptr;
+            const float weight =
+                is_partial && lane < sum->count ? __ldcg(sum->weights + choices[sum->first_term + lane]) : 1;
+            if (sum->is_ragged) {
+                add_ragged_tile(arguments, *sum, terms + sum->first_term, tile, weight);
+            } else if (is_partial) {
+                add_aligned_tile<true>(*sum, terms + sum->first_term, tile, weight);
+            } else {
+                add_aligned_tile<false>(*sum, terms + sum->first_term, tile, weight);
             }
         }
     }

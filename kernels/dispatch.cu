@@ -105,9 +105,6 @@ struct Dispatch {
         for (unsigned i = threadIdx.x; i < arguments.expert_count; i += THREADS) {
             ordinals[i] = first_rows[i] = 0;
         }
-        if (threadIdx.x == 0) {
-            fault = culprit = NOBODY;
-        }
         __syncthreads();
 #pragma unroll 1
         for (unsigned first = threadIdx.x; first < end; first += LOADS * THREADS) {
@@ -238,12 +235,6 @@ struct Dispatch {
         }
     }
 
-    /* The last threads do this, since the first find the rows. */
-    static __device__ __forceinline__ unsigned own_choice()
-    {
-        return THREADS - 1 - threadIdx.x;
-    }
-
     __device__ __forceinline__ void offer_choice(const Plan &plan, unsigned stage) const
     {
         const int expert = experts[own_choice()];
@@ -294,6 +285,11 @@ struct Dispatch {
         return job;
     }
 
+    __device__ __forceinline__ void begin()
+    {
+        fault = culprit = NOBODY;
+    }
+
     __device__ __forceinline__ void prepare(const Arguments &arguments, const Plan &plan, unsigned stage)
     {
         const Step next = plan.step(arguments, stage - 1);
@@ -305,8 +301,9 @@ struct Dispatch {
         experts[own_choice()] = expert_of(arguments, next, own_choice());
     }
 
-    __device__ __forceinline__ void work(const Arguments &arguments, const Plan &plan, unsigned stage, bool resumes)
+    __device__ __forceinline__ void work(const Arguments &arguments, const Plan &plan, unsigned stage)
     {
+        const bool resumes = stage == plan.first_stage; /* shared memory does not outlast a launch */
         const unsigned top_k = arguments.shape.top_k;
         if (stage == covey_experts_last_stage(&plan.cut)) {
             return;

@@ -33,6 +33,7 @@ struct Plan {
     covey_experts_cut cut;
     unsigned half_bytes;
     unsigned rank, block;
+    unsigned first_stage, last_stage; /* of this launch */
     bool has_large_staging;
 
     __device__ __forceinline__ char *outbox(unsigned peer, unsigned stage) const
@@ -92,6 +93,12 @@ __device__ __forceinline__ int expert_of(const Arguments &arguments, const Step 
     return static_cast<u64>(expert) < arguments.expert_count ? static_cast<int>(expert) : -1;
 }
 
+/* The choice of a step that this thread looks after. The first threads have the peers. */
+__device__ __forceinline__ unsigned own_choice()
+{
+    return THREADS - 1 - threadIdx.x;
+}
+
 /* The element of `rows` for the first choice of a token. */
 __device__ __forceinline__ int *rows_of(const Arguments &arguments, unsigned rank, unsigned token)
 {
@@ -120,6 +127,8 @@ static __device__ __noinline__ void agree(const covey_device_call *call, const A
     plan.half_bytes = arguments.shape.boxes / 2 * plan.cut.box_bytes;
     plan.rank = covey_device_call_rank(call);
     plan.has_large_staging = large;
+    plan.first_stage = max(1u, covey_device_first_stage(call));
+    plan.last_stage = min(covey_experts_last_stage(&plan.cut), covey_device_last_stage(call));
 }
 
 /* Returns whether the block has a plan, and stages to run in this launch. */
@@ -130,6 +139,7 @@ __device__ __forceinline__ bool make_plan(covey_device_call *call, const Argumen
             plan.cut = arguments.stage.cut;
             plan.half_bytes = 0;
             plan.rank = arguments.stage.rank;
+            plan.first_stage = plan.last_stage = arguments.stage.number;
         }
         __syncthreads();
         return true;
@@ -182,40 +192,39 @@ __device__ __forceinline__ bool has_failed_across_hosts(const Arguments &argumen
     return __syncthreads_or(threadIdx.x == 0 && (arguments.stage.has_failed || covey_device_word_poll(word) != 0));
 }
 
-/* Runs this launch's stages, and returns whether one remains for the next. Of a Verb, `prepare` runs while the block
- * waits for the stage before, and `work` after. Shared memory does not outlast a launch, so `work` is told if it has to
- * resume. */
+/* Runs this launch's stages, and returns whether one remains for the next. Of a Verb, one thread runs `begin` first.
+ * Then `prepare` runs while the block waits for the stage before, and `work` after. What the loops need stays in shared
+ * memory, since a register that is spilt has to come back from beyond the cache that each meeting clears. */
 template <class Verb>
 __device__ __forceinline__ bool run_stages(covey_device_call *call, const Arguments &arguments, Plan &plan, Verb &verb)
 {
-    const bool meets = is_call(arguments);
     if (!make_plan(call, arguments, plan)) {
         return true;
     }
-    const unsigned end = covey_experts_last_stage(&plan.cut);
-    const unsigned first = meets ? max(1u, covey_device_first_stage(call)) : arguments.stage.number;
-    const unsigned last = meets ? min(end, covey_device_last_stage(call)) : first;
 #pragma unroll 1
-    for (unsigned block = blockIdx.x; block < plan.cut.blocks; block += gridDim.x) {
+    for (unsigned block = blockIdx.x; block < plan.cut.blocks;) {
         find_boxes<Verb::PULLS>(call, arguments, plan, block);
+        if (threadIdx.x == 0) {
+            verb.begin();
+        }
         __syncthreads();
 #pragma unroll 1
-        for (unsigned stage = first; stage <= last; stage++) {
+        for (unsigned stage = plan.first_stage; stage <= plan.last_stage; stage++) {
             verb.prepare(arguments, plan, stage);
-            if (!meets || stage == 1) {
+            if (!is_call(arguments) || stage == 1) {
                 __syncthreads();
             } else if (covey_device_await(call, stage - 1) != COVEY_DEVICE_OK) {
                 return false;
             }
-            verb.work(arguments, plan, stage, stage == first);
-            if (meets && stage < end) {
+            verb.work(arguments, plan, stage);
+            if (is_call(arguments) && stage < covey_experts_last_stage(&plan.cut)) {
                 covey_device_arrive(call, stage);
-            } else {
-                __syncthreads();
             }
         }
+        block = plan.block + gridDim.x;
+        __syncthreads();
     }
-    return last < end;
+    return plan.last_stage < covey_experts_last_stage(&plan.cut);
 }
 
 #endif

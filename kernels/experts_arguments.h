@@ -13,6 +13,7 @@
 /* These size the tables in shared memory. */
 #define COVEY_EXPERTS_MAX_EXPERTS 2048
 #define COVEY_EXPERTS_MAX_RANKS 256
+#define COVEY_EXPERTS_MAX_BATCH (COVEY_EXPERTS_MAX_RANKS / 4)
 #define COVEY_EXPERTS_MAX_CHOICES 2048 /* of all ranks, in one step of a block */
 
 #define COVEY_EXPERTS_LINE 128 /* every part of a box starts at a multiple of this */
@@ -103,11 +104,12 @@ COVEY_EXPERTS_FUNCTION covey_experts_cut covey_experts_cut_up(const covey_expert
     const unsigned room = covey_experts_box_room(shape, room_bytes / blocks);
     const unsigned live = covey_experts_box_room(shape, live_bytes / blocks);
     const unsigned fitting = room / (row_bytes + choice_bytes);
-    const unsigned listed = COVEY_EXPERTS_MAX_CHOICES / covey_experts_between(4, shape->ranks, ~0U) / shape->top_k;
+    /* A thread has at most one of a rank's choices, and a rank at most a quarter of the tables. */
+    const unsigned parts = covey_experts_between(4, shape->ranks, ~0U);
     unsigned batch = covey_experts_between(shape->least_batch, live / (row_bytes + choice_bytes), ~0U);
     batch = covey_experts_between(1, batch, fitting);
-    batch = covey_experts_between(1, batch, listed);
-    batch = covey_experts_between(1, batch, COVEY_EXPERTS_MAX_RANKS / shape->ranks);
+    batch = covey_experts_between(1, batch, COVEY_EXPERTS_MAX_CHOICES / parts / shape->top_k);
+    batch = covey_experts_between(1, batch, COVEY_EXPERTS_MAX_RANKS / parts);
 
     covey_experts_cut cut;
     cut.share = covey_experts_parts(tokens, blocks);

@@ -54,6 +54,14 @@ static covey_experts_arguments arguments_of(const covey_model_run *run, const co
         .has_wide_indices = routing->index_type == COVEY_INT64};
 }
 
+/* Before sm_80 a multiprocessor has the shared memory for only one block. */
+static uint64_t useful_blocks(const covey_model_run *run, uint64_t tokens)
+{
+    const covey_cuda_identity *identity = &run->gpu->device->identity;
+    const uint64_t resident = (uint64_t)(identity->multiprocessors / run->gpu->team->sharers);
+    return identity->arch < 80 ? covey_smaller(tokens, resident) : tokens;
+}
+
 static covey_status fuse(covey_model_run *run, job *work)
 {
     const covey_gpu_team *team = run->gpu->team;
@@ -65,7 +73,7 @@ static covey_status fuse(covey_model_run *run, job *work)
     arguments->spare_bytes = (unsigned)team->layout->spare_bytes;
 
     /* The call has the fewest blocks that any rank offers, so that rank counts enough stages. */
-    const unsigned blocks = covey_model_blocks(run, arguments->max_tokens);
+    const unsigned blocks = covey_model_blocks(run, useful_blocks(run, arguments->max_tokens));
     const unsigned room = team->keeps_staging ? arguments->large_bytes : arguments->spare_bytes;
     const covey_experts_cut cut =
         covey_experts_cut_up(&arguments->shape, arguments->max_tokens, blocks, arguments->live_bytes, room);
