@@ -11,7 +11,6 @@
 
 #define ROUND_BYTES (UINT64_C(4) << 20) /* the most that a rank sends in a round, unless one token takes more */
 #define TILE 1024                       /* elements that are weighted at a time */
-#define MAX_TOP_K 32
 
 enum { OWN, GATHERED, TALLIES, SENT, RECEIVED, BYTES, PARTIAL };
 
@@ -393,7 +392,7 @@ static void add_partials(const combination *self)
     }
     const covey_reducer add = covey_cpu_reducer(self->simd, way->call->output_type, COVEY_SUM);
     for (uint64_t token = way->first; token < covey_smaller(way->end, way->routing->tokens); token++) {
-        const void *partials[MAX_TOP_K + 1];
+        const void *partials[COVEY_MAX_TOP_K + 1];
         int count = 0;
         for (int rank = 0; rank < way->run->size; rank++) {
             if (rank == own && comes_from(way, own, token)) {

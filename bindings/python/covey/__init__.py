@@ -28,6 +28,7 @@ from covey._errors import (
     TimeoutError,
     UnavailableError,
 )
+from covey._experts import Dispatched, Routing
 from covey._kernel import Kernel
 from covey._library import include_dir, library_path
 from covey._log import LogRecord, log_to
@@ -51,6 +52,7 @@ __all__ = [
     "CompileError",
     "CudaError",
     "DeadlockError",
+    "Dispatched",
     "Error",
     "Flow",
     "GpuArray",
@@ -66,6 +68,7 @@ __all__ = [
     "Registration",
     "Request",
     "RevokedError",
+    "Routing",
     "Setting",
     "Sharding",
     "StateError",

@@ -49,6 +49,8 @@ class Communicator(_core.Communicator):
 
     reshard = _core.reshard
     all_to_all_dynamic = _core.all_to_all_dynamic
+    dispatch = _core.dispatch
+    combine = _core.combine
     all_reduce_rms_norm = _core.all_reduce_rms_norm
     all_gather_list = _core.all_gather_list
     reduce_scatter_list = _core.reduce_scatter_list

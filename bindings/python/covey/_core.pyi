@@ -551,6 +551,32 @@ def trace_start(directory: str | os.PathLike[str]) -> None: ...
 def trace_stop() -> int: ...
 def swap_tag(tag: str) -> str: ...
 def raise_status(status: int) -> None: ...
+def dispatch(
+    self: Communicator,
+    x: Any,
+    experts: Any,
+    expert_count: int,
+    *,
+    capacity: int | None = None,
+    max_tokens: int | None = None,
+    scales: Any = None,
+    out: Any = None,
+    counts: Any = None,
+    rows: Any = None,
+    out_scales: Any = None,
+    **options: Any,
+) -> Any: ...
+def combine(
+    self: Communicator,
+    x: Any,
+    routing: Any,
+    weights: Any = None,
+    *,
+    scales: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    **options: Any,
+) -> Any: ...
 def all_to_all_dynamic(
     self: Communicator,
     x: Any,

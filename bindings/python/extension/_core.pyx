@@ -43,7 +43,7 @@ import sys
 import threading
 import weakref
 
-from covey import _errors, _frameworks, _streams, _types
+from covey import _errors, _experts, _frameworks, _streams, _types
 
 include "status.pxi"
 include "plugins.pxi"
@@ -73,3 +73,4 @@ include "trace.pxi"
 include "streams.pxi"
 include "capsule.pxi"
 include "all_to_all_dynamic.pxi"
+include "experts.pxi"

@@ -1,6 +1,7 @@
 """Covey for PyTorch: the backend behind `init_process_group("covey")`, its communicators, and shared tensors."""
 
 import _covey_torch
+from covey.torch._experts import all_to_all_dynamic, combine, dispatch
 from covey.torch._group import communicator
 from covey.torch._lists import all_gather_list, fsdp_in_place, reduce_scatter_list
 from covey.torch._memory import MemPool, empty, empty_cache, window, zeros
@@ -14,7 +15,10 @@ __all__ = [
     "all_gather_list",
     "all_reduce",
     "all_reduce_rms_norm",
+    "all_to_all_dynamic",
+    "combine",
     "communicator",
+    "dispatch",
     "empty",
     "empty_cache",
     "fsdp_in_place",
