@@ -8,6 +8,11 @@ shared = Lazy("covey.torch")
 SIZE, EXPERTS, TOP_K, HIDDEN, TOKENS, CAPACITY = 2, 6, 3, 16, (7, 5), 40
 
 
+@pytest.fixture(autouse=True)
+def preloaded(ranks):
+    ranks.preload("torch._dynamo")  # which a custom op's first call imports
+
+
 def drawn(me, seed, *shape):
     """Small integers, so that no order of summation shows."""
     return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed)).float().to(me.device)
