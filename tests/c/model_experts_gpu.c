@@ -15,6 +15,7 @@ typedef struct placement {
     bool shares_a_gpu;
     const char *variable, *value;
     unsigned checks; /* beyond the first shape */
+    bool is_simulated;
     void (*failure)(trial *self);
     atomic_int *arrivals;
 } placement;
@@ -174,6 +175,9 @@ static void a_mismatch_leaves_nan(trial *self)
     lay_out(self, &plain, 100 + (self->rank == 1));
     const covey_status status = dispatch(self);
     CHECK_ERROR(status != COVEY_OK ? status : covey_comm_synchronize(self->comm), COVEY_ERROR_MISMATCH, "capacity 101");
+    if (status != COVEY_OK && self->size > 2) {
+        return; /* two others may have disagreed before this rank came, and then it queued nothing */
+    }
     expect_nan(self, ROUTED, COVEY_BFLOAT16, self->routing.capacity * plain.hidden);
     memset(in_image(self, COUNTS), 0, plain.local_experts * sizeof(int32_t));
     compare(self);
@@ -204,6 +208,27 @@ static void check_failure(covey_comm *comm, void *context)
     close_trial(&self);
 }
 
+static void a_dead_peer_leaves_nan(covey_comm *comm, void *context)
+{
+    const placement *place = context;
+    trial self = open_trial(comm, place->shares_a_gpu);
+    try_shape(&self, &plain);
+    check_meet(place->arrivals, self.size);
+    if (self.rank != 1) {
+        CHECK_OK(dispatch(&self));
+    }
+    check_meet(place->arrivals, 2 * self.size);
+    if (self.rank == 1) {
+        raise(SIGKILL);
+    }
+    CHECK_STATUS(covey_comm_synchronize(comm), COVEY_ERROR_PEER_LOST);
+    check_blames(1);
+    expect_nan(&self, ROUTED, COVEY_BFLOAT16, self.routing.capacity * plain.hidden);
+    memset(in_image(&self, COUNTS), 0, plain.local_experts * sizeof(int32_t));
+    compare(&self);
+    close_trial(&self);
+}
+
 /* In a process of its own, so that main never initialises CUDA and can go on forking. */
 static void run_placement(int rank, int size, void *context)
 {
@@ -221,6 +246,11 @@ static void run_placement(int rank, int size, void *context)
         place->failure = failures[i];
         atomic_store(place->arrivals, 0);
         check_comms(place->mode, place->ranks, &config, check_failure, place);
+    }
+    /* Only where the call returns without its peers. A real GPU may be shared by them. */
+    if ((place->checks & FAILURES) && place->ranks == 2 && !place->shares_a_gpu && place->is_simulated) {
+        atomic_store(place->arrivals, 0);
+        check_comms_with_death(place->ranks, 1, &config, a_dead_peer_leaves_nan, place);
     }
     munmap(place->arrivals, sizeof *place->arrivals);
 }
@@ -244,6 +274,7 @@ int main(int argc, char **argv)
         const bool needs_simulator = place->variable && strstr(place->variable, "SIMULATOR");
         if ((simulated || !needs_simulator) && (argc < 2 || strstr(place->name, argv[1]))) {
             place->checks |= argc < 2 && simulated ? 0 : EVERYTHING;
+            place->is_simulated = simulated;
             puts(place->name);
             check_ranks(CHECK_PROCESSES, 1, run_placement, place);
             ran++;
