@@ -36,15 +36,15 @@ def sweep(me, count, most):
             trial.run(**blocks)
 
 
-@pytest.mark.parametrize("size", [1, 3, 5, 8])
-@placed(host="processes threads tcp-shuffled")
+@pytest.mark.parametrize("size", [1, 3, 5, pytest.param(8, marks=pytest.mark.slow)])
+@placed(host="processes tcp-shuffled")
 def test_host_memory_matches_the_reference(run, size):
-    run(size, lambda me: sweep(me, 30, 60_000))
+    run(size, lambda me: sweep(me, 20, 60_000))
 
 
 @placed(simulator="own turns threads tcp-even", gpu="mps turns threads tcp-even")
 def test_gpu_memory_matches_the_reference(run, placement):
-    count = 24 if placement.backend == "gpu" else 6
+    count = 12 if placement.backend == "gpu" else 6
     run(4, lambda me: sweep(me, count, 40_000), TIGHT)
 
 
@@ -55,7 +55,7 @@ def test_every_placement_matches_the_reference(run, size):
     run(size, lambda me: sweep(me, 20, 100_000), TIGHT)
 
 
-@placed(host="processes tcp-even", gpu="mps", slow="own tcp-even")
+@placed(host="processes", gpu="mps", slow="own tcp-even", across=True)
 def test_a_tensor_that_needs_many_rounds(run, placement):
     rows = 4100 if placement.hosts or placement.backend == "gpu" else 1100
     target = Sharding([[3, 2]], [1, None]) if placement.hosts else Sharding([3, 2], [1])

@@ -8,6 +8,11 @@ import covey
 shared, tensors = Lazy("covey.torch"), Lazy("torch.distributed.tensor")
 
 
+@pytest.fixture(autouse=True)
+def preloaded(ranks):
+    ranks.preload("toy_training", "torch.distributed.tensor")
+
+
 def weight(me, step, shape=(10, 7)):
     return (torch.arange(shape[0] * shape[1], dtype=torch.float32).view(shape) + 1000 * step).to(me.device)
 
@@ -43,7 +48,6 @@ def test_dtensors_go_between_meshes(ranks):
         with pytest.raises(ValueError, match="not one block"):
             shared.reshard(x, (grid, [strided, replicate]))
 
-    ranks.preload("torch.distributed.tensor")
     ranks.run(work, 4)
 
 
@@ -70,7 +74,6 @@ def test_it_compiles_into_one_graph_even_on_a_rank_that_only_sends(ranks, kind, 
             part = weight(me, step)[source.locate((10, 7), me.rank)]
             assert torch.equal(send(part), (2 * weight(me, step) if me.rank else part) + 1)
 
-    ranks.preload("toy_training")
     ranks.run(work, 2, kind)
 
 
