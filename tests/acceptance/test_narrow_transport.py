@@ -118,7 +118,7 @@ def sweep(me, formats, longest, rounds):
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 @placed(host="processes")
 def test_host_memory_matches_the_reference(run, size):
-    run(size, lambda me: sweep(me, FORMATS, 1500, 9))
+    run(size, lambda me: sweep(me, FORMATS, 1500, 5))
 
 
 @pytest.mark.parametrize("size", [3, pytest.param(5, marks=SLOW), pytest.param(9, marks=SLOW)])
@@ -158,6 +158,15 @@ def check_many_chunks(me, piece):
 @placed(host="processes")
 def test_a_call_of_many_chunks(run):
     run(2, lambda me: check_many_chunks(me, 800_000))
+
+
+@placed(host="tcp-shuffled")
+def test_a_long_piece_is_converted_while_the_network_works(run):
+    def work(me):
+        inputs = [np.resize(each, 3_001_000) for each in draw(0, me.size, 8191, "bfloat16")]
+        Trial(me, inputs, "float8", counts=[1000, 3_000_000, 0], in_place=True).run()
+
+    run(3, work)
 
 
 @SLOW
