@@ -149,8 +149,8 @@ def connect_with(me, simd):
 
 def check_many_chunks(me, piece):
     """A pattern of prime length spares the reference's time, and still shows a misplaced chunk."""
-    counts = [piece + 77, *[piece // 3] * (me.size - 1)]
-    for seed, (count, counts) in enumerate([(piece * me.size + 5, None), (sum(counts), counts)]):
+    uneven = [piece + 77, *[piece // 3] * (me.size - 1)]
+    for seed, (count, counts) in enumerate([(piece * me.size + 5, None), (sum(uneven), uneven)]):
         inputs = [np.resize(each, count) for each in draw(seed, me.size, 8191, "bfloat16")]
         Trial(me, inputs, "float8", counts=counts, in_place=True).run(wait=seed == 0)
 

@@ -48,7 +48,7 @@ def sum_at(rank, terms, wire):
 
 def sum_of_piece(terms, owner, wire, hosts):
     members = [[rank for rank, host in enumerate(hosts) if host == each] for each in dict.fromkeys(hosts)]
-    position = sum(members, []).index(owner)
+    position = list(itertools.chain(*members)).index(owner)
     delivered = {}
     for ranks in members:
         own = {rank: terms[rank] for rank in ranks}
