@@ -190,6 +190,18 @@ def test_more_tokens_than_one_round_holds(run):
     run(3, work)
 
 
+@placed(gpu="mps turns threads tcp-even", slow="own turns")
+def test_blocks_reuse_their_staging_over_many_steps(run):
+    def work(me):
+        random, shape = np.random.default_rng(SEED), Shape((36, 29, 36, 36), 36, 400, 256, top_k=8, hidden=2312)
+        layer = Layer(me, routing.Arena(me, ROOM + (1 << 20)), shape).load(draw_experts(random, shape, "even"))
+        for _ in range(2):
+            layer.dispatch(max_blocks=3), layer.combine(max_blocks=3)
+        layer.check()
+
+    run(4, work, {"COVEY_GPU_STAGING": "256K"})
+
+
 @placed(simulator="own", gpu="mps", slow="turns threads tcp-even")
 def test_a_replay_reads_the_routing_that_it_finds(run):
     def work(me):

@@ -37,6 +37,7 @@ def test_every_family_compiles(arch, names, tmp_path):
         *(pytest.param((name, 75), marks=[pytest.mark.slow] * (name != "any")) for name in UNTYPED),
         *((name, 90) for name in UNTYPED),
         ("avg_bfloat16", 100),
+        *(pytest.param(pair, marks=pytest.mark.slow) for pair in [("dispatch", 90), ("combine_bfloat16", 90)]),
     ],
     ids=lambda pair: f"{pair[0]}-sm{pair[1]}",
 )

@@ -14,7 +14,7 @@ from covey import _library
 
 _SHARED = 3  # NVVM's address space
 _BYTE_POINTER = ir.IntType(8).as_pointer()
-_NUMBERS = {"int": types.int32, "unsigned": types.uint32, "unsigned long long": types.uint64}
+_NUMBERS = {"int": types.int32, "unsigned": types.uint32, "long long": types.int64, "unsigned long long": types.uint64}
 # What a parameter points to, and the elements that an array must have to stand for it.
 _POINTEES = {"void": None, "void *": 8, "unsigned long long": 8, "covey_device_packet": None}
 
