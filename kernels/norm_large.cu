@@ -62,73 +62,86 @@ __device__ __forceinline__ void agree(const covey_device_call *call, const Argum
 struct Load : Chunk {
     const Plan &plan;
     int rank, ranks;
-    unsigned half;
+    unsigned start; /* of its half */
 
     __device__ __forceinline__ Load(const covey_device_call *call, const Arguments &arguments, const Plan &plan,
                                     unsigned number)
         : Chunk{arguments, number * plan.chunk_rows, min(plan.chunk_rows, arguments.tokens - number * plan.chunk_rows),
-                plan.blocks},
+                plan.blocks, true},
           plan(plan), rank(covey_device_call_rank(call)), ranks(covey_device_call_size(call)),
-          half(number % 2 * plan.half_bytes)
+          start(number % 2 * plan.half_bytes)
     {
     }
 
     __device__ __forceinline__ char *staged(int holder, int writer, unsigned index) const
     {
-        return plan.stagings[holder] + (half + writer * plan.slot_bytes + index * PACKET_BYTES);
-    }
-
-    __device__ __forceinline__ Holding destination(const Spot &spot) const
-    {
-        return PAIR ? Holding{1 - rank, index(spot)} : holding(spot, ranks);
+        return plan.stagings[holder] + (start + writer * plan.slot_bytes + index * PACKET_BYTES);
     }
 };
 
+__device__ __forceinline__ Packets load_whole(const char *from)
+{
+    return {{load_aligned(from, false), load_aligned(from + HALF_BYTES, false)}};
+}
+
 __device__ __forceinline__ void push(const Load &load)
 {
-    constexpr unsigned IN_FLIGHT = 4;
+    constexpr unsigned IN_FLIGHT = REGULAR ? 4 : 2; /* tiles */
 #pragma unroll 1
-    for (unsigned tile = 0; load.reaches(tile); tile += IN_FLIGHT * WARPS) {
-        Packet packets[IN_FLIGHT];
+    for (unsigned tile = 0; load.reaches(tile); tile += IN_FLIGHT * TILE) {
+        Packets packets[IN_FLIGHT] = {};
         char *to[IN_FLIGHT];
 #pragma unroll
-        for (unsigned depth = 0; depth < IN_FLIGHT; depth++) {
-            Spot spot = load.spot(tile, depth);
-            const Holding holding = load.destination(spot);
-            spot.left = holding.owner != load.rank ? spot.left : 0;
-            packets[depth] = load.load(load.arguments.input, spot);
-            to[depth] = spot.exists() ? load.staged(holding.owner, load.rank, holding.index) : nullptr;
+        for (unsigned i = 0; i < IN_FLIGHT; i++) {
+            const Spot spot = load.spot(tile + i * TILE);
+            const Holding holding = PAIR ? Holding{1 - load.rank, load.index(spot)} : load.holding(spot, load.ranks);
+            to[i] = nullptr;
+            if (spot.exists && holding.owner != load.rank) {
+                packets[i] = load.load(load.arguments.input, spot, !PAIR); /* a pair reads it again */
+                to[i] = load.staged(holding.owner, load.rank, holding.index);
+            }
         }
 #pragma unroll
-        for (unsigned depth = 0; depth < IN_FLIGHT; depth++) {
-            if (to[depth] != nullptr) {
-                store_aligned(to[depth], packets[depth], false);
+        for (unsigned i = 0; i < IN_FLIGHT; i++) {
+            if (to[i] != nullptr) {
+                store_aligned(to[i], packets[i].of[0], false);
+                store_aligned(to[i] + HALF_BYTES, packets[i].of[1], false);
             }
         }
     }
 }
 
+/* A warp takes half a strip, and reads it from many ranks at once. */
 __device__ __forceinline__ void sum_owned(const Load &load)
 {
-    constexpr int BATCH = 8; /* ranks read at once */
-    const Owned owned(load, load.rank, load.ranks);
+    constexpr int BATCH = REGULAR ? 8 : 4;
+    const unsigned warp = threadIdx.x / WARP, half = warp % 2;
 #pragma unroll 1
-    for (unsigned number = threadIdx.x / WARP; number < owned.count; number += WARPS) {
-        const Spot spot = owned.spot(number);
-        if (!spot.exists()) {
+    for (unsigned number = warp / 2;; number += TILE / 2) {
+        const Spot spot = load.owned(number, load.rank, load.ranks);
+        if (spot.row >= load.rows) {
+            return;
+        }
+        if (!spot.exists) {
             continue;
         }
-        const unsigned index = load.holding(spot, load.ranks).index;
+        const unsigned index = load.holding(spot, load.ranks).index + half * WARP;
         Accumulator sum = {};
 #pragma unroll 1
         for (int first = 0; first < load.ranks; first += BATCH) {
-            Packet packets[BATCH];
+            Packet packets[BATCH] = {};
 #pragma unroll
             for (int j = 0; j < BATCH; j++) {
                 if (first + j < load.ranks) {
                     const u64 input = load.plan.inputs[first + j];
-                    packets[j] = input != 0 ? load.load(input, spot)
-                                            : load_aligned(load.staged(load.rank, first + j, index), false);
+                    const char *staged = load.staged(load.rank, first + j, index);
+                    if (REGULAR) {
+                        packets[j] =
+                            load_aligned(input != 0 ? load.row_of(input, spot) + spot.column(half) : staged, false);
+                    } else {
+                        packets[j] = input != 0 ? load.load_half(load.row_of(input, spot), spot, half, false)
+                                                : load_aligned(staged, false);
+                    }
                 }
             }
 #pragma unroll
@@ -153,28 +166,19 @@ __device__ __forceinline__ bool await_receipt(covey_device_call *call, int peer,
     return true;
 }
 
-struct FromOwners : Undisturbed {
+struct FromOwners : Source {
     const Load &load;
-    Packet sums[DEPTH];
+    Packets sums;
 
-    __device__ __forceinline__ void fetch(unsigned tile)
+    __device__ __forceinline__ void fetch(const Spot &spot)
     {
-#pragma unroll
-        for (unsigned depth = 0; depth < DEPTH; depth++) {
-            const Spot spot = load.spot(tile, depth);
-            const Holding holding = load.holding(spot, load.ranks);
-            if (spot.exists()) {
-                sums[depth] = load_aligned(load.staged(holding.owner, holding.owner, holding.index), false);
-            }
-        }
+        const Holding holding = load.holding(spot, load.ranks);
+        sums = load_whole(load.staged(holding.owner, holding.owner, holding.index));
     }
 
-    __device__ __forceinline__ void add_to(unsigned, Packet (&residuals)[DEPTH]) const
+    __device__ __forceinline__ void add_to(const Spot &, Packets &residual) const
     {
-#pragma unroll
-        for (unsigned depth = 0; depth < DEPTH; depth++) {
-            residuals[depth] = add(residuals[depth], sums[depth]);
-        }
+        residual = add(residual, sums);
     }
 };
 
@@ -183,48 +187,53 @@ struct FromOwners : Undisturbed {
 struct FromPeer {
     covey_device_call *call;
     const Load &load;
-    Packet own[DEPTH], others[DEPTH];
+    Packets own, others;
 
-    __device__ __forceinline__ void fetch(unsigned tile)
+    __device__ __forceinline__ void fetch(const Spot &spot)
     {
-        load_tile(load, load.arguments.input, tile, own);
-        if (load.plan.direct) {
-            load_tile(load, load.plan.inputs[1 - load.rank], tile, others);
-            return;
-        }
-#pragma unroll
-        for (unsigned depth = 0; depth < DEPTH; depth++) {
-            const Spot spot = load.spot(tile, depth);
-            if (spot.exists()) {
-                others[depth] = load_aligned(load.staged(load.rank, 0, load.index(spot)), false);
-            }
+        own = load.load(load.arguments.input, spot);
+        if (REGULAR) {
+            const char *from = load.plan.direct ? load.row_of(load.plan.inputs[1 - load.rank], spot) + spot.column(0)
+                                                : load.staged(load.rank, 0, load.index(spot));
+            others = load_whole(from);
+        } else {
+            others = load.plan.direct ? load.load(load.plan.inputs[1 - load.rank], spot)
+                                      : load_whole(load.staged(load.rank, 0, load.index(spot)));
         }
     }
 
-    __device__ __forceinline__ void add_to(unsigned, Packet (&residuals)[DEPTH]) const
+    __device__ __forceinline__ void add_to(const Spot &, Packets &residual) const
     {
-#pragma unroll
-        for (unsigned depth = 0; depth < DEPTH; depth++) {
-            residuals[depth] = add(residuals[depth], add(own[depth], others[depth]));
-        }
-    }
-
-    /* That of the first row in the tile. */
-    __device__ __forceinline__ unsigned receipt_index(unsigned tile) const
-    {
-        return blockIdx.x + (tile >> load.arguments.span_bits) * load.blocks;
+        residual = add(residual, add(own, others));
     }
 
     __device__ __forceinline__ void release(unsigned tile) const
     {
         if (load.plan.direct && threadIdx.x == 0) {
-            covey_device_packet_send(call, 1 - load.rank, receipt_index(tile), {});
+            covey_device_packet_send(call, 1 - load.rank, load.row_at(tile), {});
         }
     }
 
     __device__ __forceinline__ bool may_write(unsigned tile) const
     {
-        return !load.plan.direct || __all_sync(ALL_LANES, await_receipt(call, 1 - load.rank, receipt_index(tile)));
+        constexpr unsigned QUICK_POLLS = 16;
+        bool may = !load.plan.direct;
+#pragma unroll 1
+        for (unsigned polls = 0; !may && polls < QUICK_POLLS; polls++) {
+            Packet receipt;
+            may = __all_sync(ALL_LANES, covey_device_packet_poll(call, 1 - load.rank, load.row_at(tile), &receipt));
+        }
+        return may;
+    }
+
+    __device__ __forceinline__ bool wait_to_write(unsigned tile) const
+    {
+        return __all_sync(ALL_LANES, await_receipt(call, 1 - load.rank, load.row_at(tile)));
+    }
+
+    __device__ __forceinline__ void forget()
+    {
+        own = others = {};
     }
 };
 
@@ -276,7 +285,6 @@ __device__ __forceinline__ bool run(covey_device_call *call, const Arguments &ar
             return true;
         }
     }
-    keep_weights({arguments, 0, arguments.tokens, gridDim.x}, space);
     if (covey_device_await_greetings(call, GREETING_WORDS) != COVEY_DEVICE_OK) {
         return false;
     }

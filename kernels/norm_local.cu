@@ -1,21 +1,18 @@
 /* The residual and the norm, after an all-reduce that has run by itself. */
 #include "norm_finish.cuh"
 
-struct FromSums : Undisturbed {
+struct FromSums : Source {
     const Chunk &chunk;
-    Packet sums[DEPTH];
+    Packets sums;
 
-    __device__ __forceinline__ void fetch(unsigned tile)
+    __device__ __forceinline__ void fetch(const Spot &spot)
     {
-        load_tile(chunk, chunk.arguments.input, tile, sums);
+        sums = chunk.load(chunk.arguments.input, spot);
     }
 
-    __device__ __forceinline__ void add_to(unsigned, Packet (&residuals)[DEPTH]) const
+    __device__ __forceinline__ void add_to(const Spot &, Packets &residual) const
     {
-#pragma unroll
-        for (unsigned depth = 0; depth < DEPTH; depth++) {
-            residuals[depth] = add(residuals[depth], sums[depth]);
-        }
+        residual = add(residual, sums);
     }
 };
 
@@ -24,7 +21,6 @@ extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
 {
     __shared__ Workspace space;
     covey_device_follow_stream();
-    const Chunk chunk = {arguments, 0, arguments.tokens, gridDim.x};
-    keep_weights(chunk, space);
+    const Chunk chunk = {arguments, 0, arguments.tokens, gridDim.x, false};
     finish_rows(chunk, space, FromSums{{}, chunk, {}});
 }

@@ -1,9 +1,13 @@
-/* Which thread has which packet of which row.
+/* Which thread has which packets of which row.
  *
- * A row is cut into *strips*, one for a warp. Rows are dealt to the blocks in turn. A block lays the strips of its rows
- * in a line of *places*, each row padded to a power of two, and takes them a *tile* at a time, two for each warp.
+ * A row is cut into *strips*, each a warp's work. Rows are dealt to the blocks in turn. A block lays the strips of its
+ * rows in a line of *places*, each row padded to a power of two, and takes them a *tile* at a time, one for each warp.
+ * Between ranks a strip travels whole, padded with zeroes.
  *
  * Where the ranks share the summing, they are dealt the strips in turn too. A strip's *owner* sums it.
+ *
+ * With COVEY_NORM_REGULAR, a kernel takes only aligned rows of whole strips that fit a tile, and has a third of the
+ * instructions to run. Ranks may mix the two kinds.
  */
 #ifndef COVEY_KERNELS_NORM_ROWS_CUH
 #define COVEY_KERNELS_NORM_ROWS_CUH
@@ -14,26 +18,29 @@
 
 typedef covey_norm_arguments Arguments;
 
-constexpr unsigned WARPS = COVEY_KERNEL_THREADS / WARP, STRIP_BYTES = COVEY_NORM_STRIP_BYTES;
-constexpr unsigned TILE = COVEY_NORM_TILE_STRIPS, DEPTH = TILE / WARPS;
-static_assert(STRIP_BYTES == WARP * PACKET_BYTES && TILE == WARP, "a warp takes a strip, or the sums of a tile");
+constexpr bool REGULAR = COVEY_NORM_REGULAR;
+constexpr unsigned TILE = COVEY_NORM_TILE_STRIPS, STRIP_BYTES = COVEY_NORM_STRIP_BYTES;
+constexpr unsigned HALF_BYTES = WARP * PACKET_BYTES, STRIP_PACKETS = 2 * WARP;
+static_assert(TILE * WARP == COVEY_KERNEL_THREADS && STRIP_BYTES == 2 * HALF_BYTES, "two packets for each thread");
 
-/* One thread's packet. */
+/* A thread's packets of a strip, one from each half. */
+struct Packets {
+    Packet of[2];
+};
+
+/* A strip. */
 struct Spot {
     unsigned row, strip; /* the row counts from the chunk's first */
-    int left;            /* bytes of the row from the packet on; 0 or less if there is no packet */
+    bool exists;
 
-    __device__ __forceinline__ bool exists() const
+    /* Where the thread's packet lies in the row. */
+    __device__ __forceinline__ unsigned column(unsigned half) const
     {
-        return left > 0;
-    }
-    __device__ __forceinline__ unsigned column() const
-    {
-        return strip * STRIP_BYTES + threadIdx.x % WARP * PACKET_BYTES;
+        return strip * STRIP_BYTES + threadIdx.x % WARP * PACKET_BYTES + half * HALF_BYTES;
     }
 };
 
-/* A strip's owner, and the packet's index among all that this rank owns of the chunk. */
+/* A rank, and the index of the thread's first packet of a strip among those that go there. */
 struct Holding {
     int owner;
     unsigned index;
@@ -43,104 +50,114 @@ struct Holding {
 struct Chunk {
     const Arguments &arguments;
     unsigned first, rows, blocks;
+    bool is_large; /* so that the residual, which is not needed soon, should leave the L2 cache first */
 
-    __device__ __forceinline__ unsigned own_rows() const
+    __device__ __forceinline__ unsigned row_at(unsigned place) const
     {
-        return (rows + blocks - 1 - blockIdx.x) / blocks;
+        return blockIdx.x + (place >> arguments.span_bits) * blocks;
     }
 
-    /* Whether the block has a row at that place, or later. */
+    /* Whether the block has a row at that place. */
     __device__ __forceinline__ bool reaches(unsigned place) const
     {
-        return blockIdx.x + (place >> arguments.span_bits) * blocks < rows;
+        return row_at(place) < rows;
     }
 
     __device__ __forceinline__ Spot spot_at(unsigned row, unsigned strip) const
     {
-        Spot spot = {row, strip, 0};
-        spot.left = row < rows ? static_cast<int>(arguments.row_bytes - spot.column()) : 0;
-        return spot;
+        return {row, strip, row < rows && strip < arguments.strips};
     }
 
-    /* This thread's packet number `depth`, from the tile that starts at that place. */
-    __device__ __forceinline__ Spot spot(unsigned tile, unsigned depth) const
+    /* This warp's, of the tile that starts at that place. */
+    __device__ __forceinline__ Spot spot(unsigned tile) const
     {
-        const unsigned place = tile + depth * WARPS + threadIdx.x / WARP;
-        return spot_at(blockIdx.x + (place >> arguments.span_bits) * blocks, place & ((1u << arguments.span_bits) - 1));
+        const unsigned warp = threadIdx.x / WARP;
+        return spot_at(row_at(tile + warp), (REGULAR ? warp : tile + warp) & ((1u << arguments.span_bits) - 1));
     }
 
-    __device__ __forceinline__ char *address(u64 buffer, const Spot &spot) const
+    /* How many bytes of that packet lie within the row. */
+    __device__ __forceinline__ unsigned bytes_at(const Spot &spot, unsigned half) const
     {
-        return reinterpret_cast<char *>(buffer + spot.column() +
-                                        static_cast<u64>(first + spot.row) * arguments.row_bytes);
+        const unsigned column = spot.column(half);
+        return REGULAR ? PACKET_BYTES : min(max(arguments.row_bytes, column) - column, PACKET_BYTES);
     }
 
-    __device__ __forceinline__ Packet load_from(const char *from, const Spot &spot, bool streamed) const
+    __device__ __forceinline__ bool is_ragged() const
     {
-        if (!spot.exists()) {
-            return {};
+        return !REGULAR && (arguments.flags & COVEY_NORM_RAGGED);
+    }
+
+    __device__ __forceinline__ char *row_of(u64 buffer, const Spot &spot) const
+    {
+        return reinterpret_cast<char *>(buffer + static_cast<u64>(first + spot.row) * arguments.row_bytes);
+    }
+
+    /* These are for the caller's buffers. What lies past the row's end reads as 0. */
+    __device__ __forceinline__ Packet load_half(const char *row, const Spot &spot, unsigned half, bool streamed) const
+    {
+        const char *from = row + spot.column(0) + half * HALF_BYTES;
+        const unsigned bytes = bytes_at(spot, half);
+        return bytes == 0 ? Packet{} : is_ragged() ? load_ragged(from, bytes) : load_aligned(from, streamed);
+    }
+
+    __device__ __forceinline__ Packets load_row(const char *row, const Spot &spot, bool streamed) const
+    {
+        return {{load_half(row, spot, 0, streamed), load_half(row, spot, 1, streamed)}};
+    }
+
+    __device__ __forceinline__ Packets load(u64 buffer, const Spot &spot, bool streamed = false) const
+    {
+        return load_row(row_of(buffer, spot), spot, streamed);
+    }
+
+    __device__ __forceinline__ void store_half(u64 buffer, const Spot &spot, unsigned half, const Packet &packet,
+                                               bool streamed) const
+    {
+        char *to = row_of(buffer, spot) + spot.column(0) + half * HALF_BYTES;
+        const unsigned bytes = bytes_at(spot, half);
+        if (bytes != 0 && is_ragged()) {
+            store_ragged(to, packet, bytes);
+        } else if (bytes != 0) {
+            store_aligned(to, packet, streamed);
         }
-        return arguments.flags & COVEY_NORM_RAGGED
-                   ? load_ragged(from, min(static_cast<unsigned>(spot.left), PACKET_BYTES))
-                   : load_aligned(from, streamed);
     }
 
-    __device__ __forceinline__ bool streams() const
+    __device__ __forceinline__ Packets load_residual(const Spot &spot) const
     {
-#ifdef COVEY_NORM_NEVER_STREAMS
-        return false;
-#else
-        return arguments.flags & COVEY_NORM_STREAMING;
-#endif
+        return load(arguments.residual, spot, is_large);
     }
 
-    /* Of one of the caller's buffers. What lies past the row's end reads as 0. */
-    __device__ __forceinline__ Packet load(u64 buffer, const Spot &spot) const
+    __device__ __forceinline__ void store_residual(const Spot &spot, const Packets &packets) const
     {
-        return load_from(address(buffer, spot), spot, streams());
+        store_half(arguments.residual, spot, 0, packets.of[0], is_large);
+        store_half(arguments.residual, spot, 1, packets.of[1], is_large);
     }
 
-    __device__ __forceinline__ void store(u64 buffer, const Spot &spot, const Packet &packet) const
-    {
-        if (arguments.flags & COVEY_NORM_RAGGED) {
-            store_ragged(address(buffer, spot), packet, min(static_cast<unsigned>(spot.left), PACKET_BYTES));
-        } else {
-            store_aligned(address(buffer, spot), packet, streams());
-        }
-    }
-
-    /* Among all the chunk's packets. */
+    /* Of the thread's first packet, among all the chunk's. Its second lies WARP further on. */
     __device__ __forceinline__ unsigned index(const Spot &spot) const
     {
-        return (spot.row * arguments.strips + spot.strip) * WARP + threadIdx.x % WARP;
+        return (spot.row * arguments.strips + spot.strip) * STRIP_PACKETS + threadIdx.x % WARP;
     }
 
-    /* For two ranks or more. */
+    /* For two ranks or more, and a small number. */
+    __device__ __forceinline__ unsigned divide_by_ranks(unsigned number) const
+    {
+        return __umulhi(number, arguments.rank_divider);
+    }
+
     __device__ __forceinline__ Holding holding(const Spot &spot, int ranks) const
     {
-        const unsigned strip = spot.row * arguments.strips + spot.strip;
-        const unsigned round = __umulhi(strip, arguments.rank_divider);
-        return {static_cast<int>(strip - round * ranks), round * WARP + threadIdx.x % WARP};
-    }
-};
-
-/* The strips of a block's rows that one rank owns, numbered from 0. Some numbers have no strip. */
-struct Owned {
-    const Chunk &chunk;
-    int rank, ranks;
-    unsigned bits, count;
-
-    __device__ __forceinline__ Owned(const Chunk &chunk, int rank, int ranks) : chunk(chunk), rank(rank), ranks(ranks)
-    {
-        bits = 32 - __clz(static_cast<int>(__umulhi(chunk.arguments.strips - 1, chunk.arguments.rank_divider)));
-        count = chunk.own_rows() << bits;
+        const unsigned strip = spot.row * arguments.strips + spot.strip, round = divide_by_ranks(strip);
+        return {static_cast<int>(strip - round * ranks), round * STRIP_PACKETS + threadIdx.x % WARP};
     }
 
-    __device__ __forceinline__ Spot spot(unsigned number) const
+    /* The strips of the block's rows that one rank owns are numbered from 0, and some numbers have none. */
+    __device__ __forceinline__ Spot owned(unsigned number, int rank, int ranks) const
     {
-        const unsigned row = blockIdx.x + (number >> bits) * chunk.blocks;
-        const int ahead = rank - chunk.holding({row, 0, 0}, ranks).owner;
-        return chunk.spot_at(row, (ahead < 0 ? ahead + ranks : ahead) + (number & ((1u << bits) - 1)) * ranks);
+        const unsigned row = blockIdx.x + (number >> arguments.share_bits) * blocks;
+        const int ahead = rank - holding({row, 0, true}, ranks).owner;
+        const unsigned within = number & ((1u << arguments.share_bits) - 1);
+        return spot_at(row, (ahead < 0 ? ahead + ranks : ahead) + within * ranks);
     }
 };
 

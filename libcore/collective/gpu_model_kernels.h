@@ -9,15 +9,18 @@
 #define COVEY_FRAME_KERNELS(X) X(MARK, "mark", "mark.cu", "covey_mark", NULL)
 
 /* All-reduce, residual and RMSNorm. */
-#define COVEY_NORM_KERNEL(X, suffix, name, TYPE, type, file, macro)                          \
-    X(NORM_##suffix##_##TYPE, "norm_" name "_" type, "norm_" file ".cu", "covey_norm_" file, \
-      "COVEY_KERNEL_TYPE=TYPE_" #TYPE, macro)
-#define COVEY_NORM_KERNELS_OF(X, TYPE, type)                                             \
-    COVEY_NORM_KERNEL(X, ONE_HOP, "one_hop", TYPE, type, "small", "COVEY_NORM_HOPS=1")   \
-    COVEY_NORM_KERNEL(X, TWO_HOPS, "two_hops", TYPE, type, "small", "COVEY_NORM_HOPS=2") \
-    COVEY_NORM_KERNEL(X, PAIR, "pair", TYPE, type, "large", "COVEY_NORM_PAIR=1")         \
-    COVEY_NORM_KERNEL(X, LARGE, "large", TYPE, type, "large", "COVEY_NORM_PAIR=0")       \
-    COVEY_NORM_KERNEL(X, LOCAL, "local", TYPE, type, "local", NULL)
+#define COVEY_NORM_KERNEL(X, suffix, name, TYPE, file, regular, macro)                                               \
+    X(NORM_##suffix##_##TYPE, "norm_" name, "norm_" file ".cu", "covey_norm_" file, "COVEY_KERNEL_TYPE=TYPE_" #TYPE, \
+      "COVEY_NORM_REGULAR=" #regular, macro)
+#define COVEY_NORM_KINDS(X, suffix, name, TYPE, file, macro) \
+    COVEY_NORM_KERNEL(X, suffix, name, TYPE, file, 0, macro) \
+    COVEY_NORM_KERNEL(X, REGULAR_##suffix, "regular_" name, TYPE, file, 1, macro)
+#define COVEY_NORM_KERNELS_OF(X, TYPE, type)                                            \
+    COVEY_NORM_KINDS(X, ONE_HOP, "one_hop_" type, TYPE, "small", "COVEY_NORM_HOPS=1")   \
+    COVEY_NORM_KINDS(X, TWO_HOPS, "two_hops_" type, TYPE, "small", "COVEY_NORM_HOPS=2") \
+    COVEY_NORM_KINDS(X, PAIR, "pair_" type, TYPE, "large", "COVEY_NORM_PAIR=1")         \
+    COVEY_NORM_KINDS(X, LARGE, "large_" type, TYPE, "large", "COVEY_NORM_PAIR=0")       \
+    COVEY_NORM_KERNEL(X, LOCAL, "local_" type, TYPE, "local", 0, NULL)
 #define COVEY_NORM_KERNELS(X)                      \
     COVEY_NORM_KERNELS_OF(X, FLOAT16, "float16")   \
     COVEY_NORM_KERNELS_OF(X, BFLOAT16, "bfloat16") \

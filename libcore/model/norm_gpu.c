@@ -6,25 +6,30 @@
 #include "kernels/norm_arguments.h"
 #include "model/norm.h"
 
-#define KIB UINT64_C(1024)
 #define STRIP_PACKETS (COVEY_NORM_STRIP_BYTES / sizeof(covey_device_packet))
-
-/* What three or more ranks may each send in one hop: in all, and of one row, which is one multiprocessor's work. */
-#define ONE_HOP_BYTES (1024 * KIB)
-#define ONE_HOP_ROW_BYTES (32 * KIB)
 
 _Static_assert(COVEY_MAX_HIDDEN * sizeof(float) <= (size_t)COVEY_NORM_MAX_STRIPS * COVEY_NORM_STRIP_BYTES,
                "the kernels must have room for the longest row");
 
-/* In the order of each type's rows in the catalogue. */
+/* In the order of each type's rows in the catalogue, where all but the last are followed by their regular kind. */
 typedef enum method { ONE_HOP, TWO_HOPS, PAIR, LARGE, LOCAL } method;
 
-static covey_builtin kernel_of(covey_type type, method way)
+static covey_builtin kernel_of(covey_type type, method way, bool is_regular)
 {
     const covey_builtin first = type == COVEY_FLOAT16    ? COVEY_KERNEL_NORM_ONE_HOP_FLOAT16
                                 : type == COVEY_BFLOAT16 ? COVEY_KERNEL_NORM_ONE_HOP_BFLOAT16
                                                          : COVEY_KERNEL_NORM_ONE_HOP_FLOAT32;
-    return first + (covey_builtin)way;
+    return first + 2 * (covey_builtin)way + is_regular;
+}
+
+/* The exponent of the least power of two that is no less. */
+static unsigned bits_for(uint64_t count)
+{
+    unsigned bits = 0;
+    while (UINT64_C(1) << bits < count) {
+        bits++;
+    }
+    return bits;
 }
 
 static covey_norm_arguments describe(const covey_norm *norm)
@@ -41,15 +46,13 @@ static covey_norm_arguments describe(const covey_norm *norm)
                                       .output_type = (int)norm->output_type,
                                       .eps = norm->eps};
     arguments.strips = (unsigned)covey_divide_up(arguments.row_bytes, COVEY_NORM_STRIP_BYTES);
-    while (1U << arguments.span_bits < arguments.strips) {
-        arguments.span_bits++;
-    }
+    arguments.span_bits = bits_for(arguments.strips);
     const uint64_t all = arguments.input | arguments.residual | arguments.weight | arguments.output;
     arguments.flags = (all | arguments.row_bytes) % sizeof(covey_device_packet) != 0 ? COVEY_NORM_RAGGED : 0;
     return arguments;
 }
 
-/* A row is one block's work. Short ones fill at least half of a block's warps. */
+/* A row is one block's work. Short ones fill at least a quarter of its warps. */
 static uint64_t useful_blocks(const covey_norm_arguments *arguments)
 {
     return covey_smaller(arguments->tokens, covey_divide_up((uint64_t)arguments->tokens << arguments->span_bits,
@@ -59,7 +62,7 @@ static uint64_t useful_blocks(const covey_norm_arguments *arguments)
 covey_status covey_norm_finish_on_gpu(covey_model_run *run, const covey_norm *norm)
 {
     covey_norm_arguments arguments = describe(norm);
-    return covey_model_launch(run, kernel_of(norm->type, LOCAL), useful_blocks(&arguments), &arguments);
+    return covey_model_launch(run, kernel_of(norm->type, LOCAL, false), useful_blocks(&arguments), &arguments);
 }
 
 static method choose(const covey_model_run *run, const covey_norm_arguments *arguments)
@@ -78,14 +81,19 @@ static method choose(const covey_model_run *run, const covey_norm_arguments *arg
     if (peers == 1) {
         return strips <= room ? ONE_HOP : PAIR;
     }
-    const bool fits_two_hops = 2 * covey_divide_up(strips, peers + 1) <= room;
-    const bool is_little =
-        peers * strips * COVEY_NORM_STRIP_BYTES <= ONE_HOP_BYTES && peers * arguments->row_bytes <= ONE_HOP_ROW_BYTES;
+    const bool fits_two_hops = run->size <= COVEY_NORM_TILE_STRIPS && 2 * covey_divide_up(strips, peers + 1) <= room;
     /* At a gate, a stage costs a context switch. */
-    if (strips <= room && (is_little || team->gated || !fits_two_hops)) {
+    if (strips <= room && (team->gated || !fits_two_hops)) {
         return ONE_HOP;
     }
     return fits_two_hops ? TWO_HOPS : LARGE;
+}
+
+/* Whether this rank may use the quicker kind of kernel. */
+static bool is_regular(const covey_model_run *run, const covey_norm_arguments *arguments, method way)
+{
+    return !(arguments->flags & COVEY_NORM_RAGGED) && arguments->row_bytes % COVEY_NORM_STRIP_BYTES == 0 &&
+           arguments->strips <= COVEY_NORM_TILE_STRIPS && (way != ONE_HOP || run->size == 2);
 }
 
 /* Chunks of even size, each at most what one half of that much staging holds. */
@@ -127,9 +135,11 @@ covey_status covey_norm_fuse(covey_model_run *run, const covey_norm *norm)
 {
     covey_norm_arguments arguments = describe(norm);
     arguments.rank_divider = (unsigned)covey_divide_up(UINT64_C(1) << 32, (uint64_t)run->size);
+    arguments.share_bits = bits_for(covey_divide_up(arguments.strips, (uint64_t)run->size));
     const method way = choose(run, &arguments);
     uint64_t useful = useful_blocks(&arguments);
-    covey_model_fusion fusion = {.kernel = kernel_of(norm->type, way), .arguments = &arguments};
+    covey_model_fusion fusion = {.kernel = kernel_of(norm->type, way, is_regular(run, &arguments, way)),
+                                 .arguments = &arguments};
     if (way == ONE_HOP || way == TWO_HOPS) {
         fusion.last_stage = way == ONE_HOP ? 1 : 2;
         covey_model_name_algorithm(run, way == ONE_HOP ? "one-hop" : "two-hop");

@@ -18,8 +18,8 @@ import covey
 SEED = int(os.environ.get("PROPERTY_SEED", "0"))
 TIGHT = {"COVEY_GPU_SMALL_LIMIT": "64K", "COVEY_GPU_STAGING": "48K"}
 
-# With those settings, on three ranks: one hop, two hops, and several chunks. On two, the last is a pair's.
-FEW, SOME, MANY = Case(2, 1000), Case(5, 4096), Case(11, 4104)
+# With those settings the first two go by packets, and the last in several chunks. Only the first has uneven rows.
+FEW, SOME, MANY = Case(2, 1000), Case(5, 4096), Case(13, 4096)
 QUANTIZED = {"output": "float8_e4m3fn", "scale": "token"}
 
 
@@ -45,7 +45,7 @@ def test_narrower_instructions_give_the_same_bits(run, simd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 @placed(simulator="own mps turns threads mixed own-unlinked tcp-uneven")
 def test_it_matches_the_reference_on_the_simulator(run, size):
     sweep(run, size, norm.TYPES, 24, 100_000, TIGHT)
@@ -55,14 +55,14 @@ def test_it_matches_the_reference_on_the_simulator(run, size):
 @placed(simulator="own turns", slow="threads unmapped-mps")
 def test_each_algorithm_matches_the_reference(run, size, placement):
     def work(me):
-        cases = [FEW, SOME, MANY, dataclasses.replace(MANY, kind="window"), Case(0, 8), Case(4, 8200, kind="window")]
+        cases = [FEW, SOME, MANY, dataclasses.replace(MANY, kind="window"), Case(0, 8), Case(5, 8200, kind="window")]
         cases += [dataclasses.replace(case, wild=True, shift=1, **QUANTIZED) for case in (SOME, MANY)]
         cases.append(dataclasses.replace(MANY, kind="mixed", output="float8_e5m2", scale=1e-5, max_blocks=2))
         return [Trial(me, case).run().comm.last_algorithm for case in cases][:4]
 
     algorithms = run(size, work, TIGHT)[0]
     if placement.name == "own":
-        assert algorithms == ["one-hop", "one-hop" if size == 2 else "two-hop", "staged", "direct"]
+        assert algorithms == ["one-hop" if size == 2 else "two-hop"] * 2 + ["staged", "direct"]
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -70,7 +70,7 @@ def test_each_algorithm_matches_the_reference(run, size, placement):
 def test_it_matches_the_reference_at_a_models_sizes(run, size):
     def work(me):
         cases = [Case(1, 4096), Case(16, 8192, wild=True), Case(5, 1001, wild=True, shift=1, **QUANTIZED)]
-        cases += [Case(150, 8192, kind="window", wild=True), Case(140, 8200, wild=True, **QUANTIZED)]
+        cases += [Case(150, 8192, kind="window", wild=True), Case(140, 8192, wild=True, **QUANTIZED)]
         cases += [Case(9, 4096, wild=True, output="float8_e5m2", scale=1e-5)]
         cases += [Case(7, 4096, name, wild=True, **more) for name in norm.TYPES[1:] for more in ({}, QUANTIZED)] * (
             size == 2
@@ -98,7 +98,7 @@ def test_it_matches_the_reference_however_ranks_wait(run):
 @placed(host="processes", simulator="own")
 def test_a_tokens_bits_are_those_of_an_all_reduce_and_of_any_batch(run):
     def work(me):
-        results = [Trial(me, Case(tokens, 4096)).run().result for tokens in (1, 5, 12)]
+        results = [Trial(me, Case(tokens, 4096)).run().result for tokens in (1, 5, 13)]
         for result in results:
             reference.assert_same_bits(result.reshape(-1), results[-1][: len(result)].reshape(-1))
         each = Trial(me, SOME)
@@ -184,7 +184,7 @@ def test_many_tokens_cross_between_gpus_no_more_than_in_an_all_reduce(run, size)
 @placed(host="processes", simulator="own", slow="turns threads tcp-apart")
 def test_ranks_that_disagree_are_named(run):
     def work(me):
-        for odd, words in ((Case(4, 500), "hidden 500"), (Case(11, 4104), "tokens 11")):
+        for odd, words in ((Case(4, 500), "hidden 500"), (MANY, "tokens 13")):
             comm = me.connect()
             Trial(me, FEW, comm).run()
             error = failure_of(me, covey.MismatchError, Trial(me, odd if me.rank == 2 else FEW, comm).call, comm)

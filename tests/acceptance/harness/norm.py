@@ -171,7 +171,7 @@ class Trial:
 
 
 def draw(random, types, most_elements):
-    hidden = int(random.choice([1, 7, 8, 250, 256, 264, 1000, 2048, 4096, 5120, 8192, 8200, 20001, 32768]))
+    hidden = int(random.choice([1, 7, 8, 250, 264, 512, 1000, 1536, 2048, 4096, 4096, 5120, 8192, 8200, 20001, 32768]))
     name = str(random.choice(types))
     output = str(random.choice(["", "", name, "float8_e4m3fn", "float8_e5m2"]))
     return Case(
