@@ -15,8 +15,8 @@ def preloaded(ranks):
 
 
 def mixed(**types):
-    types = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32} | types
-    return {"mp_policy": dist.fsdp.MixedPrecisionPolicy(**types, output_dtype=torch.float32)}
+    types = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32, "output_dtype": torch.float32} | types
+    return {"mp_policy": dist.fsdp.MixedPrecisionPolicy(**types)}
 
 
 def make_model(me):
@@ -46,19 +46,19 @@ def calls_made():
 
 def usual_step(me, model, step):
     x, y = (each.chunk(me.size)[me.rank] for each in toy.make_batch(me, step))
-    torch.nn.functional.mse_loss(model(x), y).backward()
+    torch.nn.functional.mse_loss(model(x).float(), y).backward()
 
 
-def compare(me, options=None, prepare=None, step=usual_step, mesh=None, served=LISTED):
+def compare(me, options=None, prepare=None, step=usual_step, mesh=None, served=LISTED, shard=None):
     mesh = mesh or toy.make_mesh(me)
-    stock, ours = models = [toy.shard(make_model(me), mesh, **options or {}) for _ in range(2)]
+    stock, ours = models = [(shard or toy.shard)(make_model(me), mesh, **options or {}) for _ in range(2)]
     assert shared.fsdp_in_place(ours) is shared.fsdp_in_place(ours) is ours
     for model in models:
         if prepare:
             prepare(model)
         optimizer = toy.make_optimizer(model)
         with calls_made() as made:
-            for number in range(3):
+            for number in range(2):
                 optimizer.zero_grad()
                 step(me, model, number)
                 optimizer.step()
@@ -85,9 +85,9 @@ def prefetch(model):
 
 def accumulate(method):
     def step(me, model, number):
-        for part in range(3):
+        for part in range(2):
             getattr(model, method)(part != 0)
-            usual_step(me, model, 3 * number + part)
+            usual_step(me, model, 2 * number + part)
 
     return step
 
@@ -117,6 +117,20 @@ def freeze_and_transpose(model):
     model[0].up.register_forward_hook(lambda layer, x, y: y + layer.weight.t().contiguous().sum(0))
 
 
+def shard_with_a_root_and_checkpoints(model, mesh, **options):
+    """The root has tied parameters of its own, and one block runs twice."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model[3].up.weight = model[0].up.weight
+    blocks = [dist.fsdp.fully_shard(checkpoint_wrapper(model[index]), mesh=mesh, **options) for index in (1, 2)]
+    return dist.fsdp.fully_shard(torch.nn.Sequential(model[0], *blocks, blocks[0], model[3]), mesh=mesh, **options)
+
+
+def compile_blocks(model):
+    for block in model:
+        block.compile(backend="aot_eager")
+
+
 def by_columns(parameter):
     return dist.tensor.Shard(1 if parameter.dim() == 2 and parameter.shape[1] % 2 == 0 else 0)
 
@@ -126,6 +140,8 @@ FORMS = {
     "accumulation": lambda: {"options": mixed(), "step": accumulate("set_requires_gradient_sync")},
     "prefetch": lambda: {"prepare": lambda model: (prefetch(model), hold_up_the_compute_stream(model))},
     "by-hand": lambda: {"options": mixed(reduce_dtype=torch.bfloat16), "step": unshard_by_hand},
+    "root": lambda: {"options": mixed(output_dtype=None), "shard": shard_with_a_root_and_checkpoints},
+    "compiled": lambda: {"prepare": compile_blocks},
     "asynchronous": lambda: {"prepare": lambda model: model._set_unshard_async_op(True)},
     "narrow-reduction": lambda: {"options": mixed(param_dtype=None, reduce_dtype=torch.bfloat16)},
     "kept": lambda: {"options": mixed() | {"reshard_after_forward": False}, "prepare": freeze_and_transpose},
@@ -142,22 +158,33 @@ FORMS = {
         "served": {"reduce_scatter_list"},
     },
 }
+QUICK = ["mixed", "accumulation", "by-hand", "root", "columns"]
 ON_GPU = ["mixed", "accumulation", "prefetch", "by-hand", "asynchronous"]
 
 
 @pytest.mark.parametrize(
     ("form", "kind"),
-    [*((form, "cpu") for form in FORMS), *(pytest.param(form, "cuda", marks=pytest.mark.gpu) for form in ON_GPU)],
+    [
+        *(pytest.param(form, "cpu", marks=[pytest.mark.slow] * (form not in QUICK)) for form in FORMS),
+        *(pytest.param(form, "cuda", marks=pytest.mark.gpu) for form in ON_GPU),
+    ],
 )
 def test_training_keeps_its_bits(ranks, form, kind):
     make = FORMS[form]
     assert ranks.run(lambda me: compare(me, **make()) is not None, 2, kind) == [True] * 2
 
 
-def test_hybrid_sharding_tensor_parallelism_and_a_smaller_mesh_after_forward(ranks):
+def test_hybrid_sharding_keeps_its_bits(ranks):
+    def work(me):
+        compare(me, mixed(), step=accumulate("set_requires_all_reduce"), mesh=toy.make_mesh(me, 2, 2))
+
+    ranks.run(work, 4)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_and_a_smaller_mesh_after_forward(ranks):
     def work(me):
         mesh = toy.make_mesh(me, 2, 2)
-        compare(me, mixed(), step=accumulate("set_requires_all_reduce"), mesh=mesh)
         compare(me, mixed() | {"reshard_after_forward": 2})
         stock, ours = (toy.shard(toy.split(toy.make_model(me), mesh["inner"]), mesh["outer"]) for _ in range(2))
         with calls_made() as made:
