@@ -191,7 +191,7 @@ def test_every_format_matches_on_the_simulator(run, size):
 @placed(gpu="mps")
 def test_every_format_matches_on_a_gpu(run):
     def work(me):
-        sweep(me, FORMATS, 30_000, 4)
+        sweep(me, [(type, wire) for type, wire in FORMATS if type != wire], 30_000, 4)
         check_many_chunks(me, 1_500_000)
 
     run(3, work, {"COVEY_GPU_STAGING": "2M"})

@@ -16,14 +16,14 @@ def _new_piece(x: Tensor, name: str) -> Tensor:
     return x.new_empty((x.shape[0] // size, *x.shape[1:]))
 
 
-@torch.library.custom_op("covey::all_reduce_narrow", mutates_args=())
+@torch.library.custom_op("covey::all_reduce_narrow", mutates_args=())  # type: ignore[untyped-decorator]
 def _all_reduce(x: Tensor, wire: str, op: str, name: str) -> Tensor:
     x, out = x.detach().contiguous(), x.new_empty(x.shape)
     call(name, [x, out], Communicator.all_reduce, x, op, out=out, wire=wire)
     return out
 
 
-@torch.library.custom_op("covey::reduce_scatter_narrow", mutates_args=())
+@torch.library.custom_op("covey::reduce_scatter_narrow", mutates_args=())  # type: ignore[untyped-decorator]
 def _reduce_scatter(x: Tensor, wire: str, op: str, name: str) -> Tensor:
     x, out = x.detach().contiguous(), _new_piece(x, name)
     call(name, [x, out], Communicator.reduce_scatter, x, op, out=out, wire=wire)
