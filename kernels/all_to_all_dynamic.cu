@@ -154,7 +154,7 @@ __device__ __forceinline__ unsigned round_to_grain(unsigned bytes)
     return (bytes + COVEY_KERNEL_GRAIN - 1) / COVEY_KERNEL_GRAIN * COVEY_KERNEL_GRAIN;
 }
 
-/* The host bounds the stages by those of a piece that fills the capacity. */
+/* The host bounds the stages by those of a piece that is all of an input. */
 __device__ __forceinline__ void agree(const covey_device_call *call, const Arguments &arguments, Plan &plan)
 {
     unsigned offers = ~0u, blocks = OFFER_BLOCKS, rows = 0;

@@ -118,13 +118,15 @@ static covey_status run_fused(covey_model_run *run, const covey_dynamic_call *ca
     /* In one context every rank exposes everything. */
     const bool is_direct = run->size == 1 || (team->one_context && team->direct);
     const unsigned chunk = team->keeps_staging ? arguments.large_chunk : arguments.spare_chunk;
-    const uint64_t chunks = is_direct ? 1 : covey_larger(covey_divide_up(buffers.output_bytes, chunk), 1);
+    const uint64_t longest = covey_smaller(buffers.input_bytes, buffers.output_bytes);
+    const uint64_t chunks = is_direct ? 1 : covey_larger(covey_divide_up(longest, chunk), 1);
     covey_model_name_algorithm(run, exposed != 0 ? "direct" : team->direct ? "staged" : "host-staged");
     return covey_model_fuse(
         run, &(covey_model_fusion){.kernel = COVEY_KERNEL_DYNAMIC,
                                    .arguments = &arguments,
                                    .blocks = covey_model_blocks(run, buffers.output_bytes / BYTES_PER_BLOCK),
-                                   .last_stage = (unsigned)chunks + 1});
+                                   .last_stage = (unsigned)chunks + 1,
+                                   .stages_differ = !is_direct && buffers.output_bytes > chunk});
 }
 
 /* ---- GPUs across hosts ----------------------------------------------------------------------------------------- */

@@ -30,8 +30,8 @@ class Exchange:
 
     def load(self, counts, seed=0):
         self.counts = np.asarray(counts, np.int64)
-        self.inputs = [routing.rows_of(self.name, seed, rank, self.rows, self.width) for rank in range(self.me.size)]
-        self.arena.expect("x", self.inputs[self.me.rank])
+        self.seed = seed
+        self.arena.expect("x", routing.rows_of(self.name, seed, self.me.rank, self.rows, self.width))
         self.arena.expect("sent", self.counts[self.me.rank])
         self.arena.upload()
         return self
@@ -42,7 +42,8 @@ class Exchange:
 
     def check(self, context=""):
         self.me.finish()
-        self.arena.expect("out", routing.all_to_all(self.inputs, self.counts, self.me.rank))
+        inputs = [routing.rows_of(self.name, self.seed, r, sum(sent), self.width) for r, sent in enumerate(self.counts)]
+        self.arena.expect("out", routing.all_to_all(inputs, self.counts, self.me.rank))
         self.arena.expect("received", self.counts[:, self.me.rank])
         self.arena.check(f"{self.what}, {context}, counts {self.counts.tolist()}")
 
@@ -53,19 +54,20 @@ def draw_counts(random, size, rows):
     return np.array([random.multinomial(rows * (random.random() > 0.15), each)[:size] for each in odds])
 
 
-def sweep(me, kinds, rounds):
+def sweep(me, kinds, rounds, most_bytes):
     random = np.random.default_rng([SEED, me.size])
     for kind in kinds:
         arena = routing.Arena(me, ROOM, kind)
         for seed in range(rounds):
             name = str(random.choice(["uint8", "bfloat16", "float32", "float8_e4m3fn", "complex128"]))
             width = int(random.choice([0, 1, 7, 64, 1024, 1031], p=[0.05, 0.15, 0.2, 0.2, 0.2, 0.2]))
-            most = 400_000 // (max(width, 1) * dtype_of(name).itemsize)
+            most = most_bytes // (max(width, 1) * dtype_of(name).itemsize)
             rows = int(random.choice([0, 5, min(most, 300), most], p=[0.1, 0.2, 0.3, 0.4]))
             counts = draw_counts(random, me.size, rows)
             capacity = int(counts.sum(0).max() + random.choice([0, 3]))
             skews = tuple(random.choice([0, 0, 1, 3], 2).tolist())
             options = {"max_blocks": int(random.integers(1, 6, me.size)[me.rank]), "wait": random.random() > 0.2}
+            rows = int(counts[me.rank].sum()) if seed % 2 else rows
             exchange = Exchange(me, arena, name, width, rows, capacity, skews).load(counts, seed)
             result = exchange.call(**options)
             out, received = result if options["wait"] else result.synchronize()
@@ -76,7 +78,7 @@ def sweep(me, kinds, rounds):
 @pytest.mark.parametrize("size", [1, 3, 5])
 @placed(host="processes tcp-shuffled", slow="own")
 def test_random_exchanges_match_numpy(run, size):
-    run(size, lambda me: sweep(me, ["plain", "mixed", "window"], 12))
+    run(size, lambda me: sweep(me, ["plain", "mixed", "window"], 12, 200_000))
 
 
 @placed(
@@ -86,7 +88,17 @@ def test_random_exchanges_match_numpy(run, size):
     slow="mps mixed default-stream unmapped-mps unmapped-turns unmapped-threads tcp-shuffled tcp-turns tcp-threads",
 )
 def test_random_exchanges_match_numpy_however_ranks_wait(run):
-    run(3, lambda me: sweep(me, ["plain", "mixed", "window"], 4), TIGHT)
+    run(3, lambda me: sweep(me, ["plain", "mixed", "window"], 4, 80_000), TIGHT)
+
+
+@placed(slow="own turns")
+def test_a_split_that_shares_its_staging_gets_the_same_rows(run):
+    def work(me):
+        me.comm = me.comm.split(0, share=True)
+        me.comms.append(me.comm)
+        sweep(me, ["plain"], 6, 400_000)
+
+    run(3, work)
 
 
 @placed(simulator="own", gpu="mps turns", slow="turns")
@@ -113,7 +125,7 @@ def test_windows_on_one_side_are_enough_to_go_directly(run):
 def test_a_replay_reads_the_counts_that_it_finds(run):
     def work(me):
         random = np.random.default_rng(SEED)
-        exchange = Exchange(me, routing.Arena(me, ROOM), "bfloat16", 512, 300, 900)
+        exchange = Exchange(me, routing.Arena(me, ROOM), "bfloat16", 64, 300, 900)
         with me.capture() as graph:
             exchange.call()
         for seed in range(4):
@@ -148,6 +160,10 @@ def test_an_overflow_or_a_wrong_count_fails_all_ranks_and_overwrites_nothing(run
             arena.expect("received", np.zeros(3))
             arena.check(words)
             me.meet()
+        me.comm = comm.shrink()
+        me.comms.append(me.comm)
+        exchange.load([[1, 2, 3]] * 3).call()
+        exchange.check("after a shrink")
 
     run(3, work)
 

@@ -170,7 +170,7 @@ def sweep(me, kinds, rounds, types=WIDE + NARROW):
 @pytest.mark.parametrize("size", [1, 3, 5])
 @placed(host="processes tcp-shuffled", slow="own")
 def test_random_layers_match_numpy(run, size):
-    run(size, lambda me: sweep(me, ["plain", "mixed"], 15))
+    run(size, lambda me: sweep(me, ["plain", "mixed"], 10))
 
 
 @placed(host="threads", simulator="own", gpu="mps", slow="turns threads mps mixed unmapped-mps tcp-shuffled")

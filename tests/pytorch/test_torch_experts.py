@@ -47,7 +47,8 @@ def make_layer():
         sent = dispatch(x, experts, EXPERTS, capacity=CAPACITY, max_tokens=max(TOKENS))
         rows = torch.arange(CAPACITY, device=x.device)
         owners = (rows[:, None] >= sent.counts.cumsum(0)[:-1]).sum(1)
-        return combine(sent.tokens * table[owners], sent.routing, weights)
+        is_owner = owners[:, None] == torch.arange(len(table), device=x.device)
+        return combine(sent.tokens * (is_owner[:, :, None] * table).sum(1), sent.routing, weights)
 
     return layer
 
