@@ -78,6 +78,23 @@ def test_lists_that_are_empty_or_take_several_launches_and_requests(run):
     run(2, work)
 
 
+@placed(slow="own turns")
+def test_a_split_that_shares_its_staging_runs_beside_its_parent(run):
+    def work(me):
+        ListTrial(me, SEED).run()
+        child = me.comm.split(0, share=True)
+        me.comms.append(child)
+        for op in None, "sum":
+            ListTrial(me, SEED, op, "float32", comm=child).run()
+            trials = [ListTrial(me, SEED, op, "float32", large=150_000, comm=comm) for comm in (me.comm, child)]
+            requests = [trial.call(wait=False, max_blocks=2) for trial in trials]
+            for request, trial in zip(requests, trials, strict=True):
+                request.wait()
+                trial.check()
+
+    run(2, work)
+
+
 @placed(host="threads", simulator="own")
 def test_an_entry_may_be_in_place(run):
     def work(me):
