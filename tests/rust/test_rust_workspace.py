@@ -31,6 +31,11 @@ def test_the_doc_tests_and_the_manuals_blocks_pass(cargo):
     assert "README.md" in report and passed(report)
 
 
+def test_the_example_of_a_layer_runs(cargo):
+    program = cargo.build(*EVERYTHING, "--bins", "--tests", "--examples")["model_layer"]
+    assert run(program).startswith("the experts served 24 rows")
+
+
 def test_a_core_is_adopted_where_none_is_linked(cargo):
     """With a C compiler that always fails, since such a build compiles no C."""
     only_adopt = ["--package=covey-sys", "--no-default-features", "--features=adopt"]

@@ -161,6 +161,12 @@ constants! {
     const COVEY_EVENT_GROUP_BEGIN: u32 = 128;
     const COVEY_EVENT_GROUP_END: u32 = 256;
     const COVEY_EVENT_ALL: u32 = 511;
+
+    const COVEY_MAX_HIDDEN: usize = 32768;
+    const COVEY_MAX_TOP_K: usize = 32;
+    const COVEY_MAX_EXPERTS: usize = 2048;
+    const COVEY_MAX_DIMENSIONS: usize = 8;
+    const COVEY_REPLICATE: c_int = -1;
 }
 
 initializers! {
@@ -264,5 +270,51 @@ initializers! {
         scalar_epilogue: None,
         element_type: COVEY_TYPE_NONE,
         reserved: 0,
+    };
+
+    const COVEY_QUANTIZATION_INIT: covey_quantization = covey_quantization {
+        size: size_of::<covey_quantization>(),
+        scale: null(),
+        token_scales: null_mut(),
+        type_: COVEY_FLOAT8_E4M3,
+        reserved: 0,
+    };
+
+    const COVEY_ROUTING_INIT: covey_routing = covey_routing {
+        size: size_of::<covey_routing>(),
+        experts: null(),
+        rows: null_mut(),
+        tokens: 0,
+        max_tokens: 0,
+        capacity: 0,
+        top_k: 0,
+        expert_count: 0,
+        index_type: COVEY_INT32,
+        reserved: 0,
+    };
+
+    const COVEY_SCALES_INIT: covey_scales = covey_scales {
+        size: size_of::<covey_scales>(),
+        input: null(),
+        output: null_mut(),
+        count: 0,
+    };
+
+    const COVEY_LIST_ENTRY_INIT: covey_list_entry = covey_list_entry {
+        size: size_of::<covey_list_entry>(),
+        input: null(),
+        output: null_mut(),
+        count: 0,
+        input_count: 0,
+        output_count: 0,
+        input_type: COVEY_FLOAT32,
+        output_type: COVEY_FLOAT32,
+    };
+
+    const COVEY_SHARDING_INIT: covey_sharding = covey_sharding {
+        size: size_of::<covey_sharding>(),
+        ranks: null(),
+        axes: null(),
+        axis_count: 0,
     };
 }

@@ -295,4 +295,37 @@ functions! {
     fn covey_plugin_give_up(entry: *const c_char, reason: *const c_char);
     fn covey_plugin_is_calling() -> c_int;
     fn covey_plugin_log(level: covey_log_level, plugin: *const c_char, text: *const c_char);
+    fn covey_all_reduce_rms_norm(
+        comm: *mut covey_comm, input: *const c_void, residual: *mut c_void, weight: *const c_void, output: *mut c_void,
+        tokens: u64, hidden: u64, type_: covey_type, eps: f32, quantization: *const covey_quantization,
+        options: *const covey_options,
+    ) -> covey_status;
+    fn covey_all_to_all_dynamic(
+        comm: *mut covey_comm, input: *const c_void, input_rows: u64, send_counts: *const i64, output: *mut c_void,
+        capacity: u64, recv_counts: *mut i64, row_count: u64, type_: covey_type, options: *const covey_options,
+    ) -> covey_status;
+    fn covey_dispatch(
+        comm: *mut covey_comm, input: *const c_void, output: *mut c_void, counts: *mut i32, hidden: u64,
+        type_: covey_type, routing: *const covey_routing, scales: *const covey_scales, options: *const covey_options,
+    ) -> covey_status;
+    fn covey_combine(
+        comm: *mut covey_comm, input: *const c_void, output: *mut c_void, weights: *const f32, hidden: u64,
+        input_type: covey_type, output_type: covey_type, routing: *const covey_routing, scales: *const covey_scales,
+        options: *const covey_options,
+    ) -> covey_status;
+    fn covey_all_gather_list(
+        comm: *mut covey_comm, entries: *const covey_list_entry, entry_count: usize, options: *const covey_options,
+    ) -> covey_status;
+    fn covey_reduce_scatter_list(
+        comm: *mut covey_comm, entries: *const covey_list_entry, entry_count: usize, op: covey_op,
+        options: *const covey_options,
+    ) -> covey_status;
+    fn covey_sharding_locate(
+        sharding: *const covey_sharding, shape: *const u64, dimension_count: usize, rank: c_int, starts: *mut u64,
+        extents: *mut u64,
+    ) -> covey_status;
+    fn covey_reshard(
+        comm: *mut covey_comm, input: *const c_void, output: *mut c_void, shape: *const u64, dimension_count: usize,
+        type_: covey_type, source: *const covey_sharding, target: *const covey_sharding, options: *const covey_options,
+    ) -> covey_status;
 }

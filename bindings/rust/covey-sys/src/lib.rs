@@ -16,7 +16,7 @@
 //! assert_eq!(output, input);
 //! ```
 //!
-//! The names are those of `covey.h`, `covey_profiler.h` and `covey_plugin.h`. An enum is a `c_int`, flags are `u64` (a
+//! The names are those of the four headers below. An enum is a `c_int`, flags are `u64` (a
 //! profiler's flags and kinds of event `u32`), and a field named `type` is `type_`. In place of `COVEY_PLUGIN_EXPORT`, a
 //! plugin's library exports a [`covey_plugin_entry_function`] as `covey_plugin_entry`.
 //!
@@ -34,6 +34,7 @@
 //! They are the reference for every item here, and state what each call needs to be safe.
 //!
 #![doc = concat!("```c\n", include_str!("../core/libcore/include/covey.h"), "```")]
+#![doc = concat!("```c\n", include_str!("../core/libcore/include/covey_models.h"), "```")]
 #![doc = concat!("```c\n", include_str!("../core/libcore/include/covey_profiler.h"), "```")]
 #![doc = concat!("```c\n", include_str!("../core/libcore/include/covey_plugin.h"), "```")]
 #![allow(non_camel_case_types)]

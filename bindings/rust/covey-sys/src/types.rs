@@ -343,4 +343,56 @@ structs! {
         settings: *const covey_settings_provider,
         transport: *const covey_transport_provider,
     }
+
+    struct covey_quantization {
+        size: usize,
+        scale: *const f32,
+        token_scales: *mut f32,
+        type_: i32,
+        reserved: i32,
+    }
+
+    struct covey_routing {
+        size: usize,
+        experts: *const c_void,
+        rows: *mut i32,
+        tokens: u64,
+        max_tokens: u64,
+        capacity: u64,
+        top_k: i32,
+        expert_count: i32,
+        index_type: i32,
+        reserved: i32,
+    }
+
+    struct covey_scales {
+        size: usize,
+        input: *const f32,
+        output: *mut f32,
+        count: u64,
+    }
+
+    struct covey_list_entry {
+        size: usize,
+        input: *const c_void,
+        output: *mut c_void,
+        count: u64,
+        input_count: u64,
+        output_count: u64,
+        input_type: i32,
+        output_type: i32,
+    }
+
+    struct covey_mesh_axis {
+        length: i32,
+        dimension: i32,
+        counts: *const u64,
+    }
+
+    struct covey_sharding {
+        size: usize,
+        ranks: *const i32,
+        axes: *const covey_mesh_axis,
+        axis_count: usize,
+    }
 }

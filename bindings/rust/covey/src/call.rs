@@ -10,6 +10,7 @@ use crate::config::seconds;
 use crate::error::{c_number, check};
 use crate::handle::Handle;
 use crate::op::Operator;
+use crate::operand::Region;
 use crate::passage::Passage;
 use crate::verb::{Operands, Shape, Verb};
 use crate::{AsStream, Communicator, Result};
@@ -20,6 +21,7 @@ pub(crate) struct Options<'c> {
     pub(crate) stream: Option<&'c dyn AsStream>,
     pub(crate) max_blocks: usize,
     pub(crate) copy_engine: bool,
+    pub(crate) wire: Option<crate::Wire>,
     #[cfg(feature = "cudarc")]
     pub(crate) launch_event: Option<&'c Arc<cudarc::driver::CudaEvent>>,
 }
@@ -32,10 +34,29 @@ impl Options<'_> {
             timeout: seconds(self.timeout),
             max_blocks: c_number("max_blocks", self.max_blocks)?,
             flags: if self.copy_engine { sys::COVEY_CALL_COPY_ENGINE } else { 0 },
+            wire: self.wire.map_or(sys::COVEY_WIRE_NONE, |wire| wire as sys::covey_wire),
             #[cfg(feature = "cudarc")]
             launch_event: self.launch_event.map_or(std::ptr::null_mut(), |event| event.cu_event().cast()),
             ..sys::COVEY_OPTIONS_INIT
         })
+    }
+
+    /// Prepares the stream of a call on these regions, which is a barrier of streams if it `is_barrier` and has one.
+    #[inline(always)]
+    pub(crate) fn open<'r, 'a: 'r>(
+        &self,
+        name: &str,
+        handle: &Arc<Handle>,
+        regions: impl Iterator<Item = &'r Region<'a>> + Clone,
+        is_barrier: bool,
+    ) -> Result<(Passage, sys::covey_options)> {
+        let mut raw = self.raw()?;
+        Passage::require_one_kind(name, regions.clone())?;
+        let passage = Passage::open(name, regions, self.stream.map(AsStream::lane), is_barrier)?;
+        passage.describe(&mut raw);
+        passage.hold_communicator(handle);
+        passage.hold(|| self.event());
+        Ok((passage, raw))
     }
 
     /// The event, for work that outlives the call to keep.
@@ -79,6 +100,14 @@ macro_rules! option_setters {
             self
         }
 
+        /// What the `f32` or `bf16` of an all-reduce's or a reduce-scatter's sum or average travel as. They are summed in
+        /// `f32`, and all ranks get the same bits. Such a call shares no group with another.
+        #[inline]
+        pub fn wire(mut self, wire: $crate::Wire) -> Self {
+            self.options.wire = Some(wire);
+            self
+        }
+
         /// An event, made without timing, that fires once the call's thread blocks have all started. A kernel that waits
         /// for it cannot crowd them out.
         #[cfg(feature = "cudarc")]
@@ -101,25 +130,19 @@ pub(crate) struct Operation<'o, 'a> {
 
 impl<'a> Operation<'_, 'a> {
     #[inline(always)]
-    pub(crate) fn regions(&self) -> impl Iterator<Item = &crate::operand::Region<'a>> + Clone {
+    pub(crate) fn regions(&self) -> impl Iterator<Item = &Region<'a>> + Clone {
         [&self.operands.input, &self.operands.output].into_iter().chain(&*self.operator.regions)
     }
 
     /// Checks it, and prepares its stream.
     #[inline(always)]
     pub(crate) fn prepare(&mut self, handle: &Arc<Handle>, options: &Options<'_>) -> Result<Prepared> {
-        let mut raw = options.raw()?;
         let shape = self.verb.measure(self.name, handle, &mut self.operands)?;
         if !self.operator.extents.is_empty() {
             self.operator.measure(self.name, self.verb.reduced_lengths(handle, &self.operands))?;
         }
-        Passage::require_one_kind(self.name, self.regions())?;
-        let (stream, is_barrier) = (options.stream.map(AsStream::lane), matches!(self.verb, Verb::Barrier));
-        let passage = Passage::open(self.name, self.regions(), stream, is_barrier)?;
-        passage.describe(&mut raw);
-        passage.hold_communicator(handle);
+        let (passage, mut raw) = options.open(self.name, handle, self.regions(), matches!(self.verb, Verb::Barrier))?;
         passage.hold(|| self.operator.keep.cloned());
-        passage.hold(|| options.event());
         self.operator.describe(&mut raw);
         Ok(Prepared { passage, shape, options: raw })
     }
@@ -134,10 +157,11 @@ impl<'a> Operation<'_, 'a> {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Prepared {
     pub(crate) passage: Passage,
-    shape: Shape,
-    options: sys::covey_options,
+    pub(crate) shape: Shape,
+    pub(crate) options: sys::covey_options,
 }
 
 /// A communicator with options for its calls. It has the same collectives and messages.

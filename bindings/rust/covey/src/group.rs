@@ -1,6 +1,6 @@
 //! Calls that run together. The core collects them, and uses their buffers only at the group's end.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::{fmt, mem, ptr};
@@ -8,9 +8,10 @@ use std::{fmt, mem, ptr};
 use covey_sys as sys;
 
 use crate::anchored::Anchored;
-use crate::call::{Operation, Options, option_setters};
+use crate::call::{Operation, Options, Prepared, option_setters};
 use crate::error::{check, refuse};
 use crate::handle::{Claim, Handle, Membership, is_in_group};
+use crate::models::Issue;
 use crate::operand::Region;
 use crate::passage::Passage;
 use crate::{Communicator, Input, Keep, Result, graph, machine};
@@ -38,7 +39,9 @@ impl Uses<'_> {
 pub struct Group<'a, 'env: 'a> {
     /// The cell makes `'a` invariant, so that no shorter borrow can pass for it.
     uses: RefCell<Uses<'a>>,
-    open: Open,
+    open: Cell<Option<Open>>,
+    /// The request of a call that the core takes only outside its groups, which has started in the place of one.
+    started: Cell<*mut sys::covey_request>,
     claims: RefCell<Vec<Seat>>,
     is_request: bool,
     environment: PhantomData<&'env ()>,
@@ -117,7 +120,8 @@ impl<'a> Group<'a, '_> {
         check(unsafe { sys::covey_group_begin() })?;
         Ok(Self {
             uses: RefCell::default(),
-            open: Open,
+            open: Cell::new(Some(Open)),
+            started: Cell::new(ptr::null_mut()),
             claims: RefCell::default(),
             is_request,
             environment: PhantomData,
@@ -128,12 +132,47 @@ impl<'a> Group<'a, '_> {
     /// `request` is null or valid. The caller keeps the regions borrowed until the work is done, or for GPU work, until
     /// their homes wait for it.
     pub(crate) unsafe fn end(self, request: *mut *mut sys::covey_request) -> (Result<()>, Uses<'a>) {
+        if self.has_started() {
+            // SAFETY: only a request's group starts early.
+            unsafe { request.write(self.started.get()) };
+            return (Ok(()), self.uses.into_inner());
+        }
         mem::forget(self.open);
         // SAFETY: as the caller promises, and `self` holds the claims.
         (check(unsafe { sys::covey_group_end(request) }), self.uses.into_inner())
     }
 
+    /// Whether work has begun before the end. The caller of `begin` must then end the group, whatever happens.
+    pub(crate) fn has_started(&self) -> bool {
+        !self.started.get().is_null()
+    }
+
+    /// Makes a call that no group of the core's takes. It is refused there, unless it is a request's first.
+    fn issue_alone(
+        &self,
+        mut options: sys::covey_options,
+        issue: impl FnOnce(&sys::covey_options) -> Result<()>,
+    ) -> Result<()> {
+        if !self.is_request || !self.uses.borrow().regions.is_empty() {
+            return issue(&options);
+        }
+        drop(self.open.take());
+        options.request = self.started.as_ptr();
+        let outcome = issue(&options);
+        // SAFETY: `Open` ends it.
+        if outcome.is_err() && unsafe { sys::covey_group_begin() } == sys::COVEY_OK {
+            self.open.set(Some(Open));
+        }
+        outcome
+    }
+
     fn claim(&self, comm: &Communicator) -> Result<*mut sys::covey_comm> {
+        let open = self.open.take();
+        let is_open = open.is_some();
+        self.open.set(open);
+        if !is_open {
+            refuse!(State, "a call for a model, or one with a wire, is the only call of its request; start another");
+        }
         let mut claims = self.claims.borrow_mut();
         if !claims.iter().any(|(claim, _)| claim.raw() == comm.as_raw()) {
             claims.push((Claim::new(comm.handle().clone())?, comm.membership.clone()));
@@ -153,7 +192,7 @@ impl fmt::Debug for Group<'_, '_> {
 #[must_use = "it only holds options; make a call on it"]
 pub struct Member<'g, 'a> {
     group: &'g Group<'a, 'a>,
-    comm: &'g Communicator,
+    pub(crate) comm: &'g Communicator,
     pub(crate) options: Options<'g>,
 }
 
@@ -164,18 +203,45 @@ impl<'g, 'a> Member<'g, 'a> {
         let comm = self.group.claim(self.comm)?;
         let prepared = operation.prepare(self.comm.handle(), &self.options)?;
         let passage = prepared.passage;
-        if self.group.is_request && graph::capturing().is_some() && !matches!(passage, Passage::Captured(_)) {
-            refuse!(State, "{}: in a capture, a request takes only calls that are captured", operation.name);
+        self.admit(operation.name, passage)?;
+        // SAFETY: the core's group is open or a request is asked for. This one holds the claim and takes the regions.
+        let issue = |options: &_| unsafe { operation.issue(comm, Prepared { options: *options, ..prepared }) };
+        if self.options.wire.is_none() {
+            issue(&prepared.options)?;
+        } else {
+            self.group.issue_alone(prepared.options, issue).inspect_err(|_| passage.close(operation.regions()))?;
         }
-        // SAFETY: the core's group is open, and this one holds the claim and takes the regions.
-        unsafe { operation.issue(comm, prepared) }?;
         let Operation { operands, operator, .. } = operation;
-        let regions = [operands.input, operands.output].into_iter().chain(operator.regions.iter_mut().map(mem::take));
+        self.keep(
+            passage,
+            [operands.input, operands.output].into_iter().chain(operator.regions.iter_mut().map(mem::take)),
+        );
+        Ok(())
+    }
+
+    pub(crate) fn run_alone(&self, name: &str, regions: &mut [Region<'a>], issue: impl Issue) -> Result<()> {
+        let comm = self.group.claim(self.comm)?;
+        let (passage, options) = self.options.open(name, self.comm.handle(), regions.iter(), false)?;
+        self.admit(name, passage)?;
+        self.group
+            .issue_alone(options, |options| check(issue(comm, options)))
+            .inspect_err(|_| passage.close(regions.iter()))?;
+        self.keep(passage, regions.iter_mut().map(mem::take).chain([Region::default()]));
+        Ok(())
+    }
+
+    fn admit(&self, name: &str, passage: Passage) -> Result<()> {
+        if self.group.is_request && graph::capturing().is_some() && !matches!(passage, Passage::Captured(_)) {
+            refuse!(State, "{name}: in a capture, a request takes only calls that are captured");
+        }
+        Ok(())
+    }
+
+    fn keep(&self, passage: Passage, regions: impl Iterator<Item = Region<'a>>) {
         let mut uses = self.group.uses.borrow_mut();
         uses.regions.extend(regions.map(|region| (passage, region)));
         uses.others.extend(self.options.stream.map(|stream| Arc::new(stream.to_stream()) as Keep));
         uses.others.extend(self.options.event());
-        Ok(())
     }
 }
 

@@ -49,6 +49,7 @@ mod log;
 mod machine;
 #[cfg(doctest)]
 mod manual;
+mod models;
 mod one_sided;
 mod op;
 mod operand;
@@ -95,6 +96,7 @@ pub use kernel::{
     ByValue, DeviceLibrary, Dimensions, Kernel, KernelArgument, KernelArguments, KernelBuilder, LaunchConfig, Null,
 };
 pub use machine::{add_library_path, gpu_count, version};
+pub use models::{ListEntry, Quantization, Routing, Scales, Sharding, Wire};
 pub use one_sided::{AtomicElement, Signal, WindowCall};
 pub use op::{Op, PremulSum, PremulSumBy, Reduction};
 pub use operand::{Input, Output};

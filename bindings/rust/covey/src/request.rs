@@ -4,6 +4,7 @@
 //! only leaks them, and dropping it leaves them to be dropped when the work ends.
 
 use std::ffi::c_void;
+use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -136,6 +137,9 @@ impl<D> Work<D> {
 /// Starts a [`group`](crate::group()) and returns at once. The request owns `buffers`, and `collect` makes its calls on
 /// them. If it is refused, they come back in the error.
 ///
+/// A call for a model, or one with a wire, must be the only call, and starts at once. If `collect` fails after that, this
+/// waits for it.
+///
 /// ```
 /// let received = covey::spawn(2, |comm| {
 ///     let peer = 1 - comm.rank();
@@ -155,10 +159,16 @@ pub fn start<D: Send + 'static>(
 ) -> Result<Request<D>, Failed<D>> {
     let buffers = Anchored::new(Box::new(buffers));
     let mut raw = ptr::null_mut();
+    let mut afterwards = Ok(Ok(()));
     let collected = Group::begin(true).and_then(|group| {
         // SAFETY: `collect` works for any lifetime, so only the group can keep the borrow, and what it calls on is
         // within the buffers or static. Nothing touches the buffers until `Work` has dropped the regions.
-        collect(&group, unsafe { &mut *buffers.as_ptr() })?;
+        let collected = panic::catch_unwind(AssertUnwindSafe(|| collect(&group, unsafe { &mut *buffers.as_ptr() })));
+        if group.has_started() {
+            afterwards = collected;
+        } else {
+            collected.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        }
         // SAFETY: the request keeps the regions. After an error, any work that is left is on the passages' streams.
         let (outcome, uses) = unsafe { group.end(&mut raw) };
         outcome.inspect_err(|_| uses.close_passages()).map(|()| Box::new(uses))
@@ -173,7 +183,15 @@ pub fn start<D: Send + 'static>(
             storage.lend(region.access(), &ticket);
         }
     }
-    Ok(Request { work: Some(Work { ticket, uses, buffers }), waker: None })
+    let request = Request { work: Some(Work { ticket, uses, buffers }), waker: None };
+    match afterwards {
+        Ok(Ok(())) => Ok(request),
+        Ok(Err(error)) => Err(Failed { error, buffers: request.wait().unwrap_or_else(|failed| failed.buffers) }),
+        Err(payload) => {
+            drop(request); // its buffers stay until the work ends
+            panic::resume_unwind(payload)
+        }
+    }
 }
 
 /// A communicator's collectives and messages, as requests. Each takes its buffers by value, and its request gives them

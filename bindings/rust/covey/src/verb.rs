@@ -37,6 +37,7 @@ pub(crate) struct Operands<'a> {
 }
 
 /// The arguments that the lengths have been checked for.
+#[derive(Clone, Copy)]
 pub(crate) struct Shape {
     input: *const c_void,
     output: *mut c_void,

@@ -71,6 +71,7 @@ pub fn c_type(spelling: &str) -> String {
         "i64" => "int64_t",
         "u64" => "uint64_t",
         "usize" => "size_t",
+        "f32" => "float",
         "f64" => "double",
         other => other,
     }

@@ -21,7 +21,7 @@ use describe::Tables;
 
 /// All public headers as one text, each after those that it includes.
 fn headers() -> String {
-    const NAMES: [&str; 3] = ["covey.h", "covey_profiler.h", "covey_plugin.h"];
+    const NAMES: [&str; 4] = ["covey.h", "covey_models.h", "covey_profiler.h", "covey_plugin.h"];
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("core/libcore/include");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), NAMES.len(), "the crate does not know a new header");
     let text = NAMES.map(|name| fs::read_to_string(folder.join(name)).unwrap()).concat();

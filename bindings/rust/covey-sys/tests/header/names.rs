@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 /// Include guards, and the macro that defines a plugin's entry point in C.
-const ONLY_FOR_C: [&str; 6] = [
+const ONLY_FOR_C: [&str; 7] = [
     "COVEY_H",
+    "COVEY_MODELS_H",
     "COVEY_PROFILER_H",
     "COVEY_PLUGIN_H",
     "COVEY_PLUGIN_EXPORT",

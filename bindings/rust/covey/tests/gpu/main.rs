@@ -11,6 +11,7 @@ mod failure;
 mod flow;
 mod graph;
 mod kernel;
+mod models;
 mod request;
 mod support;
 mod window;

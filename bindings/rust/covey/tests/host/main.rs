@@ -11,6 +11,7 @@ mod futures;
 mod groups;
 mod insight;
 mod logging;
+mod models;
 mod refusals;
 mod requests;
 mod resources;
