@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import subprocess
+import sys
 import threading
 import time
 
@@ -103,6 +105,34 @@ def check_collectives(run, placement, folder):
         assert calls[-2]["send_bytes"] == [2 * count for count in counts[1]]
         assert calls[-1]["send_bytes"] == [4 * count for count in counts[rank]]
         assert calls[-1]["recv_bytes"] == [4 * row[rank] for row in counts]
+
+
+@placed(host="processes tcp-even", simulator="own", gpu="mps")
+def test_a_call_for_a_model_is_one_call_whatever_its_steps(run, placement, tmp_path):
+    size = 4 if placement.hosts else 2
+    folder = tmp_path / "traces"
+
+    def work(me):
+        x = me.put(np.arange(4096, dtype=np.float32) * (me.rank + 1))
+        me.comm.all_reduce(x, wire="int8", **me.on)  # it loads the kernel
+        with recording(me, folder):
+            me.comm.all_reduce(x, wire="int8", wait=False, **me.on).wait()
+            me.comm.all_reduce(x, wire="int8", **me.on)
+            algorithm = me.comm.last_algorithm
+            me.comm.all_reduce(x, **me.on)
+        return algorithm
+
+    algorithms = run(size, work)
+    for calls, algorithm in zip(calls_by_rank(folder, size), algorithms, strict=True):
+        names = ["all_reduce_narrow", "all_reduce_narrow", "all_reduce"]
+        assert [(call["name"], call["sequence"]) for call in calls] == list(zip(names, (2, 3, 4), strict=True))
+        for call in calls[:2]:
+            assert (call["count"], call["type"], call["algorithm"]) == (4096, "float32", algorithm)
+            assert len(call["runs"]) == ("timed" in call) == placement.is_gpu
+    command = [sys.executable, "-m", "covey", "trace", "-o", str(tmp_path / "report"), "--from", str(folder)]
+    subprocess.run(command, check=True, timeout=60)
+    (page,) = (tmp_path / "report").glob("*.html")
+    assert "all_reduce_narrow" in page.read_text()
 
 
 @by_every_route

@@ -403,9 +403,49 @@ def streams_and_graphs(c, _):
     c.stream_free(0, NULL)
 
 
+def models(c, _):
+    def sized(kind, **fields):
+        return ffi.new(f"{kind} *", {"size": ffi.sizeof(kind), **fields})
+
+    def work(comm, rank):
+        real = lib.COVEY_FLOAT32
+        x, y = ffi.new("float[]", [rank + 1, 5]), ffi.new("float[2]")
+        residual, weight = ffi.new("float[]", [1, -6]), ffi.new("float[]", [2, 3])
+        check(c.all_reduce_rms_norm(comm, x, residual, weight, y, 1, 2, real, 0, NULL, NULL))
+        assert (list(residual), list(y)) == ([4, 4], [2, 3])
+
+        sent, received = ffi.new("int64_t[]", [1, 0]), ffi.new("int64_t[2]")
+        check(c.all_to_all_dynamic(comm, x, 2, sent, y, 2, received, 1, real, NULL))
+        assert (list(received), list(y)) == (([1, 1], [1, 2]), ([0, 0], [2, 3]))[rank]
+
+        experts, rows, counts = ffi.new("int32_t *", 1 - rank), ffi.new("int32_t[2]"), ffi.new("int32_t *")
+        numbers = {"tokens": 1, "max_tokens": 1, "capacity": 1, "top_k": 1, "expert_count": 2, "index_type": INT32}
+        routing = sized("covey_routing", experts=experts, rows=rows, **numbers)
+        check(c.dispatch(comm, x, y, counts, 2, real, routing, NULL, NULL))
+        check(c.combine(comm, y, residual, weight, 2, real, real, routing, NULL, NULL))
+        assert (counts[0], list(y), list(residual)) == (1, [2 - rank, 5], [2 * rank + 2, 10])
+
+        entry = sized("covey_list_entry", input=x, output=y, count=1, input_count=1, output_count=2)
+        entry.input_type = entry.output_type = real
+        check(c.all_gather_list(comm, entry, 1, NULL))
+        assert list(y) == [1, 2]
+        entry.input_count, entry.output_count = 2, 1
+        check(c.reduce_scatter_list(comm, entry, 1, SUM, NULL))
+        assert y[0] == (3, 10)[rank]
+
+        ranks, axes, shape = ffi.new("int32_t[]", [0, 1, 0]), ffi.new("covey_mesh_axis *", [2, 0]), [4]
+        source, target = (sized("covey_sharding", ranks=ranks + first, axes=axes, axis_count=1) for first in (0, 1))
+        start, extent = ffi.new("uint64_t *"), ffi.new("uint64_t *")
+        check(c.sharding_locate(target, shape, 1, rank, start, extent))
+        check(c.reshard(comm, x, y, shape, 1, real, source, target, NULL))
+        assert (start[0], extent[0], list(y)) == (2 - 2 * rank, 2, [2 - rank, 5])
+
+    on_two_ranks(c, work)
+
+
 EXERCISES = [queries, creation, collectives, messages_and_requests, windows, kernels]
 EXERCISES += [one_sided, handles_for_gpu_code, own_kernels, custom_ops, hosts, shared_handles, streams_and_graphs]
-EXERCISES += [membership, causes, settings_and_plugins, observation]
+EXERCISES += [membership, causes, settings_and_plugins, observation, models]
 
 
 @pytest.mark.parametrize("exercise", EXERCISES)

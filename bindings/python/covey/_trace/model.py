@@ -13,7 +13,9 @@ from covey._trace.intervals import Flags, Integers
 
 NEVER = -(2**62)  # in a column of times: there is none
 EVERYONE_WAITS = frozenset(("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "barrier"))
-COLLECTIVES = EVERYONE_WAITS | {"reduce", "broadcast", "gather", "scatter"}
+FOR_MODELS = {"all_reduce_rms_norm", "all_to_all_dynamic", "dispatch", "combine", "reshard"}
+FOR_MODELS |= {"all_reduce_narrow", "reduce_scatter_narrow", "all_gather_list", "reduce_scatter_list"}
+COLLECTIVES = EVERYONE_WAITS | FOR_MODELS | {"reduce", "broadcast", "gather", "scatter"}
 OK, UNFINISHED, UNFINISHED_ON_GPU, FAILED_ON_GPU = range(4)
 OUTCOMES = ("ok", "unfinished", "unfinished_on_gpu", "failed_on_gpu")  # the names of errors follow these
 
