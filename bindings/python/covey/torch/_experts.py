@@ -22,7 +22,7 @@ def _new_rows(like: Tensor, rows: int, zeroed: bool) -> Tensor:
     return like.new_zeros(shape) if zeroed else like.new_empty(shape)
 
 
-@torch.library.custom_op("covey::all_to_all_dynamic", mutates_args=())
+@torch.library.custom_op("covey::all_to_all_dynamic", mutates_args=())  # type: ignore[untyped-decorator]
 def _all_to_all(
     x: Tensor, send_counts: Tensor, capacity: int, max_rows: int, zeroed: bool, group: str
 ) -> tuple[Tensor, Tensor]:
@@ -35,7 +35,7 @@ def _all_to_all(
     return result
 
 
-@_all_to_all.register_fake
+@_all_to_all.register_fake  # type: ignore[untyped-decorator]
 def _(x: Tensor, send_counts: Tensor, capacity: int, max_rows: int, zeroed: bool, group: str) -> tuple[Tensor, Tensor]:
     return _new_rows(x, capacity, False), x.new_empty(size_of(group), dtype=torch.int64)
 
@@ -73,7 +73,7 @@ def all_to_all_dynamic(
     return result
 
 
-@torch.library.custom_op("covey::dispatch", mutates_args=())
+@torch.library.custom_op("covey::dispatch", mutates_args=())  # type: ignore[untyped-decorator]
 def _dispatch(
     x: Tensor,
     scales: Tensor | None,
@@ -91,7 +91,7 @@ def _dispatch(
     return out, x.new_empty(0, dtype=torch.float32) if scales is None else sent.scales, sent.counts, sent.routing.rows
 
 
-@_dispatch.register_fake
+@_dispatch.register_fake  # type: ignore[untyped-decorator]
 def _(
     x: Tensor,
     scales: Tensor | None,
@@ -111,7 +111,7 @@ def _(
     )
 
 
-@torch.library.custom_op("covey::combine", mutates_args=())
+@torch.library.custom_op("covey::combine", mutates_args=())  # type: ignore[untyped-decorator]
 def _combine(
     x: Tensor,
     scales: Tensor | None,
@@ -129,7 +129,7 @@ def _combine(
     return out
 
 
-@_combine.register_fake
+@_combine.register_fake  # type: ignore[untyped-decorator]
 def _(
     x: Tensor,
     scales: Tensor | None,
