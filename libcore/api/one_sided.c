@@ -15,6 +15,7 @@
 #include "comm/signal.h"
 #include "comm/window.h"
 #include "cuda/allocation.h"
+#include "model/frame.h"
 
 static bool is_on_gpu(const covey_window *window)
 {
@@ -263,7 +264,8 @@ static covey_status issue(covey_one_sided *call, const covey_options *options)
     COVEY_TRY(check_options(call, options));
     COVEY_TRY(apply_options(comm, call, options));
     COVEY_TRY(check_arguments(comm, call, options));
-    COVEY_TRY(covey_comm_enter(comm));
+    COVEY_TRY(covey_comm_enter_beside(comm));
+    COVEY_TRY(covey_comm_has_backlog(comm) ? covey_model_pass(comm, is_on_gpu(call->window)) : COVEY_OK);
     return covey_profile_is_on() ? covey_profile_one_sided(comm, call, dispatch) : dispatch(comm, call);
 }
 
@@ -359,7 +361,7 @@ covey_status covey_window_read_signal(covey_window *window, int index, uint64_t 
     COVEY_TRY(covey_window_validate(window, name));
     COVEY_TRY(check_index(name, index));
     covey_comm *comm = covey_window_comm(window);
-    COVEY_TRY(covey_comm_enter(comm));
+    COVEY_TRY(covey_comm_enter_beside(comm));
     if (!is_on_gpu(window)) {
         *value = covey_signal_read(window, index);
         return COVEY_OK;

@@ -2,7 +2,7 @@
  *
  * A body waits between its steps, so a thread of the communicator's runs it. Until it has ended, or on the GPU has been
  * queued, it is *backlog*, and no later collective may overtake it. One that has a request joins the backlog, and any
- * other waits. Messages go past, since a peer may need one before it gets to the call. */
+ * other waits. Messages and one-sided calls go past, since a peer may need one before it gets to the call. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -164,13 +164,20 @@ static covey_status start_on_gpu(covey_comm *comm, const covey_operation *operat
     return status;
 }
 
-/* The GPU engine takes one thread's calls at a time. */
-static covey_status pass_messages(covey_comm *comm, const covey_operation *batch, int count, covey_request *request)
+/* The GPU engine takes one thread's calls at a time. And a kernel that waits for a peer would hold up the loading of
+ * the backlog's own. */
+covey_status covey_model_pass(covey_comm *comm, bool on_gpu)
 {
     const covey_model_state *state = covey_model_state_of(comm);
-    for (const uint64_t since = covey_now(); batch->on_gpu && state->unfinished[true] != 0; covey_gpu_pause(since)) {
+    for (const uint64_t since = covey_now(); on_gpu && state->unfinished[true] != 0; covey_gpu_pause(since)) {
         COVEY_TRY(covey_health_poll(comm));
     }
+    return COVEY_OK;
+}
+
+static covey_status pass_messages(covey_comm *comm, const covey_operation *batch, int count, covey_request *request)
+{
+    COVEY_TRY(covey_model_pass(comm, batch->on_gpu));
     return request != NULL ? covey_engine_run(comm, batch, count, request) : covey_model_run_beside(comm, batch, count);
 }
 

@@ -10,6 +10,9 @@ extern const covey_module_ops covey_model_module;
 /* Runs a batch as the engines do, if it is a call for a model, or if the communicator has a backlog. */
 covey_status covey_model_take(covey_comm *comm, const covey_operation *batch, int count, covey_request *request);
 
+/* Waits until a message or a one-sided call on that kind of memory may go past the backlog. */
+covey_status covey_model_pass(covey_comm *comm, bool on_gpu);
+
 /* ---- Within the frame ---- */
 
 typedef struct covey_model_block {

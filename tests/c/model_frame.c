@@ -154,6 +154,30 @@ static void later_calls_keep_their_order(const rank_state *self)
     expect(self, 1, 2, (float)self->size);
 }
 
+/* The others begin only once rank 0, whose request is out, has signalled them. */
+static void signals_go_past_a_request(const rank_state *self)
+{
+    covey_window *window = NULL;
+    covey_request *request = NULL;
+    uint64_t value = 1;
+    CHECK_OK(covey_window_allocate(self->comm, sizeof value, COVEY_DEVICE_HOST, &window));
+    fill(self, 0, 7);
+    if (self->rank != 0) {
+        CHECK_OK(covey_window_wait(window, 0, 1, NULL));
+    }
+    CHECK_OK(call_on(self, 0, &request));
+    if (self->rank == 0) {
+        CHECK_OK(covey_window_read_signal(window, 0, &value));
+        CHECK(value == 0);
+        for (int peer = 1; peer < self->size; peer++) {
+            CHECK_OK(covey_window_signal(window, peer, 0, 1, COVEY_SIGNAL_ADD, NULL));
+        }
+    }
+    finish(request);
+    expect(self, 0, 7, (float)self->size);
+    CHECK_OK(covey_window_free(window));
+}
+
 static void graphs_replay(const rank_state *self)
 {
     covey_graph *graph = NULL;
@@ -206,6 +230,7 @@ static void work(covey_comm *comm, void *context)
     refusals_cost_nothing(&self);
     scratch_is_counted_and_suspended(&self);
     later_calls_keep_their_order(&self);
+    signals_go_past_a_request(&self);
     if (on_gpu) {
         graphs_replay(&self);
     }
