@@ -5,14 +5,15 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import nccl
 import numpy as np
 import torch
 import torch.distributed as dist
-from rank import ONE_CORE, Contender, Rank
-from report import COVEY, MIB, Row
 
 from covey.bench.plan import GPU_SIZES, HOST_SIZES
+
+from . import nccl
+from .rank import ONE_CORE, Contender, Rank
+from .report import COVEY, MIB, Row
 
 PERIOD = 4093
 POISON = -1

@@ -18,12 +18,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from rank import Rank
-from report import Row
 
 from covey.bench import mps
 from covey.bench.plan import NCCL_ENVIRONMENT, RESIDENT_BLOCKS
 from covey.bench.results import Machine
+
+from .rank import Rank
+from .report import Row
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 PR_SET_PDEATHSIG = 1

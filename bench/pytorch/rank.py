@@ -10,14 +10,16 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from report import COVEY
 
 from covey.bench.plan import BUDGET_BLOCKS, RESIDENT_BLOCKS
 from covey.bench.results import Machine
 from covey.torch import _dispatch
+
+from .report import COVEY
 
 ONE_CORE = "Gloo, one core"
 
@@ -49,9 +51,20 @@ class Rank:
         peers = [each for each in peers if each.name not in self.dropped] or peers
         return [*peers, Contender(COVEY, self.new_covey_group(), cores)]
 
-    def new_covey_group(self) -> Any:
-        self._covey_groups.append(self._new_group("covey"))
-        return self._covey_groups[-1]
+    def new_covey_group(self, members: list[int] | None = None, **settings: int) -> Any:
+        with mock.patch.dict(os.environ, {f"COVEY_{name.upper()}": str(value) for name, value in settings.items()}):
+            group = self._new_group("covey", members=members)
+        self._covey_groups += [group] * (group is not None)
+        return group
+
+    def new_peer_group(self, members: list[int] | None = None, blocks: int = 0) -> Any:
+        if self.device.type != "cuda":
+            return self._new_group("gloo", members=members)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = self.timeout
+        if blocks:
+            options.config.max_ctas = blocks
+        return self._new_group("nccl", options, members)
 
     def make_way_for(self, contender: Contender) -> None:
         """A group of Covey's puts kernels into PyTorch's dispatcher, which slow other backends' calls down."""
@@ -63,11 +76,14 @@ class Rank:
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), contender.cores)
 
-    def _new_group(self, backend: str, options: Any = None) -> Any:
-        group = dist.new_group(backend=backend, timeout=self.timeout, pg_options=options)
+    def _new_group(self, backend: str, options: Any = None, members: list[int] | None = None) -> Any:
+        """Gives None to a rank that is not one of `members`."""
+        group = dist.new_group(members, backend=backend, timeout=self.timeout, pg_options=options)
+        if members and self.index not in members:
+            return None
         total = torch.tensor([self.index + 1.0], device=self.device)
         dist.all_reduce(total, group=group)
-        if total.item() != self.size * (self.size + 1) / 2:
+        if total.item() != sum(member + 1 for member in members or range(self.size)):
             raise RuntimeError(f"the first all-reduce of {backend} gave {total.item()}")
         return group
 
@@ -77,12 +93,8 @@ class Rank:
         most = max(1, RESIDENT_BLOCKS // sharers)
         found = []
         for blocks in dict.fromkeys([min(BUDGET_BLOCKS, most), most if sharers > 1 else None]):
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = self.timeout
-            if blocks:
-                options.config.max_ctas = blocks
             name = f"NCCL, {blocks or 'default'} blocks"
-            found.append(Contender(name, self._new_group("nccl", options), blocks=blocks or 0))
+            found.append(Contender(name, self.new_peer_group(blocks=blocks or 0), blocks=blocks or 0))
         self.say(f"NCCL {'.'.join(map(str, dist.ProcessGroupNCCL.get_runtime_nccl_version()))} ran.")
         return found
 
@@ -91,7 +103,7 @@ class Rank:
         return self.machine.cores[self.index :: self.size][: len(self.machine.cores) // self.size] or None
 
     def _gloo(self) -> list[Contender]:
-        group, share = self._new_group("gloo"), self._share_of_cores()
+        group, share = self.new_peer_group(), self._share_of_cores()
         alone = [Contender(ONE_CORE, group, share[:1])] if share and len(share) > 1 else []
         return [Contender("Gloo", group, share), *alone]
 

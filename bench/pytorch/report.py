@@ -5,11 +5,11 @@ import json
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from covey.bench.markdown import escape
 from covey.bench.results import BenchError, format_figure, format_size
 
-FORMAT = "covey-bench-pytorch"
 COVEY, POOL, SILENT = "Covey", "Covey, pool", "no communication"
 MIB = 1 << 20
 
@@ -55,6 +55,9 @@ class Row:
 
 @dataclass
 class Report:
+    FORMAT: ClassVar[str] = "covey-bench-pytorch"
+    ROW: ClassVar[type[Row]] = Row
+
     heading: str
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -65,7 +68,7 @@ class Report:
         self.rows = [old for old in self.rows if old.key != row.key] + [row]
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": FORMAT, "version": 1, **dataclasses.asdict(self)}, indent=1))
+        path.write_text(json.dumps({"format": self.FORMAT, "version": 1, **dataclasses.asdict(self)}, indent=1))
 
     @classmethod
     def load(cls, paths: list[Path]) -> "Report":
@@ -74,11 +77,10 @@ class Report:
         for path in paths:
             try:
                 saved = json.loads(path.read_text())
-                if (saved["format"], saved["version"]) != (FORMAT, 1):
+                if (saved["format"], saved["version"]) != (cls.FORMAT, 1):
                     raise ValueError
-                reports.append(
-                    cls(saved["heading"], [Row(**row) for row in saved["rows"]], saved["notes"], saved["failures"])
-                )
+                measured = [cls.ROW(**row) for row in saved["rows"]]
+                reports.append(cls(saved["heading"], measured, saved["notes"], saved["failures"]))
             except (ValueError, KeyError, TypeError) as error:
                 raise BenchError(f"{path} was not written by this benchmark's --json") from error
         rows = {row.key: row for report in reports for row in report.rows}
@@ -87,19 +89,20 @@ class Report:
         return cls(" ".join(report.heading for report in reports), list(rows.values()), list(notes), failures)
 
     def markdown(self) -> str:
+        remarks = "\n".join(f"- {escape(note)}" for note in self.notes + self.failures)
+        return "\n\n".join(filter(None, [escape(self.heading), *self.tables(), remarks])) + "\n"
+
+    def tables(self) -> list[str]:
         cuda, host, train = ([r for r in self.rows if r.part == p and not r.wrong] for p in ("cuda", "host", "train"))
-        sections = [
-            escape(self.heading),
+        return [
             _collectives("CUDA tensors: Covey / NCCL at its faster setting", cuda),
             _collectives("CPU tensors: Covey / Gloo at its faster setting", host),
             _training(train),
-            _table("Targets", "", ["Against", "Target", "Measured", ""], _targets(cuda, host, train)),
-            "\n".join(f"- {escape(note)}" for note in self.notes + self.failures),
+            table("Targets", "", ["Against", "Target", "Measured", ""], _targets(cuda, host, train)),
         ]
-        return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _table(title: str, legend: str, header: list[str], rows: list[list[str]]) -> str:
+def table(title: str, legend: str, header: list[str], rows: list[list[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] + ["--:"] * (len(header) - 1), *rows]]
     return "\n\n".join(filter(None, [f"### {title}", legend, "\n".join(lines)])) if rows else ""
 
@@ -113,7 +116,7 @@ def _collectives(title: str, rows: list[Row]) -> str:
         mean = statistics.geometric_mean(row.ratio for row in own)
         lines.append([f"{name} x{ranks}", *(cells.get(size, "-") for size in sizes), f"{mean:.2f}x"])
     legend = "Microseconds a call. The ratio is the peer's time over Covey's, as a geometric mean over the row."
-    return _table(title, legend, ["", *map(format_size, sizes), "ratio"], lines)
+    return table(title, legend, ["", *map(format_size, sizes), "ratio"], lines)
 
 
 def _training(rows: list[Row]) -> str:
@@ -126,7 +129,7 @@ def _training(rows: list[Row]) -> str:
         lines.append([f"{row.name} x{row.ranks}", f"{silent * 1e3:.1f}", *cells, *ratios])
     legend = "Milliseconds a step, and in brackets the exposed communication. A ratio is the peer's time over Covey's."
     header = ["", SILENT, "peer at its faster setting", COVEY, POOL, "ratio", "with the pool"]
-    return _table("A training step", legend, header, lines)
+    return table("A training step", legend, header, lines)
 
 
 def _target(against: str, rows: list[Row], each: float, mean: float = 0) -> list[str]:

@@ -3,17 +3,12 @@
 import argparse
 import functools
 import gc
-import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
-import gpt2
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
-from rank import ONE_CORE, Contender, Rank
-from report import COVEY, POOL, SILENT, Row, is_peer
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -23,6 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 import covey.torch
 from covey.bench.plan import BUDGET_BLOCKS
 from covey.torch._blocks import most_waiting
+
+from . import gpt2
+from .rank import ONE_CORE, Contender, Rank
+from .report import COVEY, POOL, SILENT, Row, is_peer
 
 WARM_UP_STEPS = 3  # which leave the weights as they are; DDP makes its lasting buckets in the second
 DDP_WARM_UP_STEPS = 11  # on a GPU, where DDP times its first ten steps, and makes the host wait for each
@@ -114,8 +113,7 @@ def _race(method: str, rank: Rank, options: argparse.Namespace) -> Row:
     own = next(each for each in contenders if each.name == COVEY)
     contenders += [Contender(POOL, own.group, own.cores), Contender(SILENT, dist.new_group(backend="fake"), own.cores)]
     for blocks in options.blocks:
-        with mock.patch.dict(os.environ, COVEY_MAX_BLOCKS=str(blocks)):
-            contenders.append(Contender(f"{COVEY}, {blocks} blocks", rank.new_covey_group(), own.cores))
+        contenders.append(Contender(f"{COVEY}, {blocks} blocks", rank.new_covey_group(max_blocks=blocks), own.cores))
     trainers = {each.name: Trainer(rank, each, method, shape, batches) for each in contenders}
     for each in contenders:
         rank.time(each, trainers[each.name].step, warm_up)

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).resolve().parents[2] / "bench/pytorch"
-report = types.SimpleNamespace(**runpy.run_path(str(FOLDER / "report.py")))
+ROOT = Path(__file__).resolve().parents[2]
+report = types.SimpleNamespace(**runpy.run_path(str(ROOT / "bench/pytorch/report.py")))
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 # Runs the benchmark with one backend's all-reduces of 4 KiB going astray on rank 1, on cores that do not divide evenly.
 PLANTED = """
 import sys, torch.distributed as dist
-sys.path.insert(0, sys.argv.pop(1))
-import run
+from bench.pytorch.__main__ import main
+from covey.bench import machine
 
 def all_reduce(tensor, *args, group=None, real=dist.all_reduce):
     real(tensor, *args, group=group)
@@ -27,9 +27,9 @@ def all_reduce(tensor, *args, group=None, real=dist.all_reduce):
         {fault}
 
 dist.all_reduce = all_reduce
-cores = run.machine._cores()
-run.machine._cores = lambda: (cores * 5)[:{cores}]
-sys.exit(run.main())
+cores = machine._cores()
+machine._cores = lambda: (cores * 5)[:{cores}]
+sys.exit(main())
 """
 
 
@@ -76,7 +76,7 @@ def test_saved_runs_are_rendered_together_and_the_later_counts(tmp_path):
 
 def bench(tmp_path, program, *arguments):
     command = [sys.executable, *program, *arguments, "--ranks=2", "--rounds=2", f"--json={tmp_path / 'out.json'}"]
-    run = subprocess.run(command, env=os.environ | {"COVEY_INTERFACE": "lo"}, capture_output=True, text=True)
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | {"COVEY_INTERFACE": "lo"}, capture_output=True, text=True)
     assert (tmp_path / "out.json").exists(), run.stderr
     return run, json.loads((tmp_path / "out.json").read_text())
 
@@ -86,7 +86,7 @@ def bench(tmp_path, program, *arguments):
 @pytest.mark.timeout(300)
 def test_the_cpu_form_times_and_checks_everything(tmp_path):
     arguments = ["--parts=host,train", "--train-on=cpu", "--model=tiny", "--sizes=128,100K"]
-    run, results = bench(tmp_path, [FOLDER / "run.py"], *arguments)
+    run, results = bench(tmp_path, ["-m", "bench.pytorch"], *arguments)
     assert run.returncode == 0, run.stdout + run.stderr
     assert [each["part"] for each in results["rows"]] == ["train"] * 2 + ["host"] * 20
     for each in results["rows"]:
@@ -103,7 +103,7 @@ def test_the_cpu_form_times_and_checks_everything(tmp_path):
     [("tensor[-1] += 1", "WRONG RESULT: Covey"), ("raise SystemExit", "status 1 (last to run: Covey)")],
 )
 def test_a_fault_on_one_rank_is_reported_and_the_rest_is_still_timed(tmp_path, fault, told):
-    program = ["-c", PLANTED.format(backend="covey", fault=fault, cores=3), FOLDER]
+    program = ["-c", PLANTED.format(backend="covey", fault=fault, cores=3)]
     run, results = bench(tmp_path, program, "--parts=host", "-c", "all_reduce,broadcast", "-s", "4K", "-t", "float32")
     assert run.returncode == 1
     assert len(results["failures"]) == 1 and told in results["failures"][0]
@@ -115,7 +115,7 @@ def test_a_fault_on_one_rank_is_reported_and_the_rest_is_still_timed(tmp_path, f
 @pytest.mark.timeout(300)
 def test_a_setting_of_the_peer_that_fails_is_left_out_of_that_job_alone(tmp_path):
     fault = "assert sys._getframe(2).f_locals['contender'].name != 'Gloo, one core'"
-    program = ["-c", PLANTED.format(backend="gloo", fault=fault, cores=5), FOLDER]
+    program = ["-c", PLANTED.format(backend="gloo", fault=fault, cores=5)]
     arguments = ["--parts=host", "-c", "all_reduce,broadcast", "-s", "128,4K", "-t", "float32"]
     run, results = bench(tmp_path, program, *arguments)
     assert run.returncode == 1

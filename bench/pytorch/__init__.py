@@ -1,0 +1,1 @@
+"""Times the PyTorch backend beside NCCL and Gloo. See docs/pytorch-benchmarks.md."""
