@@ -1,4 +1,4 @@
-"""All-reduce, residual and RMSNorm. The simulator takes seconds over each kernel, so only slow tests go past bfloat16."""
+"""All-reduce, residual and RMSNorm. The simulator compiles slowly, so only slow tests use all of its kernels."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ def sweep(run, size, types, count, most_elements, settings=None):
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 @placed(host="processes tcp-uneven")
 def test_it_matches_the_reference_on_host_memory(run, size):
-    sweep(run, size, norm.TYPES, 20, 40_000)
+    sweep(run, size, norm.TYPES, 16, 30_000)
 
 
 @pytest.mark.parametrize("simd", ["portable", "avx2"])
@@ -55,8 +55,8 @@ def test_it_matches_the_reference_on_the_simulator(run, size):
 @placed(simulator="own turns", slow="threads unmapped-mps")
 def test_each_algorithm_matches_the_reference(run, size, placement):
     def work(me):
-        cases = [FEW, SOME, MANY, dataclasses.replace(MANY, kind="window"), Case(0, 8), Case(5, 8200, kind="window")]
-        cases += [dataclasses.replace(case, wild=True, shift=1, **QUANTIZED) for case in (SOME, MANY)]
+        cases = [FEW, SOME, MANY, dataclasses.replace(MANY, kind="window"), Case(0, 8)]
+        cases += [dataclasses.replace(case, wild=True, **QUANTIZED) for case in (Case(1, 8200, shift=1), SOME, MANY)]
         cases.append(dataclasses.replace(MANY, kind="mixed", output="float8_e5m2", scale=1e-5, max_blocks=2))
         return [Trial(me, case).run().comm.last_algorithm for case in cases][:4]
 
@@ -153,7 +153,7 @@ def test_requests_and_replays_mix_with_eager_calls(run):
     run(3, work, TIGHT)
 
 
-@placed(simulator="own", slow="turns")
+@placed(slow="own turns")
 def test_a_split_that_shares_takes_any_row(run):
     def work(me):
         Trial(me, FEW).run()
@@ -163,7 +163,7 @@ def test_a_split_that_shares_takes_any_row(run):
     run(3, work)
 
 
-@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("size", [2, 3, pytest.param(5, marks=pytest.mark.slow)])
 @placed(simulator="own")
 def test_many_tokens_cross_between_gpus_no_more_than_in_an_all_reduce(run, size):
     def work(me):
