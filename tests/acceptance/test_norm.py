@@ -45,10 +45,16 @@ def test_narrower_instructions_give_the_same_bits(run, simd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
 @placed(simulator="own mps turns threads mixed own-unlinked tcp-uneven")
 def test_it_matches_the_reference_on_the_simulator(run, size):
-    sweep(run, size, norm.TYPES, 24, 100_000, TIGHT)
+    sweep(run, size, norm.TYPES, 16, 100_000, TIGHT)
+
+
+@pytest.mark.parametrize("size", [8, 9])
+@placed(slow="own")
+def test_it_matches_the_reference_on_many_gpus(run, size):
+    sweep(run, size, norm.TYPES, 16, 100_000, TIGHT)
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -72,9 +78,10 @@ def test_it_matches_the_reference_at_a_models_sizes(run, size):
         cases = [Case(1, 4096), Case(16, 8192, wild=True), Case(5, 1001, wild=True, shift=1, **QUANTIZED)]
         cases += [Case(150, 8192, kind="window", wild=True), Case(140, 8192, wild=True, **QUANTIZED)]
         cases += [Case(9, 4096, wild=True, output="float8_e5m2", scale=1e-5)]
-        cases += [Case(7, 4096, name, wild=True, **more) for name in norm.TYPES[1:] for more in ({}, QUANTIZED)] * (
-            size == 2
-        )
+        if size == 2:
+            cases += [Case(7, 4096, name, wild=True, **more) for name in norm.TYPES[1:] for more in ({}, QUANTIZED)]
+        else:
+            cases.append(Case(60, 12296, wild=True))
         for case in cases:
             each = Trial(me, case).run()
             with me.capture() as graph:

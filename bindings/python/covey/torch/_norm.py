@@ -14,12 +14,12 @@ def _run(x: Tensor, residual: Tensor, weight: Tensor, group: str, **keywords: An
     call(group, [x], Communicator.all_reduce_rms_norm, x, residual, weight, **keywords)
 
 
-@torch.library.custom_op("covey::all_reduce_rms_norm_", mutates_args=("x", "residual"))
+@torch.library.custom_op("covey::all_reduce_rms_norm_", mutates_args=("x", "residual"))  # type: ignore[untyped-decorator]
 def _in_place(x: Tensor, residual: Tensor, weight: Tensor, eps: float, group: str) -> None:
     _run(x, residual, weight, group, eps=eps)
 
 
-@torch.library.custom_op("covey::all_reduce_rms_norm_into", mutates_args=("residual", "out", "token_scales"))
+@torch.library.custom_op("covey::all_reduce_rms_norm_into", mutates_args=("residual", "out", "token_scales"))  # type: ignore[untyped-decorator]
 def _into(
     x: Tensor,
     residual: Tensor,
@@ -30,7 +30,7 @@ def _into(
     eps: float,
     group: str,
 ) -> None:
-    out, scale, token_scales = (each if each is None else each.detach() for each in (out, scale, token_scales))  # type: ignore[assignment]
+    out, scale, token_scales = (each if each is None else each.detach() for each in (out, scale, token_scales))
     _run(x, residual, weight, group, eps=eps, out=out, scale=scale, token_scales=token_scales)
 
 
