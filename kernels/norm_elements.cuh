@@ -43,16 +43,14 @@ __device__ __forceinline__ Packet pack(const float (&values)[LANES])
 /* Likewise. One rounding gives the bits of two, through float32, which has more than twice the digits. */
 __device__ __forceinline__ Packet add(const Packet &a, const Packet &b)
 {
-    const auto by_pairs = [&](auto add_pairs) {
-        return Packet{{add_pairs(a.words[0], b.words[0]), add_pairs(a.words[1], b.words[1]),
-                       add_pairs(a.words[2], b.words[2]), add_pairs(a.words[3], b.words[3])}};
-    };
     if (TYPE == TYPE_FLOAT16) {
-        return by_pairs([](unsigned x, unsigned y) { return add_float16_pairs(x, y); });
+        return {{add_float16_pairs(a.words[0], b.words[0]), add_float16_pairs(a.words[1], b.words[1]),
+                 add_float16_pairs(a.words[2], b.words[2]), add_float16_pairs(a.words[3], b.words[3])}};
     }
 #ifdef COVEY_ADDS_BFLOAT16_PAIRS
     if (TYPE == TYPE_BFLOAT16) {
-        return by_pairs([](unsigned x, unsigned y) { return add_bfloat16_pairs(x, y); });
+        return {{add_bfloat16_pairs(a.words[0], b.words[0]), add_bfloat16_pairs(a.words[1], b.words[1]),
+                 add_bfloat16_pairs(a.words[2], b.words[2]), add_bfloat16_pairs(a.words[3], b.words[3])}};
     }
 #endif
     float sums[LANES];
