@@ -51,6 +51,19 @@ def test_dtensors_go_between_meshes(ranks):
     ranks.run(work, 4)
 
 
+def test_an_out_with_gaps_is_checked_like_any_other(ranks):
+    def work(me):
+        rows, columns = covey.Sharding([0, 1], [0]), covey.Sharding([0, 1], [1])
+        x, part = (weight(me, 0, (4, 6))[each.locate((4, 6), me.rank)] for each in (rows, columns))
+        with pytest.raises(ValueError, match=r"out has the shape \(3, 4\)"):
+            shared.reshard(x, columns, source=rows, shape=(4, 6), out=torch.empty(4, 3).T)
+        with pytest.raises(TypeError, match="int8"):
+            shared.reshard(x, columns, source=rows, shape=(4, 6), out=torch.empty(3, 4, dtype=torch.int8).T)
+        assert torch.equal(shared.reshard(x, columns, source=rows, shape=(4, 6), out=torch.empty(3, 4).T), part)
+
+    ranks.run(work, 2)
+
+
 @pytest.mark.parametrize(
     ("kind", "compiler"),
     [
@@ -63,16 +76,15 @@ def test_it_compiles_into_one_graph_even_on_a_rank_that_only_sends(ranks, kind, 
     def work(me):
         from covey.torch import reshard
 
-        source, target = covey.Sharding([0, 1], [1], [[2, 5]]), covey.Sharding(1)
-
         @torch.compile(backend=compiler, fullgraph=True)
-        def send(x):
+        def send(x, source, target):
             got = reshard(x * 2, target, source=source, shape=(10, 7))
             return x + 1 if got is None else got + 1
 
-        for step in range(2):
+        for step, (counts, receiver) in enumerate([([2, 5], 1), ([2, 5], 1), ([4, 3], 0)]):
+            source, target = covey.Sharding([0, 1], [1], [counts]), covey.Sharding(receiver)
             part = weight(me, step)[source.locate((10, 7), me.rank)]
-            assert torch.equal(send(part), (2 * weight(me, step) if me.rank else part) + 1)
+            assert torch.equal(send(part, source, target), (2 * weight(me, step) if me.rank == receiver else part) + 1)
 
     ranks.run(work, 2, kind)
 

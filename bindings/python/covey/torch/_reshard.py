@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -38,8 +39,15 @@ def _spell(*fields: Any) -> str:
     return json.dumps(fields)
 
 
+def _fixed(numbers: Any) -> Any:
+    """The compiler makes a symbol of an integer that has changed between calls, unless it is used as an index."""
+    if isinstance(numbers, tuple):
+        return tuple(_fixed(each) for each in numbers)
+    return None if numbers is None else operator.index(numbers)
+
+
 def _text_of(sharding: Sharding) -> str:
-    return _spell(sharding.ranks, sharding.lengths, sharding.dimensions, sharding.counts)
+    return _spell(*_fixed((sharding.ranks, sharding.lengths, sharding.dimensions, sharding.counts)))
 
 
 @_constant
@@ -90,6 +98,17 @@ def _describe(layout: Any, what: str, shape: tuple[int, ...], name: str) -> str:
     raise TypeError(f"{what} must be a covey.Sharding or (DeviceMesh, placements), unless a DTensor gives it")
 
 
+def _check_place(place: Tensor, x: Tensor, extents: tuple[int, ...] | None) -> None:
+    """For an `out` that the result is copied to, and which the communicator therefore never sees."""
+    if place.dtype != x.dtype or place.device != x.device:
+        raise TypeError(f"out is {place.dtype} on {place.device}, but x is {x.dtype} on {x.device}")
+    if extents is not None and list(place.shape) not in (list(extents), [math.prod(extents)]):
+        raise ValueError(
+            f"out has the shape {tuple(place.shape)}, but this rank's part has {extents}; pass that shape, or a flat "
+            "tensor of its size"
+        )
+
+
 def _as_distributed(part: Tensor, mesh: Any, placements: Sequence[Any], shape: tuple[int, ...]) -> Any:
     from torch.distributed.tensor import DTensor
 
@@ -127,10 +146,10 @@ def reshard(
         raise TypeError("reshard needs the whole tensor's shape=, unless a DTensor gives it")
     if (_is_distributed(x) and source is not None) or (_is_distributed(out) and target is not None):
         raise TypeError("a DTensor has its own layout; pass its to_local() to give it another")
-    whole = tuple(operator.index(extent) for extent in shape)
+    whole = _fixed(tuple(shape))
     held = _describe(x if _is_distributed(x) else source, "source", whole, name)
     wanted = _describe(out if _is_distributed(out) else target, "target", whole, name)
-    is_wanted = _extents_of(wanted, whole, name) is not None
+    extents = _extents_of(wanted, whole, name)
 
     with torch.no_grad():
         place = out.to_local() if _is_distributed(out) else out
@@ -139,11 +158,13 @@ def reshard(
             _fill(place, local, whole, held, wanted, name)
             torch.autograd.graph.increment_version(place)
             return out
+        if place is not None:
+            _check_place(place, local, extents)
         part = _reshard(local.detach(), whole, held, wanted, name)
         if place is not None:
-            if is_wanted:
+            if extents is not None:
                 place.copy_(part.view(place.shape))
             return out
         if isinstance(target, tuple):
             return _as_distributed(part, target[0], target[1], whole)
-        return part if is_wanted else None
+        return None if extents is None else part
