@@ -442,6 +442,33 @@ class OpVariant:
 class Op:
     _written: frozenset[int]
 
+@overload
+def all_reduce_rms_norm(
+    self: Communicator,
+    x: Any,
+    residual: Any,
+    weight: Any,
+    *,
+    eps: float = 1e-6,
+    out: Any = None,
+    scale: Any = None,
+    token_scales: Any = None,
+    **options: Unpack[_Waiting],
+) -> Any: ...
+@overload
+def all_reduce_rms_norm(
+    self: Communicator,
+    x: Any,
+    residual: Any,
+    weight: Any,
+    *,
+    eps: float = 1e-6,
+    out: Any = None,
+    scale: Any = None,
+    token_scales: Any = None,
+    **options: Unpack[_Detached],
+) -> Request[Any]: ...
+@overload
 def all_reduce_rms_norm(
     self: Communicator,
     x: Any,
