@@ -130,7 +130,7 @@ typedef struct covey_model_step {
     covey_chore *chore;                   /* NULL on GPU memory. The caller finishes whatever is left of it */
 } covey_model_step;
 
-covey_status covey_model_collective(covey_model_run *run, const covey_model_step *step);
+covey_status covey_model_collective(covey_model_run *run, const covey_model_step *wanted);
 
 /* Queues a kernel that waits for nobody. It has COVEY_KERNEL_THREADS threads and one parameter, and gets as many of
  * `useful` blocks as the budget allows, so it strides over its work. With 0 there is no launch. */

@@ -41,7 +41,8 @@ static covey_status grow(const covey_model_run *run, covey_model_block **place, 
     }
     covey_model_block *block = malloc(sizeof *block);
     if (block == NULL) {
-        return covey_fail_memory();
+        (void)covey_fail_memory();
+        return COVEY_ERROR_MEMORY;
     }
     const size_t least = *place != NULL ? 2 * (*place)->bytes : 1;
     *block = (covey_model_block){

@@ -341,10 +341,10 @@ def communicator(group: Any = None, device: Any = None) -> Communicator:
 
     It is the group's, and closes with it. No other thread may call the group during a call on it.
     """
-    group = served(group)
+    own = served(group)
     if device is None:
-        device = "cuda" if "cuda" in group.kinds and torch.cuda.is_available() else group.kinds[0]
+        device = "cuda" if "cuda" in own.kinds and torch.cuda.is_available() else own.kinds[0]
     try:
-        return group.channel_of(torch.device(device)).comm
+        return own.channel_of(torch.device(device)).comm
     except ForeignTensorError as error:
         raise ValueError(*error.args) from None
