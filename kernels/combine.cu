@@ -55,7 +55,7 @@ struct Sum {
     unsigned bytes;
     unsigned first_job, end_job;
     unsigned short first_term;
-    unsigned char count;
+    unsigned char count; /* with none, a token's sum is 0, and a partial sum NaN */
     bool is_ragged;
 };
 
@@ -141,7 +141,11 @@ static __device__ __noinline__ void add_ragged_tile(const Arguments &arguments, 
     const bool is_narrow = sum.weights != nullptr && arguments.input_type != TYPE;
     const unsigned first = tile * WARP * LANES + threadIdx.x % WARP, end = sum.bytes / BYTES;
     const unsigned run = is_narrow && arguments.scale_count != 0 ? arguments.hidden / arguments.scale_count : 0;
-    float sums[LANES] = {};
+    float sums[LANES];
+#pragma unroll
+    for (unsigned i = 0; i < LANES; i++) {
+        sums[i] = __fmul_rn(0, weights);
+    }
 #pragma unroll 1
     for (unsigned term = 0; term < sum.count; term++) {
         const char *from = terms[term];
@@ -244,10 +248,11 @@ struct Combine {
         const unsigned top_k = arguments.shape.top_k, lane = threadIdx.x % WARP;
         const unsigned token = index / arguments.shape.ranks, first_term = (plan.cut.batch + index) * top_k;
         const unsigned source = peer_at(arguments, plan, index % arguments.shape.ranks);
-        const unsigned row = lane < top_k ? __ldcg(rows_of(arguments, source, step.first + token) + lane) : ~0u;
-        const unsigned lanes = __ballot_sync(ALL_LANES, row < arguments.capacity);
+        const int row = lane < top_k ? __ldcg(rows_of(arguments, source, step.first + token) + lane) : -1;
+        const unsigned lanes = __ballot_sync(ALL_LANES, row >= 0);
+        const bool lacks_a_row = __ballot_sync(ALL_LANES, row >= static_cast<int>(arguments.capacity)) != 0;
         const bool is_narrow = arguments.input_type != TYPE;
-        if (row < arguments.capacity) {
+        if (row >= 0) {
             const unsigned term = first_term + __popc(lanes & ((1u << lane) - 1));
             const u64 element = static_cast<u64>(row) * arguments.hidden + step.begin / BYTES;
             terms[term] = pointer<const char>(arguments.input) + element * (is_narrow ? 1 : BYTES);
@@ -258,7 +263,7 @@ struct Combine {
             sum.to = plan.outbox(source, stage) + place_in_box(plan, token);
             sum.weights = reinterpret_cast<const float *>(plan.inbox(source, stage)) + token * top_k;
             sum.first_term = first_term;
-            sum.count = __popc(lanes);
+            sum.count = lacks_a_row ? 0 : __popc(lanes);
             sum.is_ragged = (arguments.input | arguments.payload_bytes) % PACKET_BYTES != 0 || is_narrow;
             append(arguments, stage, step, sum);
         }
@@ -311,8 +316,10 @@ struct Combine {
             }
             const unsigned tile = job - sum->first_job, lane = threadIdx.x % WARP;
             const bool is_partial = sum->weights != nullptr;
-            const float weight =
-                is_partial && lane < sum->count ? __ldcg(sum->weights + choices[sum->first_term + lane]) : 1;
+            float weight = is_partial ? __uint_as_float(static_cast<unsigned>(nan_of(TYPE_FLOAT32))) : 1;
+            if (is_partial && lane < sum->count) {
+                weight = __ldcg(sum->weights + choices[sum->first_term + lane]);
+            }
             if (sum->is_ragged) {
                 add_ragged_tile(arguments, *sum, terms + sum->first_term, tile, weight);
             } else if (is_partial) {

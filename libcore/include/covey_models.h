@@ -102,8 +102,8 @@ covey_status covey_dispatch(covey_comm *comm, const void *input, void *output, i
  *
  * In float32, an element is multiplied by its scale and then by its weight. A rank adds its terms in the order of the
  * choices, and rounds to output_type. The token's rank adds those in rank order, and rounds again. A token with no
- * choice gets 0. output_type is float16, bfloat16 or float32. input_type is the same, or a float8, which may have
- * scales. */
+ * choice gets 0, and one with a row past the capacity NaN. output_type is float16, bfloat16 or float32. input_type is
+ * the same, or a float8, which may have scales. */
 covey_status covey_combine(covey_comm *comm, const void *input, void *output, const float *weights, uint64_t hidden,
                            covey_type input_type, covey_type output_type, const covey_routing *routing,
                            const covey_scales *scales, const covey_options *options);

@@ -1,6 +1,7 @@
 /* Dispatch and combine on host memory. Both go in rounds of a few tokens, with one uneven all-to-all each, in which a
  * token takes one slot for each other rank that has any of its experts. Both ends work out which slots there are: the
  * token's owner from `experts`, and the experts' rank from `rows`. */
+#include <math.h>
 #include <string.h>
 
 #include "base/integer.h"
@@ -125,17 +126,12 @@ static uint64_t choices_of(const exchange *self, int rank, uint64_t token)
     return ((uint64_t)rank * self->routing->max_tokens + token) * self->top_k;
 }
 
-static bool is_row(const exchange *self, int32_t row)
-{
-    return row >= 0 && (uint64_t)row < self->routing->capacity;
-}
-
 /* Whether that rank's token has a row on this rank. */
 static bool comes_from(const exchange *self, int rank, uint64_t token)
 {
     const int32_t *rows = self->routing->rows + choices_of(self, rank, token);
     for (uint64_t slot = 0; slot < self->top_k; slot++) {
-        if (is_row(self, rows[slot])) {
+        if (rows[slot] >= 0) {
             return true;
         }
     }
@@ -313,10 +309,16 @@ static covey_status gather_weights(combination *self)
     return gather_words(way->run, words, own, self->weights);
 }
 
-/* `count` elements of a row, from `column` on, times their scales. */
+/* `count` elements of a row, from `column` on, times their scales. A row that the input lacks is NaN. */
 static void decode(const combination *self, uint64_t row, uint64_t column, size_t count, float *values)
 {
     const covey_experts_call *call = self->exchange.call;
+    if (row >= call->routing.capacity) {
+        for (size_t at = 0; at < count; at++) {
+            values[at] = NAN;
+        }
+        return;
+    }
     const char *stored = (const char *)call->input + (row * call->hidden + column) * covey_type_size(call->input_type);
     if (call->input_type == COVEY_FLOAT32) {
         memcpy(values, stored, count * sizeof *values);
@@ -348,7 +350,7 @@ static void add_rows(const combination *self, int rank, uint64_t token, char *pa
             sums[at] = -0.0F; /* which changes no term, not even a zero's sign */
         }
         for (uint64_t slot = 0; slot < way->top_k; slot++) {
-            if (is_row(way, rows[slot])) {
+            if (rows[slot] >= 0) {
                 const float weight = weights[slot];
                 decode(self, (uint64_t)rows[slot], column, count, values);
                 for (size_t at = 0; at < count; at++) {

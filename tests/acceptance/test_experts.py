@@ -219,6 +219,25 @@ def test_a_replay_reads_the_routing_that_it_finds(run):
     run(3, work)
 
 
+@placed(host="processes", simulator="own", gpu="mps", slow="tcp-even")
+def test_a_token_whose_row_was_cut_off_is_nan(run):
+    def work(me):
+        arena, experts = routing.Arena(me, 8192), [np.array([[0, 1], [1, -1], [0, 1]]), np.array([[0, 0], [-1, -1]])]
+        for hidden in 8, 5:
+            layer = Layer(me, arena, Shape((3, 2), 3, 4, 2, hidden=hidden)).load(experts)
+            layer.dispatch(), layer.combine()
+            layer.check()
+            layer.arrays["h"] = arena.put("short", layer.given["h"][me.rank][:2])
+            arena.upload()
+            layer.combine()
+            me.finish()
+            place, dtype = arena.places["y"]
+            arena.expected[place].view(dtype).reshape(-1, hidden)[[2, 0][me.rank]] = np.nan
+            arena.check(f"rows of {hidden}")
+
+    run(2, work)
+
+
 @placed(host="processes tcp-shuffled", simulator="own", slow="turns threads tcp-shuffled")
 def test_an_overflow_or_a_wrong_expert_fails_all_ranks_and_overwrites_nothing(run):
     def work(me):
