@@ -81,6 +81,28 @@ def test_a_layer_of_experts_and_its_gradients_follow_one_process(ranks, kind, co
     ranks.run(work, SIZE, kind)
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_rank_with_no_tokens_still_serves_its_peers(ranks, compiler):
+    """Only inductor would drop its calls. The checkpoint is what a plain effect on each op would break."""
+
+    def work(me):
+        import torch
+        from torch.utils.checkpoint import checkpoint
+
+        from covey.torch import combine, dispatch
+
+        def layer(x, experts):
+            sent = dispatch(x, experts, 2, capacity=6, max_tokens=3)
+            return combine(sent.tokens * sent.tokens, sent.routing) * 2
+
+        x, experts = drawn(me, 0, 3 * me.rank, 4).requires_grad_(), torch.tensor([[0, 1]]).repeat(3 * me.rank, 1)
+        run = torch.compile(lambda *a: checkpoint(layer, *a, use_reentrant=False), backend=compiler, fullgraph=True)
+        y = run(x, experts)
+        torch.testing.assert_close((y, *torch.autograd.grad(y.sum(), x)), (4 * x * x, 8 * x), rtol=0, atol=0)
+
+    ranks.run(work, SIZE, "cpu")
+
+
 @pytest.mark.gpu
 def test_a_captured_step_follows_the_routing_of_each_replay(ranks):
     def work(me):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 
 from covey._communicator import Communicator
 from covey._experts import Dispatched, Routing
@@ -20,6 +21,25 @@ def _plain(tensor: Tensor | None) -> Any:
 def _new_rows(like: Tensor, rows: int, zeroed: bool) -> Tensor:
     shape = (rows, *like.shape[1:])
     return like.new_zeros(shape) if zeroed else like.new_empty(shape)
+
+
+@torch.library.custom_op("covey::use", mutates_args=())  # type: ignore[untyped-decorator]
+def _use(result: Tensor) -> None:
+    """Uses a result, as far as the compiler can tell."""
+
+
+_use.register_fake(lambda result: None)
+_use.register_effect(EffectType.ORDERED)
+
+
+def _kept(result: Tensor, rows: int) -> Tensor:
+    """Inductor drops an op of whose result no rows are used, but the peers wait for it. The ops have no effect of their
+    own, since torch 2.11 cannot compile one inside a checkpoint."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow, until an op has been called
+
+    if statically_known_true(rows == 0):
+        _use(result.detach())
+    return result
 
 
 @torch.library.custom_op("covey::all_to_all_dynamic", mutates_args=())  # type: ignore[untyped-decorator]
@@ -48,7 +68,7 @@ def _keep_counts(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _all_to_all_gradient(ctx: Any, gradient: Tensor, _: Any) -> Any:
     returned, _ = _all_to_all(gradient, *ctx.saved_tensors, ctx.max_rows, ctx.capacity, True, ctx.group)
-    return returned[: ctx.rows], None, None, None, None, None
+    return _kept(returned, ctx.rows)[: ctx.rows], None, None, None, None, None
 
 
 _all_to_all.register_autograd(_all_to_all_gradient, setup_context=_keep_counts)
@@ -143,6 +163,11 @@ def _(
     return x.new_empty((experts.shape[0], x.shape[-1]), dtype=dtype)
 
 
+def _combined(x: Tensor, *rest: Any) -> Tensor:
+    result = _combine(x, *rest)
+    return _kept(result, result.shape[0])
+
+
 def _keep_routing(ctx: Any, inputs: Any, output: Any) -> None:
     _, scales, experts, ctx.expert_count, _, _, _, ctx.group = inputs
     ctx.save_for_backward(experts, output[3])
@@ -154,7 +179,7 @@ def _add_up_copies(ctx: Any, gradient: Tensor) -> Tensor:
     experts, rows = ctx.saved_tensors
     dtype = torch.float32 if gradient.dtype.itemsize == 1 else gradient.dtype
     flat = gradient.reshape(gradient.shape[0], gradient.shape[1:].numel())
-    total = _combine(flat, None, None, experts, rows, ctx.expert_count, dtype, ctx.group)
+    total = _combined(flat, None, None, experts, rows, ctx.expert_count, dtype, ctx.group)
     return total.reshape(experts.shape[0], *gradient.shape[1:]).to(gradient.dtype)
 
 
@@ -210,7 +235,7 @@ def _combine_gradient(ctx: Any, gradient: Tensor) -> Any:
         of_scales = torch.where(is_used, _in_blocks(weighted * x.float(), scales).sum(2), 0).reshape(scales.shape)
     if ctx.needs_input_grad[2]:
         products = torch.where(slots, (arrived * _scaled(x.float(), scales)).sum(1, keepdim=True), 0)
-        of_weights = _combine(products, None, None, experts, rows, ctx.expert_count, torch.float32, ctx.group)
+        of_weights = _combined(products, None, None, experts, rows, ctx.expert_count, torch.float32, ctx.group)
     return of_x, of_scales, of_weights, *[None] * 5
 
 
@@ -249,5 +274,4 @@ def combine(
     """As Communicator.combine, with gradients for x, `weights` and `scales`. The weights may be of any float type."""
     factors = None if weights is None else weights.float()
     experts, rows, expert_count = routing
-    out: Tensor = _combine(x, scales, factors, experts, rows, expert_count, dtype or x.dtype, name_of(group))
-    return out
+    return _combined(x, scales, factors, experts, rows, expert_count, dtype or x.dtype, name_of(group))
