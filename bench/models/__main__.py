@@ -73,6 +73,7 @@ def main() -> int:
     # It makes NCCL's graphs faster, and is allowed because none runs beside another call.
     os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     with contextlib.ExitStack() as stack:
+        stack.callback(gc.unfreeze)
         compiler = None
         if on_gpu and not arguments.render:  # while PyTorch is imported
             command = [sys.executable, "-m", f"{__package__}.kernels"]
