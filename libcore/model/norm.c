@@ -26,6 +26,9 @@ static covey_status compose(covey_model_run *run, covey_norm *piece)
     if (piece->output_type != piece->type && piece->tokens != 0) {
         COVEY_TRY(covey_model_scratch(run, COVEY_NORM_SLOT_SUMS, piece->tokens * covey_norm_row_bytes(piece), &sums));
     }
+    if (run->on_gpu && piece->tokens != 0) {
+        COVEY_TRY(covey_norm_prepare_on_gpu(run, piece));
+    }
     const covey_model_step step = {.verb = COVEY_VERB_ALL_REDUCE,
                                    .input = piece->input,
                                    .output = sums,

@@ -34,4 +34,7 @@ covey_status covey_norm_finish_on_gpu(covey_model_run *run, const covey_norm *no
 
 enum { COVEY_NORM_SLOT_SUMS, COVEY_NORM_SLOT_FLOATS };
 
+/* Loads the kernel that finishes. After the all-reduce is queued, that would wait for the peers. */
+covey_status covey_norm_prepare_on_gpu(covey_model_run *run, const covey_norm *norm);
+
 #endif

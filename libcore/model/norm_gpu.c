@@ -59,6 +59,11 @@ static uint64_t useful_blocks(const covey_norm_arguments *arguments)
                                                             COVEY_NORM_TILE_STRIPS / 4));
 }
 
+covey_status covey_norm_prepare_on_gpu(covey_model_run *run, const covey_norm *norm)
+{
+    return covey_model_launch(run, kernel_of(norm->type, LOCAL, false), 0, NULL);
+}
+
 covey_status covey_norm_finish_on_gpu(covey_model_run *run, const covey_norm *norm)
 {
     covey_norm_arguments arguments = describe(norm);

@@ -273,3 +273,18 @@ def test_a_bad_argument_costs_nothing(run):
         Trial(me, FEW).run()
 
     run(2, work)
+
+
+@placed(simulator="tcp-apart")
+def test_the_first_call_across_hosts_is_queued_without_waiting_for_a_peer(run):
+    def work(me):
+        each = Trial(me, FEW)
+        me.comm.all_reduce(me.put(each.given.ravel()), **me.on)
+        me.finish()
+        for rank in range(me.size):
+            if rank == me.rank:
+                each.call()
+            me.meet()
+        each.check()
+
+    run(2, work)

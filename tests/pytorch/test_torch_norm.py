@@ -83,6 +83,8 @@ def test_a_given_scale_works_and_bad_arguments_cost_nothing(ranks):
         scale, codes = torch.tensor(0.5), torch.empty_like(x, dtype=torch.float8_e5m2)
         with pytest.raises(ValueError, match="no gradient"):
             shared.all_reduce_rms_norm(x, residual, torch.nn.Parameter(weight))
+        with pytest.raises(ValueError, match="no gradient"):
+            shared.all_reduce_rms_norm(x, residual, weight, out=torch.nn.Parameter(x) * 2)
         with pytest.raises(ValueError, match="float8"):
             shared.all_reduce_rms_norm(x, residual, weight, scale=scale)
         with pytest.raises(ValueError, match="contiguous"):

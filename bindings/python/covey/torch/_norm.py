@@ -49,7 +49,7 @@ def all_reduce_rms_norm(
 
     It has no gradient.
     """
-    if torch.is_grad_enabled() and (x.requires_grad or residual.requires_grad or weight.requires_grad):
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, residual, weight, out)):
         raise ValueError("all_reduce_rms_norm has no gradient; call it under torch.no_grad() or torch.inference_mode()")
     if out is not None and out is not x:
         _into(x, residual, weight, out, scale, token_scales, eps, name_of(group))
