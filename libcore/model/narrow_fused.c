@@ -22,7 +22,7 @@ static covey_builtin kernel_of(const covey_narrow_call *call)
 static unsigned chunk_of(const covey_model_run *run, covey_wire wire, uint64_t staging_bytes)
 {
     const uint64_t slot = staging_bytes / (2 * (uint64_t)run->size) / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
-    return (unsigned)(slot / covey_narrow_packed_bytes(wire, COVEY_NARROW_GRAIN) * COVEY_NARROW_GRAIN);
+    return (unsigned)covey_larger(slot / covey_narrow_packed_bytes(wire, COVEY_NARROW_GRAIN), 1) * COVEY_NARROW_GRAIN;
 }
 
 covey_status covey_narrow_fuse(covey_model_run *run, const covey_narrow_call *call)

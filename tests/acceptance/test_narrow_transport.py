@@ -181,6 +181,11 @@ def test_gpu_memory_matches_the_reference(run):
     run(3, lambda me: sweep(me, CHEAP, 30_000, 5), TIGHT)
 
 
+@placed(simulator="own")
+def test_the_least_staging_is_enough(run):
+    run(3, lambda me: sweep(me, CHEAP, 3000, 2), {"COVEY_GPU_STAGING": "4K"})
+
+
 @SLOW
 @pytest.mark.parametrize("size", [1, 2, 5])
 @placed(simulator="own tcp-uneven")

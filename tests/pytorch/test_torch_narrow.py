@@ -47,6 +47,26 @@ def test_the_ops_compile_into_one_graph_with_their_gradients(ranks, kind, compil
     ranks.run(work, 2, kind)
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_compiled_rank_takes_part_though_it_ignores_the_result(ranks, compiler, trains):
+    def work(me):
+        import covey.torch  # the compiler's guards need the module itself
+
+        @torch.compile(backend=compiler, fullgraph=True)
+        def exchange(x, is_curious):
+            results = covey.torch.all_reduce(x * 2, "float8"), covey.torch.reduce_scatter(x, "float8", "avg")
+            return x + 1, results if is_curious else None
+
+        x = drawn(me, 0)
+        _, results = exchange(x.clone().requires_grad_(trains), me.rank == 0)
+        shared.communicator(device=me.device).barrier()
+        expected = expected_of(me, x)
+        torch.testing.assert_close(results, expected if me.rank == 0 else None, rtol=0, atol=0)
+
+    ranks.run(work, 2, "cpu")
+
+
 def test_strided_tensors_work_and_bad_arguments_cost_nothing(ranks):
     def work(me):
         x = drawn(me, 0)

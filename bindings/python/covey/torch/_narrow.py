@@ -50,16 +50,21 @@ _all_reduce.register_autograd(_all_reduce_backward, setup_context=_keep_terms)
 _reduce_scatter.register_autograd(_reduce_scatter_backward, setup_context=_keep_terms)
 
 
+def _awaited(result: Tensor) -> Tensor:
+    """The compiler drops an op whose result a rank does not use, but the peers wait for it. It never drops a wait."""
+    if torch.compiler.is_compiling():
+        torch.ops._c10d_functional.wait_tensor(result.detach())
+    return result
+
+
 def all_reduce(x: Tensor, wire: str, op: str = "sum", group: Any = None) -> Tensor:
     """The "sum" or "avg" of all ranks' x, in a new tensor. It travels as "bfloat16", "float8" or "int8".
 
     So does its gradient.
     """
-    result: Tensor = _all_reduce(x, wire, op, name_of(group))
-    return result
+    return _awaited(_all_reduce(x, wire, op, name_of(group)))
 
 
 def reduce_scatter(x: Tensor, wire: str, op: str = "sum", group: Any = None) -> Tensor:
     """As all_reduce, but gives this rank only its share of the rows. Its gradient is gathered in x's own type."""
-    result: Tensor = _reduce_scatter(x, wire, op, name_of(group))
-    return result
+    return _awaited(_reduce_scatter(x, wire, op, name_of(group)))
