@@ -209,6 +209,106 @@ def test_unsharded_memory_is_freed_even_after_a_prefetch_that_nothing_used(ranks
     assert ranks.run(work, 2, device) == [[0] * 4] * 2
 
 
+@contextlib.contextmanager
+def streams_modelled():
+    """Makes PyTorch's streams for CPUs keep order: `after(stream)` is the set of notes that its next work follows."""
+    from unittest import mock
+
+    def after(holder):
+        return vars(holder).setdefault("notes", set())
+
+    def wait(stream, other):
+        after(stream).update(after(other))
+
+    def record(event, stream=None):
+        wait(event, stream or torch.cpu.current_stream())
+        return event
+
+    methods = {"wait_stream": wait, "wait_event": wait, "record_event": lambda self: record(torch.cpu.Event(), self)}
+    with mock.patch.multiple(torch.cpu.Stream, **methods), mock.patch.object(torch.cpu.Event, "record", record):
+        yield after
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_a_gather_follows_the_readers_of_its_memory_and_overlaps_the_last_block(ranks, prefetches):
+    """As on a GPU, memory belongs to the stream that allocated it, and once freed may go to that stream's next user."""
+
+    def work(me):
+        from unittest import mock
+
+        from covey.torch import _fsdp_gather, _lists
+
+        model = toy.shard(make_model(me), toy.make_mesh(me))
+        for block in model:
+            shared.fsdp_in_place(block)
+        if prefetches:
+            prefetch(model)
+        allocate, gather = _fsdp_gather._allocate, _lists.gather
+        live, lives, reads, overlaps = {}, [], [], []
+
+        def allocated(*arguments):
+            for life in live.values():
+                life["is_freed"] = not life["memory"].nbytes()
+            outputs = allocate(*arguments)
+            memory = outputs[0].untyped_storage()
+            live[memory._cdata] = {"memory": memory, "pool": torch.cpu.current_stream(), "uses": set()}
+            lives.append(live[memory._cdata])
+            return outputs
+
+        def gathered(*arguments):
+            notes, new = after(torch.cpu.current_stream()), lives[-1]
+            for life in lives:
+                assert not (life.get("is_freed") and life["pool"] is new["pool"]) or life["uses"] <= notes
+            overlaps.append(bool(reads) and reads[-1] not in notes)
+            use(new)
+            return gather(*arguments)
+
+        def use(life):
+            note = object()
+            life["uses"].add(note)
+            after(torch.cpu.current_stream()).add(note)
+            return note
+
+        def read(layer, *_):
+            life = live[layer.weight.untyped_storage()._cdata]
+            assert life["uses"] <= after(torch.cpu.current_stream())
+            reads.append(use(life))
+
+        for block in model:
+            block.up.register_forward_pre_hook(read)
+            block.up.register_full_backward_pre_hook(read)
+        with (
+            streams_modelled() as after,
+            mock.patch.object(_fsdp_gather, "_allocate", allocated),
+            mock.patch.object(_lists, "gather", gathered),
+        ):
+            for number in range(2):
+                usual_step(me, model, number)
+        assert len({life["pool"] for life in lives}) == 2, "more would each keep a block's memory"
+        return overlaps
+
+    for overlaps in ranks.run(work, 2):
+        assert len(overlaps) == 16
+        assert prefetches or overlaps[1:4] == overlaps[9:12] == [True] * 3
+
+
+@pytest.mark.gpu
+def test_a_graph_frees_what_was_gathered_before_it_and_gathers_again(ranks):
+    def work(me):
+        block = shared.fsdp_in_place(toy.shard(make_model(me), toy.make_mesh(me)))[0]
+        shard, graph = block.up.weight.to_local().detach(), torch.cuda.CUDAGraph()
+        block.unshard()
+        expected = block.up.weight.detach() * 2
+        with torch.cuda.graph(graph):
+            block.reshard()
+            block.unshard()
+        shard.mul_(2)
+        graph.replay()
+        torch.testing.assert_close(block.up.weight.detach(), expected, rtol=0, atol=0)
+
+    ranks.run(work, 2, "cuda")
+
+
 def test_what_cannot_be_served_is_refused(ranks):
     def work(me):
         with pytest.raises(TypeError, match="no FSDP2 module in the Sequential"):
@@ -260,3 +360,22 @@ def test_the_ops_compile_into_one_graph_and_replay(ranks, kind, compiler):
                 check(results, step)
 
     ranks.run(work, 2, kind)
+
+
+@pytest.mark.slow
+def test_inductor_keeps_the_call_of_a_rank_whose_pieces_are_empty(ranks):
+    def work(me):
+        from covey.torch import reduce_scatter_list
+
+        def scatter(whole, given):
+            made = torch.empty_like(given)
+            reduce_scatter_list([made], [whole])
+            reduce_scatter_list([given], [whole * 2])
+            return made.sum() + 1
+
+        whole, given = torch.full((1, 3), me.rank + 1.0), torch.empty(1 - me.rank, 3)
+        total = torch.compile(scatter, fullgraph=True, dynamic=False)(whole, given)
+        dist.barrier()
+        return total.item(), given.tolist()
+
+    assert ranks.run(work, 2) == [(10, [[6] * 3]), (1, [])]

@@ -14,7 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 
 from covey._errors import UnavailableError
 from covey.torch import _fsdp_reduce
-from covey.torch._fsdp_gather import Gathered, Gatherer, Homes
+from covey.torch._fsdp_gather import Gathered, Gatherer
 from covey.torch._group import Group
 
 # The leading parameters of each, which FSDP2 passes by position.
@@ -40,10 +40,11 @@ def _gatherer_of(parameters: list[Any], group: Any) -> Gatherer | None:
 
 
 def _gather(stock: Any, parameters: Any, group: Any, is_async: bool, *rest: Any, **named: Any) -> Any:
-    _, stream, device, comm = rest[:4]
+    copy_stream, stream, device, comm = rest[:4]
     gatherer = _gatherer_of(parameters, group) if type(comm) is DefaultAllGather else None
     if gatherer and getattr(gatherer.owner, "_all_gather_output_fn", None) is _OWN_UNPACKING:
-        result = gatherer.start(parameters, group, is_async, stream, device)
+        # FSDP2 passes either two streams of its own, or the current one twice.
+        result = gatherer.start(parameters, group, is_async, None if stream is copy_stream else stream, device)
         if result is not None:
             return result
     return stock(parameters, group, is_async, *rest, **named)
@@ -112,9 +113,8 @@ def turn_on(modules: list[Any]) -> None:
                 'mesh after init_process_group("covey")'
             )
     _install()
-    homes = Homes()
     for owner in owners:
         if not hasattr(owner.fsdp_params[0], "_covey_gatherer"):
-            gatherer = Gatherer(owner, homes)
+            gatherer = Gatherer(owner)
             for parameter in owner.fsdp_params:
                 parameter._covey_gatherer = gatherer

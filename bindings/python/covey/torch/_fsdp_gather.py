@@ -9,14 +9,12 @@ waits for the block before last, and overlaps the last.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import AllGatherResult
-from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 
 from covey.torch import _lists
 
@@ -28,17 +26,17 @@ class Gathered(AllGatherResult):  # type: ignore[misc]
     """There is nothing to copy out of it."""
 
 
-class Homes:
-    """A model's home streams."""
+def _next_home(owner: Any) -> Any:
+    """All modules under one root share the homes, as they do FSDP2's streams, since each home keeps its own cache."""
+    shared = owner.comm_ctx
+    if not hasattr(shared, "_covey_homes"):
+        place = {} if owner.device.type == "cpu" else {"device": owner.device}
+        shared._covey_homes = itertools.cycle([owner.device_handle.Stream(**place) for _ in range(2)])
+    return next(shared._covey_homes)
 
-    def __init__(self) -> None:
-        self._turns: dict[Any, Iterator[Any]] = {}
 
-    def next(self, device: Any, handle: Any) -> Any:
-        if device not in self._turns:
-            place = {} if device.type == "cpu" else {"device": device}
-            self._turns[device] = itertools.cycle([handle.Stream(**place), handle.Stream(**place)])
-        return next(self._turns[device])
+def _is_capturing(device: Any) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _is_served(parameter: Any) -> bool:
@@ -46,7 +44,6 @@ def _is_served(parameter: Any) -> bool:
     shard, dtype = parameter._sharded_param_data, parameter.param_dtype
     return (
         type(shard) is Tensor
-        and parameter.sharded_state is ShardedState.SHARDED
         and parameter.fsdp_placement.dim == 0
         and not parameter.offload_to_cpu
         and _lists.converts(shard.dtype, dtype or shard.dtype)
@@ -54,11 +51,30 @@ def _is_served(parameter: Any) -> bool:
     )
 
 
+def _allocate(parameters: list[Any], size: int, device: Any) -> list[Tensor]:
+    """The unsharded parameters, with memory of the current stream's."""
+    outputs = []
+    for parameter in parameters:
+        if not parameter.all_gather_outputs:
+            shard = parameter._sharded_param_data
+            parameter.init_all_gather_outputs([shard.numel()], [parameter.param_dtype or shard.dtype], size, device)
+        output = parameter.all_gather_outputs[0]
+        storage = output.untyped_storage()
+        if not storage.nbytes():
+            storage.resize_(output.nbytes)
+        outputs.append(output)
+    return outputs
+
+
 class Gatherer:
     """For one of FSDP2's groups of parameters."""
 
-    def __init__(self, owner: Any, homes: Homes) -> None:
-        self.owner, self._homes, self._handle = owner, homes, owner.device_handle
+    def __init__(self, owner: Any) -> None:
+        self.owner, self._handle = owner, owner.device_handle
+        # Without an index, PyTorch takes longer to find the device than the stream.
+        self._current_stream = functools.partial(self._handle.current_stream, owner.device.index)
+        self._kinds: list[Any] = []  # of the shards, when it was last decided whether they are served
+        self._serves = False
         self._nothing = torch.empty(0, device=owner.device)
         self._home: Any = None  # while the unsharded parameters have memory from here
         self._reader: Any = None
@@ -79,50 +95,50 @@ class Gatherer:
         owner, home = self.owner, self._home
         if home is None or owner.is_unsharded or owner._all_gather_result is not None:
             return
-        current = self._handle.current_stream()  # FSDP2 has made it wait for the gather
-        if current != home:
-            home.wait_stream(current)
-        if self._reader is None:
+        # FSDP2 has made the current stream wait for the gather. A home that waited in a capture would be drawn into it.
+        current, reader = self._current_stream(), self._reader
+        for stream in (current,) if reader is None or reader == current else (current, reader):
+            if stream != home and not _is_capturing(owner.device):
+                home.wait_stream(stream)
+        if reader is None:
             for parameter in owner.fsdp_params:
                 parameter.free_unsharded_param()
-        elif self._reader != current and self._reader != home:
-            home.wait_stream(self._reader)
         self._home = self._reader = None
 
-    def _allocate(self, parameters: list[Any], size: int, device: Any) -> list[Tensor]:
-        for parameter in parameters:
-            if not parameter.all_gather_outputs:
-                shard = parameter._sharded_param_data
-                parameter.init_all_gather_outputs([shard.numel()], [parameter.param_dtype or shard.dtype], size, device)
-            parameter.alloc_all_gather_outputs()
-        return [parameter.all_gather_outputs[0] for parameter in parameters]
+    def _shards(self, parameters: list[Any]) -> list[Tensor] | None:
+        """None if they are not served. They are not kept, since moving or loading the model replaces them."""
+        shards = [parameter._sharded_param_data for parameter in parameters]
+        kinds = [(type(shard), shard.dtype) for shard in shards]
+        if kinds != self._kinds:
+            self._kinds, self._serves = kinds, all(map(_is_served, parameters))
+        if not self._serves or not self.owner.is_sharded:
+            return None
+        return [shard.detach() if shard.requires_grad else shard for shard in shards]
 
     def start(self, parameters: list[Any], group: Any, is_async: bool, stream: Any, device: Any) -> Gathered | None:
-        """None leaves the gather to FSDP2."""
+        """None leaves the gather to FSDP2. `stream` is None for the current one."""
         self._settle()
-        if not all(map(_is_served, parameters)):
+        shards = self._shards(parameters)
+        if shards is None:
             return None
-        handle = self._handle
-        shards = [parameter._sharded_param_data for parameter in parameters]
-        shards = [shard.detach() if shard.requires_grad else shard for shard in shards]
-        self._home = current = handle.current_stream()
-        if stream == current:
-            outputs = self._allocate(parameters, group.size(), device)
-            work = _lists.gather(group, outputs, shards, is_async)
+        self._home, event = self._current_stream(), None
+        if stream is None:  # FSDP2 then either waits for the work, or goes straight on to read on this stream
+            work = _lists.gather(group, _allocate(parameters, group.size(), device), shards, is_async)
         else:
             # A graph must own what is allocated in its capture, which the homes are no part of.
-            if device.type == "cpu" or not torch.cuda.is_current_stream_capturing():
-                self._home = self._homes.next(device, handle)
-            with handle.stream(self._home):
-                outputs = self._allocate(parameters, group.size(), device)
+            if not _is_capturing(device):
+                self._home = _next_home(self.owner)
+            with self._handle.stream(self._home):
+                outputs = _allocate(parameters, group.size(), device)
             stream.wait_stream(self._home)
-            with handle.stream(stream):
+            with self._handle.stream(stream):
                 work = _lists.gather(group, outputs, shards, is_async)
-        return Gathered(self._nothing, stream.record_event(), work if is_async else None, [], [], [])
+            event = stream.record_event()
+        return Gathered(self._nothing, event, work if is_async else None, [], [], [])
 
     def finish(self, result: Gathered) -> None:
-        self._reader = self._handle.current_stream()
+        self._reader = self._current_stream()
         if result.all_gather_event is not None:
             self._reader.wait_event(result.all_gather_event)
-        if isinstance(result.all_gather_work, dist.Work):
+        if result.all_gather_work is not None:
             result.all_gather_work.wait()
