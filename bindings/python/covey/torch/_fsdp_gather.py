@@ -36,7 +36,7 @@ def _next_home(owner: Any) -> Any:
 
 
 def _is_capturing(device: Any) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and bool(torch.cuda.is_current_stream_capturing())
 
 
 def _is_served(parameter: Any) -> bool:
