@@ -5,6 +5,7 @@
 
 #include "base/integer.h"
 #include "bootstrap/layout.h"
+#include "collective/cluster_script.h"
 #include "collective/cluster_strays.h"
 #include "collective/remark.h"
 #include "comm/account.h"
@@ -357,6 +358,21 @@ static covey_status advance_chunks(covey_cluster_collective *self)
     return outcome;
 }
 
+static covey_status advance_script(covey_cluster_collective *self)
+{
+    covey_script *script = self->operation->script;
+    self->has_paused = true;
+    COVEY_TRY(script->advance(script, self->exchange, &self->envelope));
+    self->has_paused = !script->is_done;
+    return script->is_done ? end_call(self) : COVEY_OK;
+}
+
+static int list_script_waits(const covey_script *script, int *peers, int capacity)
+{
+    const covey_run run = {.parcels = script->parcels, .started = script->parcel_count};
+    return covey_run_list_waits(&run, peers, 0, capacity);
+}
+
 void covey_cluster_collective_start(covey_cluster_collective *self, const covey_operation *operation,
                                     const covey_signature *signature)
 {
@@ -370,11 +386,14 @@ void covey_cluster_collective_start(covey_cluster_collective *self, const covey_
                                       .check = covey_signature_hash(&own)};
     covey_arithmetic_set_up(&self->arithmetic, self->comm, operation);
     cut_slabs(self);
-    self->phase = COVEY_CLUSTER_SLAB;
+    self->phase = operation->script != NULL ? COVEY_CLUSTER_SCRIPT : COVEY_CLUSTER_SLAB;
 }
 
 covey_status covey_cluster_collective_advance(covey_cluster_collective *self)
 {
+    if (self->phase == COVEY_CLUSTER_SCRIPT) {
+        return advance_script(self);
+    }
     if (self->phase == COVEY_CLUSTER_SLAB) {
         COVEY_TRY(start_slab(self));
     }
@@ -386,6 +405,9 @@ covey_status covey_cluster_collective_advance(covey_cluster_collective *self)
 
 int covey_cluster_collective_list_waits(const covey_cluster_collective *self, int *peers, int capacity)
 {
+    if (self->phase == COVEY_CLUSTER_SCRIPT) {
+        return list_script_waits(self->operation->script, peers, capacity);
+    }
     int count = 0;
     for (uint64_t chunk = self->ended; self->phase == COVEY_CLUSTER_CHUNKS && chunk < self->begun; chunk++) {
         count = covey_run_list_waits(&self->slots[slot_index(self, chunk)].run, peers, count, capacity);

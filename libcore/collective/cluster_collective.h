@@ -26,7 +26,8 @@ typedef enum covey_cluster_phase {
     COVEY_CLUSTER_IDLE,
     COVEY_CLUSTER_SLAB,   /* the next slab is to start */
     COVEY_CLUSTER_CHUNKS, /* its schedule runs */
-    COVEY_CLUSTER_FINISH  /* its sums become the output */
+    COVEY_CLUSTER_FINISH, /* its sums become the output */
+    COVEY_CLUSTER_SCRIPT  /* in place of those three */
 } covey_cluster_phase;
 
 /* The owner sets the first four fields, and zeroes the rest. */

@@ -37,6 +37,7 @@ typedef struct covey_operation {
     covey_signature whole;
     const struct covey_model_call *model; /* of the call itself, which no engine gets; `input_bytes` is its size */
     covey_chore *chore;                   /* of a step, or NULL */
+    struct covey_script *script;          /* likewise; it takes the place of the verb's schedule */
 
     /* NULL for a built-in op. `type` and the counts describe what is combined and what travels. The buffers hold the
      * op's input and output types, and input_bytes and output_bytes are their true sizes. Buffers whose elements differ

@@ -128,6 +128,7 @@ typedef struct covey_model_step {
     uint64_t count;
     const uint64_t *counts, *recv_counts; /* for the uneven forms, in place of `count`; read before it returns */
     covey_chore *chore;                   /* NULL on GPU memory. The caller finishes whatever is left of it */
+    struct covey_script *script; /* with a barrier on host memory across hosts: see collective/cluster_script.h */
 } covey_model_step;
 
 covey_status covey_model_collective(covey_model_run *run, const covey_model_step *wanted);

@@ -7,22 +7,22 @@
  *
  * So a piece crosses to its owner once from each host, and once back. Each phase is a chunk behind the one before it,
  * and odd and even chunks have buffers of their own. The tasks that follow the last collective and prepare the next can
- * therefore run during the present one, whenever it waits for the network.
+ * therefore run during the present one, whenever it waits for the network. narrow_stream.c overlaps them further.
  */
 #include <stdlib.h>
-#include <string.h>
 
 #include "bootstrap/layout.h"
 #include "comm/cluster.h"
 #include "cpu/narrow.h"
 #include "cpu/reduce.h"
-#include "model/narrow.h"
+#include "model/narrow_pipeline.h"
 
 enum { POOL, DELIVER, SPREAD };
 enum { POOL_SENT, POOL_RECEIVED, DELIVER_SENT, DELIVER_RECEIVED, SUMS, BUFFERS };
+_Static_assert((int)BUFFERS == COVEY_NARROW_BUFFERS, "the pipeline has room for each");
 
 enum {
-    /* A link idles for a round trip after each collective, and throughout the first and the last tasks. */
+    /* A link idles between two collectives, and throughout the first and the last tasks. */
     NETWORK_CHUNK = 4 << 20,
     LOCAL_CHUNK = 512 << 10, /* so that packed data stays in the cache */
     LEAST_SLICE = 32 << 10,
@@ -30,25 +30,8 @@ enum {
     ELEMENTS_PER_BLOCK = 8192
 };
 
-typedef struct place {
-    uint64_t chunk;
-    int phase;
-} place;
-
-typedef struct pipeline {
-    covey_chore chore;
-    covey_model_run *run;
-    const covey_narrow_call *call;
-    const covey_layout *layout; /* NULL on one host */
-    covey_simd simd;
-    uint64_t slice, chunks;
-    int first_phase, last_phase;
-    char *buffers[BUFFERS][2];
-
-    covey_narrow_task *tasks; /* room for two for each rank */
-    int task_count, tasks_done;
-    size_t elements_done; /* of the next task */
-} pipeline;
+typedef covey_narrow_place place;
+typedef covey_narrow_pipeline pipeline;
 
 /* ---- Who has what ----------------------------------------------------------------------------------------------- */
 
@@ -114,6 +97,7 @@ static bool do_chore(covey_chore *chore)
 {
     pipeline *self = (pipeline *)chore;
     if (self->tasks_done == self->task_count) {
+        self->tasks_done = self->task_count = 0;
         return false;
     }
     const covey_narrow_task *task = &self->tasks[self->tasks_done];
@@ -219,8 +203,7 @@ static void plan_delivery(pipeline *self, uint64_t chunk, uint64_t *sent, uint64
     }
 }
 
-/* `counts` has room for two for each rank. */
-static covey_model_step plan(pipeline *self, place at, uint64_t *counts)
+covey_model_step covey_narrow_plan(pipeline *self, place at, uint64_t *counts)
 {
     const size_t half = at.chunk % 2;
     const int rank = self->run->rank, size = self->run->size;
@@ -245,8 +228,7 @@ static covey_model_step plan(pipeline *self, place at, uint64_t *counts)
     return step;
 }
 
-/* The tasks that follow a chunk's last collective. */
-static void plan_output(pipeline *self, uint64_t chunk)
+void covey_narrow_plan_output(pipeline *self, uint64_t chunk)
 {
     const covey_narrow_call *call = self->call;
     if (!call->gathers) {
@@ -271,8 +253,8 @@ static void plan_output(pipeline *self, uint64_t chunk)
 
 /* ---- The pipeline ----------------------------------------------------------------------------------------------- */
 
-/* Moves to the next collective, and says whether there is one. A chunk before the first wraps round. */
-static bool advance(const pipeline *self, place *at)
+/* A chunk before the first wraps round. */
+bool covey_narrow_advance(const pipeline *self, place *at)
 {
     if (at->phase == self->last_phase && at->chunk == self->chunks - 1) {
         return false;
@@ -289,23 +271,23 @@ static bool advance(const pipeline *self, place *at)
 static covey_status run_pipeline(pipeline *self, uint64_t *counts)
 {
     place next = {0, self->first_phase};
-    covey_model_step step = plan(self, next, counts);
+    covey_model_step step = covey_narrow_plan(self, next, counts);
     COVEY_TRY(finish_tasks(self));
     for (size_t turn = 1, has_next = true; has_next; turn++) {
         const place present = next;
         const covey_model_step running = step;
         uint64_t *spare = counts + turn % 2 * 2 * (size_t)self->run->size;
-        has_next = advance(self, &next);
+        has_next = covey_narrow_advance(self, &next);
         if (has_next && next.chunk != present.chunk) {
-            step = plan(self, next, spare);
+            step = covey_narrow_plan(self, next, spare);
         }
         COVEY_TRY(covey_model_collective(self->run, &running));
         if (has_next && next.chunk == present.chunk) {
-            step = plan(self, next, spare);
+            step = covey_narrow_plan(self, next, spare);
         }
         COVEY_TRY(finish_tasks(self));
         if (present.phase == self->last_phase) {
-            plan_output(self, present.chunk);
+            covey_narrow_plan_output(self, present.chunk);
         }
     }
     return finish_tasks(self);
@@ -361,7 +343,8 @@ covey_status covey_narrow_compose(covey_model_run *run, const covey_narrow_call 
         return covey_fail_memory();
     }
     self.tasks = (covey_narrow_task *)(counts + 4 * size);
-    const covey_status status = run_pipeline(&self, counts);
+    const bool can_stream = !run->on_gpu && layout != NULL && layout->most_local == 1;
+    const covey_status status = can_stream ? covey_narrow_stream(&self, counts) : run_pipeline(&self, counts);
     free(counts);
     return status;
 }

@@ -126,6 +126,7 @@ covey_status covey_model_collective(covey_model_run *run, const covey_model_step
     step.counts = wanted->counts;
     step.recv_counts = wanted->recv_counts;
     step.chore = wanted->chore;
+    step.script = wanted->script;
     measure(run, &step);
     return run->is_deferred ? covey_model_run_beside(run->comm, &step, 1) : covey_engine_run(run->comm, &step, 1, NULL);
 }

@@ -160,7 +160,7 @@ def test_a_call_of_many_chunks(run):
     run(2, lambda me: check_many_chunks(me, 800_000))
 
 
-@placed(host="tcp-shuffled")
+@placed(host="tcp-shuffled tcp-apart")
 def test_a_long_piece_is_converted_while_the_network_works(run):
     def work(me):
         inputs = [np.resize(each, 3_001_000) for each in draw(0, me.size, 8191, "bfloat16")]
@@ -171,7 +171,7 @@ def test_a_long_piece_is_converted_while_the_network_works(run):
 
 @SLOW
 @pytest.mark.parametrize("size", [2, 4])
-@placed(host="tcp-even", simulator="tcp-even")
+@placed(host="tcp-even tcp-apart", simulator="tcp-even")
 def test_a_call_of_many_chunks_across_hosts(run, size):
     run(size, lambda me: check_many_chunks(me, 14_000_000 // size))
 
@@ -343,7 +343,7 @@ def test_a_bad_argument_costs_nothing(run):
     run(2, work)
 
 
-@placed(host="processes tcp-shuffled", simulator="own", gpu="mps")
+@placed(host="processes tcp-shuffled tcp-apart", simulator="own", gpu="mps")
 def test_ranks_that_disagree_are_named(run, placement):
     differences = [({"count": 1001}, "count 1001"), ({"op": "avg"}, "the same op")]
     if placement.backend != "simulator":

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "check.h"
+#include "collective/cluster_engine.h"
 
 enum { RANKS = 3 };
 
@@ -81,6 +82,32 @@ static void every_wire_sums_across_hosts(void)
 {
     setenv("COVEY_PRETEND_HOSTS", "0,1,0", 1);
     check_comms(CHECK_THREADS, RANKS, NULL, reduce_on_every_wire, NULL);
+    setenv("COVEY_PRETEND_HOSTS", "0,1,2", 1);
+    check_comms(CHECK_THREADS, RANKS, NULL, reduce_on_every_wire, NULL);
+}
+
+static void count_traffic(covey_comm *comm, void *context)
+{
+    (void)context;
+    enum { COUNT = 300000 };
+    covey_options options = COVEY_OPTIONS_INIT;
+    options.wire = COVEY_WIRE_FLOAT8;
+    float *terms = terms_of(covey_comm_rank(comm), COUNT);
+    CHECK_OK(covey_all_reduce(comm, terms, terms, COUNT, COVEY_FLOAT32, COVEY_SUM, &options));
+    check_sums(terms, 0, COUNT, COVEY_WIRE_FLOAT8);
+    free(terms);
+    uint64_t sent = covey_cluster_engine_counters(comm).bytes_sent;
+    CHECK_OK(covey_all_reduce(comm, &sent, &sent, 1, COVEY_UINT64, COVEY_SUM, NULL));
+    const double least = 2.0 * (covey_comm_host_count(comm) - 1) * COUNT * 132 / 128;
+    CHECK((double)sent > 0.98 * least && (double)sent < 1.02 * least);
+}
+
+static void a_piece_crosses_once_from_each_host_and_once_back(void)
+{
+    setenv("COVEY_PRETEND_HOSTS", "0,0,1", 1);
+    check_comms(CHECK_THREADS, RANKS, NULL, count_traffic, NULL);
+    setenv("COVEY_PRETEND_HOSTS", "0,1,2", 1);
+    check_comms(CHECK_THREADS, RANKS, NULL, count_traffic, NULL);
 }
 
 int main(void)
@@ -90,4 +117,5 @@ int main(void)
     setenv("COVEY_TRANSPORT", "tcp", 1);
     CHECK_RUN(every_wire_sums_on_one_host);
     CHECK_RUN(every_wire_sums_across_hosts);
+    CHECK_RUN(a_piece_crosses_once_from_each_host_and_once_back);
 }
