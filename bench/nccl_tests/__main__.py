@@ -145,6 +145,8 @@ def _run(arguments: argparse.Namespace, scratch: Path) -> Report:
     if found.part == "time":
         _time_references(found, runner)
     waiting = [job for job in found.planned if not found.has_passed(job)]
+    if found.part == "check":
+        waiting.sort(key=lambda job: job.op != "all")  # the long ones first
     runner.run(sorted(waiting, key=lambda job: job in found.outcomes), take)  # what failed before goes last
     if arguments.json:
         report.save(found, arguments.json)
