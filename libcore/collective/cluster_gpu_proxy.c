@@ -1,7 +1,5 @@
 #include "collective/cluster_gpu_proxy.h"
 
-#include <sys/mman.h>
-
 #include "base/error.h"
 #include "base/types.h"
 #include "collective/cluster_engine.h"
@@ -20,29 +18,13 @@ covey_proxy *covey_proxy_of(const covey_comm *comm)
     return covey_comm_state(comm, COVEY_MODULE_GPU);
 }
 
-/* In huge pages if it can, since a socket's copies and the GPU both run through all of it. */
 static covey_status allocate_pinned(const covey_proxy *proxy, covey_block *block)
 {
-    covey_fork_block();
-    void *memory = mmap(NULL, block->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory != MAP_FAILED) {
-        madvise(memory, block->bytes, MADV_DONTFORK);
-        madvise(memory, block->bytes, MADV_HUGEPAGE);
-    }
-    covey_fork_allow();
-    if (memory == MAP_FAILED) {
-        return covey_fail_memory();
-    }
-    void *on_device = NULL;
-    const covey_status status = covey_cuda_pin(proxy->gpu->device, memory, block->bytes, &on_device);
-    if (status != COVEY_OK) {
-        munmap(memory, block->bytes);
-        return status;
-    }
+    void *memory = NULL;
+    COVEY_TRY(covey_cuda_allocate_pinned(proxy->gpu->device, block->bytes, &memory, &block->on_device));
     covey_transport_keep(memory, block->bytes);
     covey_account_add(proxy->comm, COVEY_ACCOUNT_HOST_PINNED, block->bytes);
     block->memory = memory;
-    block->on_device = (uintptr_t)on_device;
     return COVEY_OK;
 }
 
@@ -87,8 +69,7 @@ void covey_block_free(const covey_proxy *proxy, covey_block *block)
     }
     covey_transport_forget(block->memory, block->bytes);
     if (block->kind == COVEY_BLOCK_PINNED) {
-        covey_cuda_unpin(proxy->gpu->device, block->memory);
-        munmap(block->memory, block->bytes);
+        covey_cuda_free_pinned(proxy->gpu->device, block->memory, block->bytes);
         covey_account_subtract(proxy->comm, COVEY_ACCOUNT_HOST_PINNED, block->bytes);
     } else if (block->kind == COVEY_BLOCK_DIRECT) {
         covey_cuda.cuMemFree(block->on_device);

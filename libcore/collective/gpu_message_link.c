@@ -29,18 +29,10 @@ static covey_account account_of(const covey_gpu_scratch *memory)
     return memory->on_host != NULL ? COVEY_ACCOUNT_HOST_PINNED : COVEY_ACCOUNT_GPU_FIXED;
 }
 
-static covey_status allocate(covey_gpu_scratch *memory, bool pinned)
+static covey_status allocate(const covey_gpu *gpu, covey_gpu_scratch *memory, bool pinned)
 {
-    if (!pinned) {
-        return COVEY_CUDA(cuMemAlloc, &memory->on_device, memory->bytes);
-    }
-    COVEY_TRY(COVEY_CUDA(cuMemHostAlloc, &memory->on_host, memory->bytes, CU_MEMHOSTALLOC_DEVICEMAP));
-    memset(memory->on_host, 0, memory->bytes);
-    const covey_status status = COVEY_CUDA(cuMemHostGetDevicePointer, &memory->on_device, memory->on_host, 0);
-    if (status != COVEY_OK) {
-        covey_cuda.cuMemFreeHost(memory->on_host);
-    }
-    return status;
+    return pinned ? covey_cuda_allocate_pinned(gpu->device, memory->bytes, &memory->on_host, &memory->on_device)
+                  : COVEY_CUDA(cuMemAlloc, &memory->on_device, memory->bytes);
 }
 
 /* With the lock held, and the context entered relaxed. Pinned memory comes zeroed. */
@@ -58,7 +50,7 @@ static covey_status take(const covey_gpu *gpu, size_t bytes, bool pinned, covey_
             return covey_fail_memory();
         }
         *found = (slab){.next = self->slabs, .memory = {.bytes = covey_larger(bytes, pinned ? 32 * KIB : 128 * KIB)}};
-        const covey_status status = allocate(&found->memory, pinned);
+        const covey_status status = allocate(gpu, &found->memory, pinned);
         if (status != COVEY_OK) {
             free(found);
             return status;
@@ -281,7 +273,7 @@ void covey_gpu_links_close(covey_gpu *gpu)
         slab *freed = self->slabs;
         self->slabs = freed->next;
         if (freed->memory.on_host != NULL) {
-            covey_cuda.cuMemFreeHost(freed->memory.on_host);
+            covey_cuda_free_pinned(gpu->device, freed->memory.on_host, freed->memory.bytes);
         } else if (!freed->is_borrowed) {
             covey_cuda.cuMemFree(freed->memory.on_device);
         }

@@ -24,16 +24,16 @@ struct covey_relay_queue {
     addition row[COVEY_RELAY_SLOTS]; /* scratch */
 };
 
+#define SLOTS_BYTES (COVEY_RELAY_SLOTS * sizeof(covey_relay_slot))
+#define PINNED_BYTES (SLOTS_BYTES + (size_t)COVEY_RELAY_BARRIERS * sizeof(covey_relay_gate))
+
 static covey_status equip(const covey_relay *relay, covey_relay_queue *queue)
 {
-    const size_t slots_bytes = COVEY_RELAY_SLOTS * sizeof *queue->slots;
-    const size_t bytes = slots_bytes + (size_t)COVEY_RELAY_BARRIERS * sizeof(covey_relay_gate);
     void *slots = NULL;
-    COVEY_TRY(COVEY_CUDA(cuMemHostAlloc, &slots, bytes, CU_MEMHOSTALLOC_DEVICEMAP));
-    queue->slots = memset(slots, 0, bytes);
     covey_relay_desk desk = {0};
-    COVEY_TRY(COVEY_CUDA(cuMemHostGetDevicePointer, &desk.slots, slots, 0));
-    desk.gates = desk.slots + slots_bytes;
+    COVEY_TRY(covey_cuda_allocate_pinned(queue->device, PINNED_BYTES, &slots, &desk.slots));
+    queue->slots = slots;
+    desk.gates = desk.slots + SLOTS_BYTES;
     for (int barrier = 0; barrier < COVEY_RELAY_BARRIERS; barrier++) {
         covey_relay_queue_gate(queue, barrier)->awaited = COVEY_AWAITS_OWN_RANK;
     }
@@ -47,7 +47,7 @@ static covey_status equip(const covey_relay *relay, covey_relay_queue *queue)
     }
     COVEY_TRY(covey_cuda_write(queue->device, covey_cuda_pointer(queue->desk), &desk, sizeof desk));
     covey_account_add(relay->comm, COVEY_ACCOUNT_GPU_FIXED, sizeof desk + rail_bytes);
-    covey_account_add(relay->comm, COVEY_ACCOUNT_HOST_PINNED, bytes);
+    covey_account_add(relay->comm, COVEY_ACCOUNT_HOST_PINNED, PINNED_BYTES);
     return COVEY_OK;
 }
 
@@ -79,7 +79,7 @@ void covey_relay_queue_close(covey_relay_queue *queue)
         if (queue->desk != 0) {
             covey_cuda.cuMemFree(queue->desk);
         }
-        covey_cuda.cuMemFreeHost(queue->slots);
+        covey_cuda_free_pinned(queue->device, queue->slots, PINNED_BYTES);
         covey_cuda_leave(&scope);
     }
     free(queue);

@@ -59,4 +59,9 @@ int covey_cuda_choose_gpu_for(const void *pointer, int preferred);
 covey_status covey_cuda_pin(covey_cuda_device *device, void *memory, size_t bytes, void **on_device);
 void covey_cuda_unpin(covey_cuda_device *device, void *memory);
 
+/* Zeroed, pinned host memory. Unlike cuMemHostAlloc's it outlives cudaDeviceReset, so threads of Covey's may poll it.
+ */
+covey_status covey_cuda_allocate_pinned(covey_cuda_device *device, size_t bytes, void **memory, CUdeviceptr *on_device);
+void covey_cuda_free_pinned(covey_cuda_device *device, void *memory, size_t bytes);
+
 #endif

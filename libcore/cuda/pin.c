@@ -1,7 +1,11 @@
 /* Pinned host memory. The driver pins a range once in a process, and ranks that are threads may each ask for it. */
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/error.h"
+#include "base/integer.h"
+#include "base/os.h"
 #include "cuda/allocation.h"
 
 typedef struct pinned_range {
@@ -92,4 +96,35 @@ void covey_cuda_unpin(covey_cuda_device *device, void *memory)
     pthread_mutex_unlock(&lock);
     covey_cuda_device_release(range->device);
     free(range);
+}
+
+/* In huge pages if it can, since a socket's copies and the GPU may both run through all of it. */
+covey_status covey_cuda_allocate_pinned(covey_cuda_device *device, size_t bytes, void **memory, CUdeviceptr *on_device)
+{
+    covey_fork_block();
+    void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages != MAP_FAILED) {
+        madvise(pages, bytes, MADV_DONTFORK);
+        madvise(pages, bytes, MADV_HUGEPAGE);
+    }
+    covey_fork_allow();
+    if (pages == MAP_FAILED) {
+        return covey_fail_memory();
+    }
+    void *address = NULL;
+    const covey_status status =
+        covey_cuda_pin(device, pages, covey_round_up(bytes, (size_t)sysconf(_SC_PAGESIZE)), &address);
+    if (status != COVEY_OK) {
+        munmap(pages, bytes);
+        return status;
+    }
+    *memory = pages;
+    *on_device = (uintptr_t)address;
+    return COVEY_OK;
+}
+
+void covey_cuda_free_pinned(covey_cuda_device *device, void *memory, size_t bytes)
+{
+    covey_cuda_unpin(device, memory);
+    munmap(memory, bytes);
 }

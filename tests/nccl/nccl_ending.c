@@ -261,6 +261,20 @@ static void a_dead_rank_is_named_and_left_out(int rank, int size, void *context)
     CHECK_NCCL(ncclCommDestroy(shrunk));
 }
 
+/* As nccl-tests does when each thread has created its own communicator. */
+static void a_reset_of_the_gpu_needs_no_destroy(int rank, int size, void *context)
+{
+    job *shared = context;
+    member own = member_join(shared, rank, size, NULL);
+    CHECK_NCCL(rank == 0 ? ncclSend(own.buffer, COUNT, ncclFloat, 1, own.self.comm, own.self.stream)
+                         : ncclRecv(own.buffer, COUNT, ncclFloat, 0, own.self.comm, own.self.stream));
+    check_ranks_of(&own, own.self.comm, rank, 3);
+    check_meet(&shared->arrivals, size);
+    CHECK_CUDA(user_cuda.cuDevicePrimaryCtxReset(own.self.device));
+    check_sleep(0.3); /* some ticks of the monitor, which must find its memory still there */
+    check_meet(&shared->arrivals, 2 * size);
+}
+
 int main(void)
 {
     check_timeout(240);
@@ -276,6 +290,7 @@ int main(void)
     RUN_JOB(CHECK_PROCESSES, 2, -1, a_revoked_one_can_be_split);
     RUN_JOB(CHECK_PROCESSES, 2, -1, a_parent_that_is_used_again_reports_failures);
     RUN_JOB(CHECK_PROCESSES, 3, 1, a_dead_rank_is_named_and_left_out);
+    RUN_JOB(CHECK_PROCESSES, 2, -1, a_reset_of_the_gpu_needs_no_destroy);
     if (has_several_gpus) { /* threads that share one wait for each other on the host */
         RUN_JOB(CHECK_THREADS, 2, -1, an_abort_ends_a_call_that_waits);
         RUN_JOB(CHECK_THREADS, 2, -1, a_revoked_one_can_be_split);

@@ -21,6 +21,7 @@ typedef struct simulator_counters {
 /* clang-format off */
 #define SIMULATOR_USER_FUNCTIONS(X) \
     X(cuDeviceGetName, cuDeviceGetName, (char *, int, CUdevice)) \
+    X(cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2, (CUdevice)) \
     X(cuCtxSetCurrent, cuCtxSetCurrent, (CUcontext)) \
     X(cuCtxCreate, cuCtxCreate_v2, (CUcontext *, unsigned, CUdevice)) \
     X(cuCtxDestroy, cuCtxDestroy_v2, (CUcontext)) \

@@ -338,6 +338,14 @@ API cuDevicePrimaryCtxRelease_v2(CUdevice device)
     });
 }
 
+API cuDevicePrimaryCtxReset_v2(CUdevice device)
+{
+    return enter([&] {
+        drain(*gpu_of(device).primary);
+        deactivate(*gpu_of(device).primary);
+    });
+}
+
 API cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active)
 {
     return enter([&] {
