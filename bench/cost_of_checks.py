@@ -62,7 +62,11 @@ CUTS = [
         "covey_operation_signature(batch, next.plan.operations, gpu->size);",
         "(covey_signature){0};",
     ),
-    ("libcore/collective/gpu_collectives.c", "covey_gpu_meeting_log(gpu, &next.signature, start->captured);", ""),
+    (
+        "libcore/collective/gpu_collectives.c",
+        "covey_gpu_meeting_log(next->gpu, &next->signature, next->turn.captured);",
+        "",
+    ),
     ("libcore/collective/gpu_launch.c", "covey_signature_hash(signature)", "0"),
     # In the kernel: the failure word, the guard against overlapping calls, the comparison, and the progress counter.
     ("bindings/ir/covey_device_call.cuh", "failed = __ldcg(&comm->view.failed) != 0;", ""),
