@@ -6,6 +6,7 @@
  *
  * Each row is read once and each token written once; all else stays in the boxes.
  */
+#include "cache_ptx.cuh"
 #include "experts.cuh"
 #include "lanes.cuh"
 
@@ -124,6 +125,19 @@ __device__ __forceinline__ void add_aligned_tile(const Sum &sum, const char *con
         add_tile<IsPartial, 4>(sum, terms, tile, weight);
     } else {
         add_tile<IsPartial, LOADS>(sum, terms, tile, weight);
+    }
+}
+
+/* The warp has added a tile of a token's boxes, which nobody else reads. Each lane discards one of its lines. A peer
+ * writes there again only after the next meeting, which orders this like any store. */
+__device__ __forceinline__ void discard_tile(const Sum &sum, const char *const *terms, unsigned tile)
+{
+    static_assert(COVEY_EXPERTS_LINE % CACHE_LINE_BYTES == 0, "a token's place in a box is whole lines");
+    const unsigned shift = tile_shift(sum.count, false), offset = threadIdx.x % WARP * CACHE_LINE_BYTES;
+    const unsigned term = offset >> shift, at = (tile << shift) + (offset & ((1u << shift) - 1));
+    __syncwarp();
+    if (term < sum.count && at < sum.bytes) {
+        discard_line(terms[term] + at);
     }
 }
 
@@ -326,6 +340,9 @@ struct Combine {
                 add_aligned_tile<true>(*sum, terms + sum->first_term, tile, weight);
             } else {
                 add_aligned_tile<false>(*sum, terms + sum->first_term, tile, weight);
+                if (is_call(arguments) && plan.has_large_staging) { /* the spare one may be host memory */
+                    discard_tile(*sum, terms + sum->first_term, tile);
+                }
             }
         }
     }

@@ -9,8 +9,10 @@
 _Static_assert(COVEY_MAX_EXPERTS == COVEY_EXPERTS_MAX_EXPERTS, "the kernels have a table of the experts");
 _Static_assert(COVEY_MAX_TOP_K <= 32, "each of a token's choices has a lane of a warp");
 
-/* With one token a step, a block spends more on meeting than the L2 cache saves it. */
-#define LEAST_BATCH 2
+/* With fewer tokens a step, a block spends more between steps than the L2 cache saves it. A combine can afford more,
+ * since it discards the boxes that it has read. */
+#define LEAST_DISPATCH_BATCH 2
+#define LEAST_COMBINE_BATCH 4
 
 /* Across hosts: how many slices a rank's buffer has, and what a rank receives in one collective. */
 #define SLICES 64
@@ -67,7 +69,8 @@ static covey_status fuse(covey_model_run *run, job *work)
     const covey_gpu_team *team = run->gpu->team;
     covey_experts_arguments *arguments = &work->arguments;
     arguments->shape.boxes = 2 * (work->pulls ? 1 : (unsigned)run->size);
-    arguments->shape.least_batch = covey_comm_settings(run->comm)->gpu_staging != 0 ? 1 : LEAST_BATCH;
+    const unsigned least_batch = work->pulls ? LEAST_DISPATCH_BATCH : LEAST_COMBINE_BATCH;
+    arguments->shape.least_batch = covey_comm_settings(run->comm)->gpu_staging != 0 ? 1 : least_batch;
     arguments->live_bytes = (unsigned)team->live_bytes;
     arguments->large_bytes = (unsigned)COVEY_GPU_STAGING_BYTES;
     arguments->spare_bytes = (unsigned)team->layout->spare_bytes;
