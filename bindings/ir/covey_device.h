@@ -125,6 +125,10 @@ COVEY_DEVICE_API int covey_device_abi_version(void);
 /* In a launch that may overlap the end of the kernel before it, every thread calls this before it touches memory. */
 COVEY_DEVICE_API void covey_device_follow_stream(void);
 
+/* Once a thread of each block has called this, such a launch after this kernel may start. Its blocks then take room on
+ * the GPU, so call this only when the block will wait for no kernel that has yet to start. */
+COVEY_DEVICE_API void covey_device_admit_follower(void);
+
 /* ---- Ranks and teams ------------------------------------------------------------------------------------------- */
 
 COVEY_DEVICE_API int covey_device_rank(const covey_device_comm *comm);
@@ -360,8 +364,8 @@ COVEY_DEVICE_API void covey_device_report_size(covey_device_call *call, int send
 /* One thread of the grid sends each word, in stage 0. `peer` may be this rank. */
 COVEY_DEVICE_API void covey_device_greet(covey_device_call *call, int peer, int word, unsigned long long value);
 
-/* Block. Waits until every rank has begun the same call and has sent its first `words` words. Every call must do this
- * before it ends: it is what keeps a rank from running more than one call ahead. */
+/* Block. Waits until every rank has begun the same call and has sent its first `words` words. Some block of every call
+ * must do this: it is what keeps a rank from running more than one call ahead. */
 COVEY_DEVICE_API covey_device_status covey_device_await_greetings(covey_device_call *call, int words);
 
 COVEY_DEVICE_API unsigned long long covey_device_greeting(const covey_device_call *call, int peer, int word);
@@ -371,6 +375,11 @@ COVEY_DEVICE_API unsigned long long covey_device_greeting(const covey_device_cal
 /* Each index is sent to a peer at most once in a call, and the peer must receive it in that call. A warp is fastest
  * with 32 neighbouring indices that start at a multiple of 32. */
 COVEY_DEVICE_API void covey_device_packet_send(covey_device_call *call, int peer, unsigned index,
+                                               covey_device_packet packet);
+
+/* Delivers a packet to this rank as if `peer` had sent it, so that its blocks can tell each other something. The peer
+ * must not send that index in this call. */
+COVEY_DEVICE_API void covey_device_packet_echo(covey_device_call *call, int peer, unsigned index,
                                                covey_device_packet packet);
 
 /* Never waits. Non-zero if the packet has arrived. */

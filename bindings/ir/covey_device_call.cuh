@@ -489,6 +489,15 @@ COVEY_DEVICE_API void covey_device_packet_send(covey_device_call *handle, int pe
     write_line(call, line + 32, packet.words[2], packet.words[3]);
 }
 
+COVEY_DEVICE_API void covey_device_packet_echo(covey_device_call *handle, int peer, unsigned index,
+                                               covey_device_packet packet)
+{
+    const Call &call = inside(handle);
+    ulonglong2 *line = packet_line(call, peer, call.view.rank, index);
+    write_line(call, line, packet.words[0], packet.words[1]);
+    write_line(call, line + 32, packet.words[2], packet.words[3]);
+}
+
 COVEY_DEVICE_API int covey_device_packet_poll(covey_device_call *handle, int peer, unsigned index,
                                               covey_device_packet *packet)
 {

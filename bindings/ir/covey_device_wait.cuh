@@ -111,6 +111,11 @@ COVEY_DEVICE_API void covey_device_follow_stream(void)
     wait_for_earlier_kernel();
 }
 
+COVEY_DEVICE_API void covey_device_admit_follower(void)
+{
+    start_later_kernel();
+}
+
 COVEY_DEVICE_API int covey_device_has_failed(const covey_device_comm *comm)
 {
     return has_failed(comm);

@@ -114,4 +114,12 @@ static __device__ __forceinline__ void wait_for_earlier_kernel()
 #endif
 }
 
+/* Lets such a launch start before this kernel ends. */
+static __device__ __forceinline__ void start_later_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #endif

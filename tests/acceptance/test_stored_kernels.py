@@ -51,3 +51,16 @@ def test_the_stored_reports_fail_the_communicator(run, placement, overflows, wor
             me.comm.synchronize()
 
     run(1, work)
+
+
+@placed(simulator="own", gpu="threads")
+def test_the_stored_echo_stays_on_its_rank(run, placement):
+    def work(me):
+        kernel, result = load("version_3", me, placement), me.put(np.zeros(4, np.uint32))
+        me.meet()
+        kernel.launch(me.comm, result, block=1, **me.on)
+        me.finish()
+        assert me.get(result).tolist() == [me.rank + 10 * word for word in range(4)]
+        me.meet()
+
+    run(2, work)

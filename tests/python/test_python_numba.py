@@ -26,7 +26,7 @@ THREADS = 64
 NOT_IN_NUMBA = {
     *("call_begin", "call_leave", "call_end", "call_rank", "call_size", "call_comm", "call_keep_waiting"),
     *("first_stage", "last_stage", "report_size", "greet", "await_greetings", "greeting", "packet_send", "packet_poll"),
-    *("arrive", "await", "has_large_staging", "shares_large_staging", "staging"),
+    *("packet_echo", "arrive", "await", "has_large_staging", "shares_large_staging", "staging"),
     *("line_send", "line_poll", "line_has_flag", "line_value"),
 }
 

@@ -116,4 +116,8 @@ static inline void wait_for_earlier_kernel()
 {
 }
 
+static inline void start_later_kernel()
+{
+}
+
 #endif
