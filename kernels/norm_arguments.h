@@ -7,6 +7,7 @@
 #define COVEY_NORM_STRIP_BYTES 1024 /* a row is cut into strips, of two packets for each thread of a warp */
 #define COVEY_NORM_MAX_STRIPS 128   /* of a row */
 #define COVEY_NORM_TILE_STRIPS 16   /* what a block works on at a time, and the most ranks that can take two hops */
+#define COVEY_NORM_QUICK_RANKS 4    /* the most for norm_quick.cu */
 
 enum covey_norm_flag {
     COVEY_NORM_RAGGED = 1,   /* some row does not start at a multiple of 16 bytes */
@@ -21,6 +22,7 @@ typedef struct covey_norm_arguments {
     unsigned tokens, hidden, row_bytes;
     unsigned strips, span_bits; /* of a row, and the exponent of the least power of two that holds them */
     unsigned share_bits;        /* likewise for those that one rank owns */
+    unsigned warp_bits;         /* for norm_quick.cu, the exponent of how many warps of a block have work */
     unsigned rank_divider;      /* 2^32 / ranks, rounded up */
     unsigned chunk_rows[2][2];  /* [whether it has the large staging][whether inputs are read directly] */
     unsigned flags;

@@ -100,6 +100,26 @@ struct Factors {
     float inverse, scale;
 };
 
+__device__ __forceinline__ float inverse_of(const Arguments &arguments, float squares)
+{
+    const float mean = __fdiv_rn(squares, static_cast<float>(arguments.hidden));
+    return __fdiv_rn(1.0f, __fsqrt_rn(__fadd_rn(mean, arguments.eps)));
+}
+
+/* Warp. Each lane gives the peak of a part of the row. */
+__device__ __forceinline__ float token_scale_of(const Arguments &arguments, unsigned peak, float inverse)
+{
+    const float largest = __fmul_rn(__uint_as_float(largest_of_lanes(peak)), inverse);
+    const float scale = __fdiv_rn(largest, largest_of(arguments.output_type));
+    const float least = __uint_as_float(0x00800000); /* the least normal number */
+    return __uint_as_float(static_cast<unsigned>(encode(TYPE_FLOAT32, scale < least ? least : scale)));
+}
+
+__device__ __forceinline__ float given_scale_of(const Arguments &arguments)
+{
+    return arguments.scale != 0 ? __ldcg(reinterpret_cast<const float *>(arguments.scale)) : 1.0f;
+}
+
 /* Of this warp's row. A tile's worth of lanes each take a strip, or with a row of several `tiles` that many. */
 __device__ __forceinline__ Factors factors_of(const Arguments &arguments, const Workspace &space, unsigned side,
                                               unsigned tiles, float given_scale)
@@ -111,19 +131,14 @@ __device__ __forceinline__ Factors factors_of(const Arguments &arguments, const 
     for (unsigned i = 0; i < sizeof terms / sizeof(float); i++) {
         terms[i] = i < count ? space.squares[side][first + i] : 0;
     }
-    const float total = add_lanes<1, TILE / 2>(add_pairwise(terms));
-    const float mean = __fdiv_rn(total, static_cast<float>(arguments.hidden));
-    Factors factors = {__fdiv_rn(1.0f, __fsqrt_rn(__fadd_rn(mean, arguments.eps))), given_scale};
+    Factors factors = {inverse_of(arguments, add_lanes<1, TILE / 2>(add_pairwise(terms))), given_scale};
     if (arguments.token_scales != 0) {
         unsigned peak = 0;
 #pragma unroll 1
         for (unsigned i = 0; i < count; i++) {
             peak = max(peak, space.peaks[side][first + i]);
         }
-        const float largest = __fmul_rn(__uint_as_float(largest_of_lanes(peak)), factors.inverse);
-        const float scale = __fdiv_rn(largest, largest_of(arguments.output_type));
-        const float least = __uint_as_float(0x00800000); /* the least normal number */
-        factors.scale = __uint_as_float(static_cast<unsigned>(encode(TYPE_FLOAT32, scale < least ? least : scale)));
+        factors.scale = token_scale_of(arguments, peak, factors.inverse);
     }
     return factors;
 }
@@ -134,6 +149,37 @@ __device__ __forceinline__ void normalize(const Packet &residual, const Packet &
 #pragma unroll
     for (unsigned lane = 0; lane < LANES; lane++) {
         values[lane] = __fmul_rn(__fmul_rn(value_of(residual, lane), value_of(weights, lane)), inverse);
+    }
+}
+
+__device__ __forceinline__ Packet norm_of(const Packet &residual, const Packet &weights, float inverse)
+{
+    float values[LANES];
+    normalize(residual, weights, inverse, values);
+    Packet output = pack(values);
+    make_canonical<TYPE>(output);
+    return output;
+}
+
+/* Fills the packet's first LANES bytes. */
+__device__ __forceinline__ Packet codes_of(const Packet &residual, const Packet &weights, float inverse,
+                                           float reciprocal, int type)
+{
+    float values[LANES];
+    normalize(residual, weights, inverse, values);
+#pragma unroll
+    for (float &value : values) {
+        value = __fmul_rn(value, reciprocal);
+    }
+    return type == TYPE_FLOAT8_E4M3 ? saturate<TYPE_FLOAT8_E4M3>(values) : saturate<TYPE_FLOAT8_E5M2>(values);
+}
+
+__device__ __forceinline__ void store_codes(char *to, const Packet &codes)
+{
+    if (LANES == 8) {
+        __stcg(reinterpret_cast<uint2 *>(to), make_uint2(codes.words[0], codes.words[1]));
+    } else {
+        __stcg(reinterpret_cast<unsigned *>(to), codes.words[0]);
     }
 }
 
@@ -148,22 +194,14 @@ __device__ __forceinline__ void store_float8(const Chunk &chunk, const Workspace
     const float reciprocal = __fdiv_rn(1.0f, factors.scale);
 #pragma unroll
     for (unsigned half = 0; half < 2; half++) {
-        float values[LANES];
-        normalize(residual.of[half], weights_at(chunk, space, spot, half), factors.inverse, values);
-#pragma unroll
-        for (float &value : values) {
-            value = __fmul_rn(value, reciprocal);
-        }
-        const Packet packet = arguments.output_type == TYPE_FLOAT8_E4M3 ? saturate<TYPE_FLOAT8_E4M3>(values)
-                                                                        : saturate<TYPE_FLOAT8_E5M2>(values);
+        const Packet packet = codes_of(residual.of[half], weights_at(chunk, space, spot, half), factors.inverse,
+                                       reciprocal, arguments.output_type);
         char *to = reinterpret_cast<char *>(arguments.output) + row * arguments.hidden + spot.column(half) / BYTES;
         const unsigned count = chunk.bytes_at(spot, half) / BYTES;
         if (count != 0 && chunk.is_ragged()) {
             store_ragged(to, packet, count);
-        } else if (count != 0 && LANES == 8) {
-            __stcg(reinterpret_cast<uint2 *>(to), make_uint2(packet.words[0], packet.words[1]));
         } else if (count != 0) {
-            __stcg(reinterpret_cast<unsigned *>(to), packet.words[0]);
+            store_codes(to, packet);
         }
     }
 }
@@ -178,10 +216,7 @@ __device__ __forceinline__ void store_norm(const Chunk &chunk, const Workspace &
     const bool streamed = chunk.is_large && (chunk.arguments.flags & COVEY_NORM_STREAMING);
 #pragma unroll
     for (unsigned half = 0; half < 2; half++) {
-        float values[LANES];
-        normalize(residual.of[half], weights_at(chunk, space, spot, half), factors.inverse, values);
-        Packet output = pack(values);
-        make_canonical<TYPE>(output);
+        const Packet output = norm_of(residual.of[half], weights_at(chunk, space, spot, half), factors.inverse);
         chunk.store_half(chunk.arguments.output, spot, half, output, streamed);
     }
 }
@@ -191,7 +226,7 @@ template <class From> __device__ __forceinline__ void finish_rows(const Chunk &c
 {
     const Arguments &arguments = chunk.arguments;
     const unsigned row_places = REGULAR ? TILE : max(1u << arguments.span_bits, TILE);
-    const float given_scale = arguments.scale != 0 ? __ldcg(reinterpret_cast<const float *>(arguments.scale)) : 1.0f;
+    const float given_scale = given_scale_of(arguments);
     Spot next = chunk.spot(0);
     Packets upcoming = {};
     if (next.exists) {

@@ -66,8 +66,12 @@ struct Load : Chunk {
 
     __device__ __forceinline__ Load(const covey_device_call *call, const Arguments &arguments, const Plan &plan,
                                     unsigned number)
-        : Chunk{arguments, number * plan.chunk_rows, min(plan.chunk_rows, arguments.tokens - number * plan.chunk_rows),
-                plan.blocks, true},
+        : Chunk{arguments,
+                number * plan.chunk_rows,
+                min(plan.chunk_rows, arguments.tokens - number * plan.chunk_rows),
+                blockIdx.x,
+                plan.blocks,
+                true},
           plan(plan), rank(covey_device_call_rank(call)), ranks(covey_device_call_size(call)),
           start(number % 2 * plan.half_bytes)
     {
@@ -152,6 +156,38 @@ __device__ __forceinline__ void sum_owned(const Load &load)
             }
         }
         store_aligned(load.staged(load.rank, load.rank, index), sum.result(TYPE, OP_SUM, load.ranks), false);
+    }
+}
+
+/* With four ranks and regular rows, a warp has the registers for a whole strip of each. */
+__device__ __forceinline__ void sum_owned_of_four(const Load &load)
+{
+#pragma unroll 1
+    for (unsigned number = threadIdx.x / WARP;; number += TILE) {
+        const Spot spot = load.owned(number, load.rank, load.ranks);
+        if (spot.row >= load.rows) {
+            return;
+        }
+        if (!spot.exists) {
+            continue;
+        }
+        const unsigned index = load.holding(spot, load.ranks).index;
+        Packets packets[4];
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const u64 input = load.plan.inputs[j];
+            packets[j] =
+                load_whole(input != 0 ? load.row_of(input, spot) + spot.column(0) : load.staged(load.rank, j, index));
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            Accumulator sum = {};
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                sum.add(TYPE, OP_SUM, j == 0, packets[j].of[half], 0);
+            }
+            store_aligned(load.staged(load.rank, load.rank, index + half * WARP), sum.result(TYPE, OP_SUM, 4), false);
+        }
     }
 }
 
@@ -246,7 +282,11 @@ __device__ __forceinline__ void run_stage(covey_device_call *call, const Argumen
         push(Load(call, arguments, plan, pushed));
     }
     if (!PAIR && summed < plan.chunks) {
-        sum_owned(Load(call, arguments, plan, summed));
+        if (REGULAR && covey_device_call_size(call) == 4) {
+            sum_owned_of_four(Load(call, arguments, plan, summed));
+        } else {
+            sum_owned(Load(call, arguments, plan, summed));
+        }
     }
     if (finished < plan.chunks) {
         const Load load(call, arguments, plan, finished);
@@ -298,6 +338,9 @@ __device__ __forceinline__ bool run(covey_device_call *call, const Arguments &ar
     for (unsigned stage = max(1u, covey_device_first_stage(call)); stage <= last; stage++) {
         if (stage > 1 && covey_device_await(call, stage - 1) != COVEY_DEVICE_OK) {
             return false;
+        }
+        if (stage == plan.stages && stage > 1 && covey_device_first_stage(call) == 0) {
+            covey_device_admit_follower(); /* the peers' blocks have come to a meeting, so they have started */
         }
         run_stage(call, arguments, plan, space, stage);
         if (stage < plan.stages) {

@@ -21,6 +21,6 @@ extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
 {
     __shared__ Workspace space;
     covey_device_follow_stream();
-    const Chunk chunk = {arguments, 0, arguments.tokens, gridDim.x, false};
+    const Chunk chunk = {arguments, 0, arguments.tokens, blockIdx.x, gridDim.x, false};
     finish_rows(chunk, space, FromSums{{}, chunk, {}});
 }

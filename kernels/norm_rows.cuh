@@ -49,12 +49,12 @@ struct Holding {
 /* Some neighbouring rows, as one block sees them. */
 struct Chunk {
     const Arguments &arguments;
-    unsigned first, rows, blocks;
+    unsigned first, rows, block, blocks;
     bool is_large; /* so that the residual, which is not needed soon, should leave the L2 cache first */
 
     __device__ __forceinline__ unsigned row_at(unsigned place) const
     {
-        return blockIdx.x + (place >> arguments.span_bits) * blocks;
+        return block + (place >> arguments.span_bits) * blocks;
     }
 
     /* Whether the block has a row at that place. */
@@ -154,7 +154,7 @@ struct Chunk {
     /* The strips of the block's rows that one rank owns are numbered from 0, and some numbers have none. */
     __device__ __forceinline__ Spot owned(unsigned number, int rank, int ranks) const
     {
-        const unsigned row = blockIdx.x + (number >> arguments.share_bits) * blocks;
+        const unsigned row = block + (number >> arguments.share_bits) * blocks;
         const int ahead = rank - holding({row, 0, true}, ranks).owner;
         const unsigned within = number & ((1u << arguments.share_bits) - 1);
         return spot_at(row, (ahead < 0 ? ahead + ranks : ahead) + within * ranks);

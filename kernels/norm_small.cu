@@ -228,7 +228,15 @@ __device__ __forceinline__ bool run(covey_device_call *call, const Chunk &chunk,
         finish_rows(chunk, space, FromAll{{}, call, chunk, first_tile, true});
     }
     /* Last, so that the check costs no latency of its own. If it fails, the outputs are overwritten. */
-    covey_device_await_greetings(call, 0);
+    const bool spins = covey_device_first_stage(call) == 0;
+    if (blockIdx.x == 0 || !spins) {
+        covey_device_await_greetings(call, 0);
+    } else {
+        __syncthreads();
+    }
+    if (spins) {
+        covey_device_admit_follower();
+    }
     return false;
 }
 
@@ -236,7 +244,8 @@ extern "C" __global__ void __launch_bounds__(COVEY_KERNEL_THREADS, 2)
     covey_norm_small(const __grid_constant__ covey_norm_arguments arguments)
 {
     __shared__ covey_device_call call;
-    const Chunk chunk = {arguments, 0, arguments.tokens, gridDim.x, false};
+    /* Block 0 has the greetings to see to, and so is dealt rows last. */
+    const Chunk chunk = {arguments, 0, arguments.tokens, gridDim.x - 1 - blockIdx.x, gridDim.x, false};
     const Spot spot = chunk.spot(0);
     /* These loads are under way while the call begins, which takes a trip to memory of its own. */
     covey_device_follow_stream();

@@ -20,7 +20,9 @@
     COVEY_NORM_KINDS(X, TWO_HOPS, "two_hops_" type, TYPE, "small", "COVEY_NORM_HOPS=2") \
     COVEY_NORM_KINDS(X, PAIR, "pair_" type, TYPE, "large", "COVEY_NORM_PAIR=1")         \
     COVEY_NORM_KINDS(X, LARGE, "large_" type, TYPE, "large", "COVEY_NORM_PAIR=0")       \
-    COVEY_NORM_KERNEL(X, LOCAL, "local_" type, TYPE, "local", 0, NULL)
+    COVEY_NORM_KERNEL(X, LOCAL, "local_" type, TYPE, "local", 0, NULL)                  \
+    COVEY_NORM_KERNEL(X, QUICK, "quick_" type, TYPE, "quick", 1, "COVEY_NORM_PAIR=0")   \
+    COVEY_NORM_KERNEL(X, QUICK_PAIR, "quick_pair_" type, TYPE, "quick", 1, "COVEY_NORM_PAIR=1")
 #define COVEY_NORM_KERNELS(X)                      \
     COVEY_NORM_KERNELS_OF(X, FLOAT16, "float16")   \
     COVEY_NORM_KERNELS_OF(X, BFLOAT16, "bfloat16") \

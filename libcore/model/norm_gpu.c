@@ -8,10 +8,14 @@
 
 #define STRIP_PACKETS (COVEY_NORM_STRIP_BYTES / sizeof(covey_device_packet))
 
+/* Up to here one quick hop beats two on four ranks, though it sends twice as much. */
+#define QUICK_STRIPS 128
+
 _Static_assert(COVEY_MAX_HIDDEN * sizeof(float) <= (size_t)COVEY_NORM_MAX_STRIPS * COVEY_NORM_STRIP_BYTES,
                "the kernels must have room for the longest row");
 
-/* In the order of each type's rows in the catalogue, where all but the last are followed by their regular kind. */
+/* In the order of each type's rows in the catalogue, where all but the last are followed by their regular kind. Then
+ * come the quick kernel, and its kind for a pair. */
 typedef enum method { ONE_HOP, TWO_HOPS, PAIR, LARGE, LOCAL } method;
 
 static covey_builtin kernel_of(covey_type type, method way, bool is_regular)
@@ -20,6 +24,11 @@ static covey_builtin kernel_of(covey_type type, method way, bool is_regular)
                                 : type == COVEY_BFLOAT16 ? COVEY_KERNEL_NORM_ONE_HOP_BFLOAT16
                                                          : COVEY_KERNEL_NORM_ONE_HOP_FLOAT32;
     return first + 2 * (covey_builtin)way + is_regular;
+}
+
+static covey_builtin quick_kernel_of(covey_type type, int ranks)
+{
+    return kernel_of(type, LOCAL, false) + 1 + (ranks == 2);
 }
 
 /* The exponent of the least power of two that is no less. */
@@ -70,6 +79,19 @@ covey_status covey_norm_finish_on_gpu(covey_model_run *run, const covey_norm *no
     return covey_model_launch(run, kernel_of(norm->type, LOCAL, false), useful_blocks(&arguments), &arguments);
 }
 
+static bool has_regular_rows(const covey_norm_arguments *arguments)
+{
+    return arguments->row_bytes % COVEY_NORM_STRIP_BYTES == 0 && arguments->strips <= COVEY_NORM_TILE_STRIPS;
+}
+
+/* As far as the facts that all ranks share can tell. */
+static bool may_be_quick(const covey_model_run *run, const covey_norm_arguments *arguments)
+{
+    const covey_gpu_team *team = run->gpu->team;
+    return run->size > 1 && run->size <= COVEY_NORM_QUICK_RANKS && team->direct && !team->stepped &&
+           arguments->tokens != 0 && has_regular_rows(arguments);
+}
+
 static method choose(const covey_model_run *run, const covey_norm_arguments *arguments)
 {
     const covey_gpu_team *team = run->gpu->team;
@@ -88,7 +110,7 @@ static method choose(const covey_model_run *run, const covey_norm_arguments *arg
     }
     const bool fits_two_hops = run->size <= COVEY_NORM_TILE_STRIPS && 2 * covey_divide_up(strips, peers + 1) <= room;
     /* At a gate, a stage costs a context switch. */
-    if (strips <= room && (team->gated || !fits_two_hops)) {
+    if (strips <= room && (team->gated || !fits_two_hops || (strips <= QUICK_STRIPS && may_be_quick(run, arguments)))) {
         return ONE_HOP;
     }
     return fits_two_hops ? TWO_HOPS : LARGE;
@@ -97,8 +119,28 @@ static method choose(const covey_model_run *run, const covey_norm_arguments *arg
 /* Whether this rank may use the quicker kind of kernel. */
 static bool is_regular(const covey_model_run *run, const covey_norm_arguments *arguments, method way)
 {
-    return !(arguments->flags & COVEY_NORM_RAGGED) && arguments->row_bytes % COVEY_NORM_STRIP_BYTES == 0 &&
-           arguments->strips <= COVEY_NORM_TILE_STRIPS && (way != ONE_HOP || run->size == 2);
+    return !(arguments->flags & COVEY_NORM_RAGGED) && has_regular_rows(arguments) && (way != ONE_HOP || run->size == 2);
+}
+
+/* Returns how many blocks the quick kernel needs for one hop, or 0 if this rank cannot use it. */
+static uint64_t plan_quick(const covey_model_run *run, covey_norm_arguments *arguments)
+{
+    const uint64_t packets = (uint64_t)arguments->tokens * arguments->strips * STRIP_PACKETS;
+    const uint64_t echoes = (uint64_t)arguments->tokens * 2 * COVEY_NORM_TILE_STRIPS;
+    if (!may_be_quick(run, arguments) || (arguments->flags & COVEY_NORM_RAGGED) ||
+        packets + echoes > run->gpu->team->layout->peer_packets) {
+        return 0;
+    }
+    /* A row that fits a block stays whole, and a longer one is best spread over half of each block's warps. */
+    const unsigned row_bits = arguments->span_bits + 1, block_bits = bits_for(COVEY_NORM_TILE_STRIPS);
+    for (unsigned bits = row_bits > block_bits ? block_bits - 1 : row_bits; bits <= block_bits; bits++) {
+        const uint64_t blocks = covey_divide_up((uint64_t)arguments->tokens << row_bits, UINT64_C(1) << bits);
+        if (covey_model_blocks(run, blocks) == blocks) {
+            arguments->warp_bits = bits;
+            return blocks;
+        }
+    }
+    return 0;
 }
 
 /* Chunks of even size, each at most what one half of that much staging holds. */
@@ -148,6 +190,12 @@ covey_status covey_norm_fuse(covey_model_run *run, const covey_norm *norm)
     if (way == ONE_HOP || way == TWO_HOPS) {
         fusion.last_stage = way == ONE_HOP ? 1 : 2;
         covey_model_name_algorithm(run, way == ONE_HOP ? "one-hop" : "two-hop");
+        const uint64_t quick_blocks = way == ONE_HOP ? plan_quick(run, &arguments) : 0;
+        if (quick_blocks != 0) {
+            fusion.kernel = quick_kernel_of(norm->type, run->size);
+            useful = quick_blocks;
+        }
+        useful += run->size > 1 && !run->gpu->team->stepped; /* a block with only the greetings to await */
     } else {
         fusion.last_stage = plan_large(run, norm, way, &arguments);
         useful = covey_smaller(useful, run->gpu->team->layout->peer_packets); /* each block may send a receipt */

@@ -45,7 +45,7 @@ def test_narrower_instructions_give_the_same_bits(run, simd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
 @placed(simulator="own mps turns threads mixed own-unlinked tcp-uneven")
 def test_it_matches_the_reference_on_the_simulator(run, size):
     sweep(run, size, norm.TYPES, 16, 100_000, TIGHT)
@@ -71,11 +71,41 @@ def test_each_algorithm_matches_the_reference(run, size, placement):
         assert algorithms == ["one-hop" if size == 2 else "two-hop"] * 2 + ["staged", "direct"]
 
 
+@pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@placed(simulator="own", slow="mps")
+def test_a_row_has_the_same_bits_whole_or_split_among_blocks(run, size):
+    def work(me):
+        cases = [Case(1, 4096), Case(5, 1536, wild=True, **QUANTIZED), Case(1, 8192), Case(2, 8192, wild=True)]
+        cases.append(Case(2, 5120, output="float8_e5m2", scale=0.004))
+        # Some ranks lack the blocks or the alignment for the quick kernel, and their peers do not.
+        cases += [Case(2, 7168, max_blocks=3, **QUANTIZED), Case(1, 8192, shift=1)]
+        return {Trial(me, case).run().comm.last_algorithm for case in cases}
+
+    assert run(size, work)[0] == {"one-hop"}
+
+
+@placed(simulator="own")
+def test_a_split_row_fails_with_nan_when_a_peer_disagrees(run):
+    def work(me):
+        comm = me.connect()
+        Trial(me, Case(1, 8192), comm).run()
+        each = Trial(me, Case(2, 4096) if me.rank else Case(1, 8192), comm)  # the same packets, so all arrive
+        failure_of(me, covey.MismatchError, each.call, comm)
+        assert each.is_marked()
+
+    run(2, work)
+
+
 @pytest.mark.parametrize("size", [2, 4])
 @placed(gpu="mps")
 def test_it_matches_the_reference_at_a_models_sizes(run, size):
     def work(me):
-        cases = [Case(1, 4096), Case(16, 8192, wild=True), Case(5, 1001, wild=True, shift=1, **QUANTIZED)]
+        cases = [
+            Case(1, 4096),
+            Case(3, 8192),
+            Case(16, 8192, wild=True),
+            Case(5, 1001, wild=True, shift=1, **QUANTIZED),
+        ]
         cases += [Case(150, 8192, kind="window", wild=True), Case(140, 8192, wild=True, **QUANTIZED)]
         cases += [Case(9, 4096, wild=True, output="float8_e5m2", scale=1e-5)]
         if size == 2:
@@ -175,7 +205,8 @@ def test_a_split_that_shares_takes_any_row(run):
 def test_many_tokens_cross_between_gpus_no_more_than_in_an_all_reduce(run, size):
     def work(me):
         for kind in ("plain", "window"):
-            each = Trial(me, Case(20, 4096, kind=kind))
+            # One tile for each block: a pair reads its next tile again if a receipt is slow to come.
+            each = Trial(me, Case(16, 4096, kind=kind))
             me.meet()
             with cuda.counting(me.device) as counted:
                 each.call()

@@ -12,7 +12,7 @@ METHODS = [kind + method for kind in ("", "regular_") for method in ("one_hop", 
 SAMPLE = ("norm_regular_two_hops_bfloat16", 90)
 OTHERS = [
     (f"norm_{method}_{name}", arch)
-    for method in [*METHODS, "local"]
+    for method in [*METHODS, "quick", "quick_pair", "local"]
     for name, arch in (("bfloat16", 75), ("bfloat16", 90), ("float16", 100), ("float32", 80))
 ]
 
