@@ -96,7 +96,7 @@ def test_a_split_row_fails_with_nan_when_a_peer_disagrees(run):
     run(2, work)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, 3, 4])
 @placed(gpu="mps")
 def test_it_matches_the_reference_at_a_models_sizes(run, size):
     def work(me):
@@ -108,9 +108,8 @@ def test_it_matches_the_reference_at_a_models_sizes(run, size):
         ]
         cases += [Case(150, 8192, kind="window", wild=True), Case(140, 8192, wild=True, **QUANTIZED)]
         cases += [Case(9, 4096, wild=True, output="float8_e5m2", scale=1e-5)]
-        if size == 2:
-            cases += [Case(7, 4096, name, wild=True, **more) for name in norm.TYPES[1:] for more in ({}, QUANTIZED)]
-        else:
+        cases += [Case(7, 4096, name, wild=True, **more) for name in norm.TYPES[1:] for more in ({}, QUANTIZED)]
+        if size > 2:
             cases.append(Case(60, 12296, wild=True))
         for case in cases:
             each = Trial(me, case).run()
