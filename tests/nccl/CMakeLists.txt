@@ -15,3 +15,6 @@ add_subdirectory(plugin)
 
 add_dependencies(nccl_settings nccl-net-socket12)
 target_compile_definitions(nccl_settings PRIVATE NET_PLUGIN="$<TARGET_FILE:nccl-net-socket12>")
+
+# It needs a first call to stay in progress until the peer has made its own, which is certain only on a shared GPU.
+set_tests_properties(nccl_groups PROPERTIES ENVIRONMENT SIMULATOR_GPUS=1)
