@@ -22,6 +22,7 @@ from covey import Sharding
 
 SEED = int(os.environ.get("PROPERTY_SEED", "0"))
 ROWS_TO_COLUMNS = Reshard((300, 256), Sharding([0, 1, 2], [0]), Sharding([2, 1], [1]))
+GREETING = 1024  # more than the bytes of a handshake
 
 
 def sweep(me, count, most):
@@ -123,7 +124,10 @@ def bytes_between_ranks(me, action):
     moved = np.zeros((me.size, me.size), int)
     for receiver, connections in enumerate(everyones):
         for (near, far), count in connections.items():
-            moved[owners[far, near], receiver] += count
+            if (far, near) in owners:
+                moved[owners[far, near], receiver] += count
+            else:  # lanes are dialed on demand, and this one's other end came after its rank had looked
+                assert count < GREETING, (receiver, near, far)
     return moved
 
 
