@@ -188,9 +188,9 @@ def test_a_deadline_names_the_absent_rank_and_leaves_nan_and_no_rows(run, placem
 @placed(host="processes", simulator="own")
 def test_ranks_that_state_other_capacities_are_named(run):
     def work(me):
-        exchange = Exchange(me, routing.Arena(me, 4096), capacity=24 + (me.rank == 1)).load(np.ones((3, 3)))
+        exchange = Exchange(me, routing.Arena(me, 4096), capacity=24 + (me.rank == 2)).load(np.ones((3, 3)))
         error = failure_of(me, covey.MismatchError, exchange.call)
-        assert error.ranks == [1] and "all_to_all_dynamic" in str(error) and "capacity 25" in str(error), error
+        assert error.ranks == [2] and "all_to_all_dynamic" in str(error) and "capacity 25" in str(error), error
 
     run(3, work)
 

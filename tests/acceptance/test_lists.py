@@ -138,11 +138,11 @@ def test_ranks_that_disagree_are_named(run):
     def work(me):
         for counts, op in ([6, 3], "sum"), ([3, 6, 0], "sum"), ([3, 6], "avg"):
             comm = me.connect()
-            counts, op = (counts, op) if me.rank == 1 else ([3, 6], "sum")
+            counts, op = (counts, op) if me.rank == 2 else ([3, 6], "sum")
             xs, outs = ([me.empty(count * times, np.float32) for count in counts] for times in (3, 1))
             call = functools.partial(comm.reduce_scatter_list, xs, op, out=outs, **me.on)
             error = failure_of(me, covey.MismatchError, call, comm)
-            assert error.ranks == [1] and "reduce_scatter_list" in str(error), error
+            assert error.ranks == [2] and "reduce_scatter_list" in str(error), error
 
     run(3, work)
 

@@ -196,9 +196,9 @@ def test_between_gpus_a_byte_crosses_once_and_replicas_share_the_sending(run):
 def test_ranks_that_disagree_are_named(run):
     def work(me):
         odd = Reshard((300, 256), Sharding([0, 1, 2], [0]), Sharding([1, 2], [1]))
-        trial = Trial(me, odd if me.rank == 1 else ROWS_TO_COLUMNS)
+        trial = Trial(me, odd if me.rank == 2 else ROWS_TO_COLUMNS)
         error = failure_of(me, covey.MismatchError, trial.call)
-        assert error.ranks == [1] and "reshard" in str(error), error
+        assert error.ranks == [2] and "reshard" in str(error), error
 
     run(3, work)
 
