@@ -240,7 +240,7 @@ def test_a_deadline_leaves_nan_in_all_that_is_written(run, size):
             me.meet()
             if me.rank == 0:
                 error = failure_of(me, covey.TimeoutError, lambda each=each: each.call(timeout=0.1), comm)
-                assert error.ranks and 0 not in error.ranks and each.is_marked()
+                assert 1 in error.ranks and 0 not in error.ranks and each.is_marked()
                 reference.assert_same_bits(each.x.get().reshape(-1), each.given.reshape(-1))
             me.meet()
             with contextlib.suppress(covey.TimeoutError):
